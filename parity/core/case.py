@@ -1,0 +1,264 @@
+"""One call to audit: its op, shapes, formats, inputs and memory form."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, fields
+from itertools import zip_longest
+from typing import Any
+
+from parity.core.errors import InputError, bad_choice
+from parity.core.formats import FP32, Format, parse_format
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """Which parts of `alpha * a @ b + beta * c` a call takes."""
+
+    a_batch_rank: int | None  # None: any
+    b_batch_rank: int | None
+    addend: str = "never"  # never, optional or always
+    scalars: bool = False
+    vectors: tuple[str, ...] = ()
+
+
+OPS = {
+    "matmul": Op(None, None, vectors=("a", "b", "ab")),
+    "bmm": Op(1, 1),
+    "addmm": Op(0, 0, addend="always", scalars=True),
+    "baddbmm": Op(1, 1, addend="always", scalars=True),
+    "linear": Op(None, 0, addend="optional", vectors=("a",)),
+}
+LAYOUTS = ("nn", "nt", "tn", "tt")
+TRANSPOSES = ("flag", "view", "copy")
+# In the order of `Family` in numerics/csrc/generate.h.
+FAMILIES = (
+    "normal",
+    "uniform",
+    "positive",
+    "integers",
+    "cancelling",
+    "wide",
+    "outliers",
+    "subnormal",
+    "huge",
+    "nonfinite",
+)
+MAX_ELEMENTS = 2**62
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """Shapes are logical: `a` is M x K and `b` is K x N, however they are stored.
+
+    Raises InputError for a call that cannot be made.
+    """
+
+    m: int
+    n: int
+    k: int
+    dtype: Format
+    out_dtype: Format
+    op: str = "matmul"
+    layout: str = "nn"
+    inputs: str = "normal"
+    a_batch: Shape = ()
+    b_batch: Shape = ()
+    vector: str = ""  # the operands that are 1-D: a (M is 1), b (N is 1) or ab
+    addend: Shape | None = None  # the shape of c, which broadcasts to the output
+    alpha: float = 1.0
+    beta: float = 1.0
+    grad: str = ""  # audit the gradient of a, b or c instead of the output
+    out: bool = False  # the call writes into a tensor that it is given
+    transpose: str = ""  # how a `t` operand reaches the call; empty for the backend's own way
+    pad: int = 0  # unused elements after each stored row of a and b
+    step: int = 1  # a and b take every step-th element of their stored rows
+    offset: int = 0  # elements by which the pointers of a and b are off alignment
+    addend_offset: int = 0
+    expand: str = ""  # the operands whose batch has stride 0: a, b or ab
+    operands: str = ""  # names stored operands, which replace generated ones
+
+    def __post_init__(self) -> None:
+        self._check_choices()
+        self._check_sizes()
+        self._check_op()
+
+    @property
+    def name(self) -> str:
+        """Stable and safe in a shell, like `addmm/8x8x8/fp64/nn/addend=8/alpha=0.1`."""
+        formats = self.dtype.name + (f":{self.out_dtype}" if self.out_dtype != self.dtype else "")
+        options = [
+            f"{key}={_spell(getattr(self, key))}"
+            for key in _OPTIONS
+            if getattr(self, key) != _DEFAULTS[key]
+        ]
+        return "/".join([self.op, f"{self.m}x{self.n}x{self.k}", formats, self.layout, *options])
+
+    @staticmethod
+    def from_name(name: str) -> "Case":
+        try:
+            op, shape, formats, layout, *options = name.split("/")
+            m, n, k = _read_shape(shape)
+            dtype, _, out_dtype = formats.partition(":")
+            given = dict(option.split("=", 1) for option in options)
+            values = {key: _OPTIONS[key](value) for key, value in given.items()}
+        except (ValueError, KeyError):
+            raise InputError(
+                f"{name[:200]!r} is not a case name such as matmul/64x64x64/bf16/nn."
+            ) from None
+        formats_in_out = parse_format(dtype), parse_format(out_dtype or dtype)
+        return Case(m, n, k, *formats_in_out, op, layout, **values)
+
+    @property
+    def batch(self) -> Shape:
+        return broadcast(self.a_batch, self.b_batch)
+
+    @property
+    def a_shape(self) -> Shape:
+        return (self.k,) if "a" in self.vector else (*self.a_batch, self.m, self.k)
+
+    @property
+    def b_shape(self) -> Shape:
+        return (self.k,) if "b" in self.vector else (*self.b_batch, self.k, self.n)
+
+    @property
+    def out_shape(self) -> Shape:
+        rows = () if "a" in self.vector else (self.m,)
+        columns = () if "b" in self.vector else (self.n,)
+        return (*self.batch, *rows, *columns)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """The tensors that go in, by role. `g` is the gradient that flows into the output."""
+        shapes = {"a": self.a_shape, "b": self.b_shape}
+        if self.addend is not None:
+            shapes["c"] = self.addend
+        if self.grad:
+            shapes["g"] = self.out_shape
+        return shapes
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.shapes[self.grad] if self.grad else self.out_shape
+
+    @property
+    def multiply_adds(self) -> int:
+        return math.prod(self.batch) * self.m * self.n * self.k
+
+    @property
+    def cost(self) -> int:
+        """Rough work in multiply-adds, the same on every machine. It balances shards."""
+        elements = sum(map(math.prod, (*self.shapes.values(), self.out_shape)))
+        return self.multiply_adds * (2 if self.grad else 1) + 1000 * elements + 10**8
+
+    def _check_choices(self) -> None:
+        for what, given, choices in (
+            ("op", self.op, OPS),
+            ("layout", self.layout, LAYOUTS),
+            ("input family", self.inputs, FAMILIES),
+            ("transpose", self.transpose or "flag", TRANSPOSES),
+            ("grad", self.grad or "a", ("a", "b", "c")),
+            ("vector", self.vector or "a", ("a", "b", "ab")),
+            ("expand", self.expand or "a", ("a", "b", "ab")),
+        ):
+            if given not in choices:
+                raise bad_choice(what, given, choices)
+        if self.out_dtype != self.dtype and (self.dtype.size, self.out_dtype) != (2, FP32):
+            raise InputError(
+                f"{self.dtype} operands cannot give {self.out_dtype} results. "
+                "out_dtype is the same as dtype, or fp32 for fp16 and bf16."
+            )
+        if not re.fullmatch(r"[\w.-]*", self.operands):
+            raise InputError("stored operands are named with letters, digits, `.`, `_` and `-`.")
+        if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
+            raise InputError("alpha and beta must be finite.")
+
+    def _check_sizes(self) -> None:
+        sizes = (self.m, self.n, self.k, *self.a_batch, *self.b_batch, *(self.addend or ()))
+        if min(*sizes, self.pad, self.offset, self.addend_offset, self.step - 1) < 0:
+            raise InputError("sizes, pad and offsets must be 0 or more, and step 1 or more.")
+        for shape in (self.a_shape, self.b_shape, self.out_shape):
+            if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+                raise InputError(f"a tensor of {_spell(shape)} is past 2^62 elements. Shrink it.")
+
+    def _check_op(self) -> None:
+        op = OPS[self.op]
+        for role, batch, rank, side, order in (
+            ("a", self.a_batch, op.a_batch_rank, self.m, self.layout[0]),
+            ("b", self.b_batch, op.b_batch_rank, self.n, self.layout[1]),
+        ):
+            if rank not in (None, len(batch)):
+                wanted = "one batch dimension: add `batch: 8`" if rank else "no batch: remove it"
+                raise InputError(f"{self.op}'s operand {role} takes {wanted}.")
+            if role in self.vector and (batch or side != 1 or order == "t"):
+                raise InputError(
+                    f"as a vector, {role} has no batch and no `t` layout, and "
+                    f"{'M' if role == 'a' else 'N'} must be 1."
+                )
+            if role in self.expand and not batch:
+                raise InputError(f"expand needs a batch on {role}. Add `batch: 8`.")
+        if op.a_batch_rank == 1 and self.a_batch != self.b_batch:
+            raise InputError(f"{self.op} needs equal batches. Use matmul to broadcast.")
+        if self.vector and self.vector not in op.vectors:
+            raise InputError(f"{self.op} does not take `vector: {self.vector}`. Use matmul.")
+        if not op.scalars and (self.alpha, self.beta) != (1, 1):
+            raise InputError(f"{self.op} takes no alpha or beta. Use addmm or baddbmm.")
+        if self.grad and (self.out or self.out_dtype != self.dtype):
+            raise InputError("autograd works with neither out= nor out_dtype. Remove one.")
+        if self.addend is None:
+            if op.addend == "always" or self.grad == "c" or self.addend_offset:
+                raise InputError(f"this {self.op} case needs an addend.")
+        elif op.addend == "never":
+            raise InputError(f"{self.op} takes no addend. Use addmm, baddbmm or linear.")
+        elif broadcast(self.addend, self.out_shape) != self.out_shape:
+            raise InputError(
+                f"an addend of {_spell(self.addend)} is larger than the output, "
+                f"{_spell(self.out_shape)}."
+            )
+
+
+def broadcast(left: Shape, right: Shape) -> Shape:
+    pairs = list(zip_longest(reversed(left), reversed(right), fillvalue=1))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise InputError(
+            f"{_spell(left)} and {_spell(right)} do not broadcast. "
+            "Each pair of sizes must be equal, or one of them 1."
+        )
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, tuple):
+        return "x".join(map(str, value)) or "scalar"
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return "yes" if value is True else str(value)
+
+
+def _read_shape(text: str) -> Shape:
+    return () if text == "scalar" else tuple(map(int, text.split("x")))
+
+
+# The parts of a name after the layout, and how to read each. Names are stored in runs and seed
+# the operands, so this order never changes.
+_OPTIONS: dict[str, Callable[[str], Any]] = {
+    "inputs": str,
+    "a_batch": _read_shape,
+    "b_batch": _read_shape,
+    "vector": str,
+    "addend": _read_shape,
+    "alpha": float,
+    "beta": float,
+    "grad": str,
+    "out": bool,
+    "transpose": str,
+    "pad": int,
+    "step": int,
+    "offset": int,
+    "addend_offset": int,
+    "expand": str,
+    "operands": str,
+}
+_DEFAULTS = {field.name: field.default for field in fields(Case) if field.default is not MISSING}

@@ -1,0 +1,71 @@
+"""What a run is asked to do, however it was written down."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from parity.core.arch import Arch
+from parity.core.case import Case
+from parity.core.plan import Plan
+
+_FRAMEWORK_SETTINGS = ("workspace", "tf32", "transpose", "threads", "env", "python")
+_TORCH_SETTINGS = (*_FRAMEWORK_SETTINGS, "lt_workspace", "reduced_reduction", "blas")
+# The kinds of backend, and the settings that each one takes.
+KINDS = {
+    "kernel": ("workspace", "tf32", "plan"),
+    "torch": _TORCH_SETTINGS,
+    "paddle": (*_FRAMEWORK_SETTINGS, "flags"),
+    "python": (*_TORCH_SETTINGS, "function"),
+}
+BLAS_LIBRARIES = ("cublas", "cublaslt")
+
+
+@dataclass(frozen=True, slots=True)
+class BackendSpec:
+    """A setting left at None keeps the backend's own default."""
+
+    name: str
+    kind: str
+    workspace: int | None = None  # bytes
+    lt_workspace: int | None = None
+    tf32: bool | None = None
+    reduced_reduction: bool | None = None
+    blas: str | None = None
+    transpose: str | None = None  # for cases that do not say
+    threads: int | None = None
+    flags: dict[str, str] = field(default_factory=dict)  # Paddle's FLAGS_*, by their full names
+    env: dict[str, str] = field(default_factory=dict)
+    python: str | None = None  # an absolute path, or a command on PATH
+    function: str | None = None  # /absolute/file.py:name
+    plan: Plan | None = None  # replaces the planner's choice
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """A finding that is accepted: it stays in the reports, but does not fail the run."""
+
+    case: str  # a glob over case names
+    reason: str
+    backend: str | None = None
+    pair: tuple[str, str] | None = None  # exactly one of backend and pair is set
+    finding: str | None = None  # one of KNOWN_FINDINGS; None accepts any
+
+
+KNOWN_FINDINGS = ("wrong", "reduced", "error", "crash", "timeout", "different")
+DEFAULT_BACKENDS = tuple(BackendSpec(kind, kind) for kind in ("kernel", "torch", "paddle"))
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    name: str
+    cases: tuple[Case, ...]  # each once
+    backends: tuple[BackendSpec, ...] = DEFAULT_BACKENDS
+    pairs: tuple[tuple[str, str], ...] | None = None  # None: every pair
+    arch: Arch | None = None  # None: the attached GPU, else sm90
+    seed: int = 0
+    known: tuple[Known, ...] = ()
+    timeout: float = 300.0  # seconds for one backend on one case
+    cpu_budget: int = 2**28  # multiply-adds for one backend on one case, on a CPU
+    memory_budget: int | None = None  # bytes; None: most of what the device has
+    # Safetensors files with the keys a, b and perhaps c, in logical shape, by `Case.operands`.
+    operand_files: dict[str, Path] = field(default_factory=dict)
+    left_out: tuple[str, ...] = ()  # lines of case lists that give no case: "file:line: reason"

@@ -1,0 +1,92 @@
+"""What a run records: the rows of results.csv and pairs.csv, and run.json."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from parity.core.case import Case
+
+STATUSES = ("ok", "unsupported", "skipped", "error", "crash", "timeout")
+FAULTS = ("error", "crash", "timeout")
+FIDELITIES = ("measured", "policy", "host", "modelled", "supplied")
+VERDICTS = ("exact", "rounding", "reduced", "wrong")
+PAIR_VERDICTS = ("identical", "different", "not_compared")
+FAIL_LEVELS = ("wrong", "reduced", "different", "never")
+
+
+@dataclass(frozen=True, slots=True)
+class Metrics:
+    """The distance between two tensors of one format."""
+
+    compared: int
+    mismatched: int
+    nonfinite: int
+    max_ulp: int  # up to 2^64 - 1
+    p99_ulp: int
+    max_abs: float
+    max_rel: float
+    # Counts of finite elements that are 0, 1, 2-3, 4-7, ... ULP apart, separated by spaces.
+    ulp_histogram: str
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """One backend on one case, against the exact result. None and "" are empty cells."""
+
+    case: Case
+    backend: str
+    status: str
+    device: str  # cuda or cpu
+    fidelity: str
+    verdict: str = ""
+    detail: str = ""
+    metrics: Metrics | None = None
+    effective_bits: float | None = None
+    worst_index: str = ""  # like "[3, 17]"
+    worst_value: float | None = None
+    worst_exact: float | None = None
+    workspace_bytes: int | None = None
+    splits: int | None = None
+    plan: str = ""  # our kernel's
+    # From cuBLAS's own log.
+    algorithm: str = ""
+    tile: str = ""
+    merge: str = ""
+    compute_type: str = ""
+    workspace_used: int | None = None
+    input_hash: str = ""
+    output_hash: str = ""  # starts with "partial:" where the twin computed only a spread
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    case: Case
+    a: str
+    b: str
+    verdict: str
+    cause: str = ""
+    metrics: Metrics | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """run.json. Everything in it is plain JSON."""
+
+    command: str  # run, compare, check or invariance
+    name: str
+    arch: str  # the target
+    device: str  # cuda or cpu
+    seed: int
+    # The resolved config: `backends` (name: BackendSpec's fields that are set), `pairs`, `known`
+    # (Known's fields), `timeout`, `cpu_budget`, `memory_budget` and `operand_files`.
+    config: dict[str, Any]
+    # By backend: `kind`, `fidelity`, `version`, `python`, `cublas` (a version, or None) and
+    # `settings`, the flat mapping of what took effect, such as `workspace` and `tf32`.
+    backends: dict[str, dict[str, Any]]
+    # `parity`, `cpu`, and on a GPU also `gpu`, `gpu_arch`, `sm_count` and `driver`.
+    machine: dict[str, Any]
+    case_count: int  # in this shard
+    cases_digest: str  # of the case names of all shards
+    shard: list[int] = field(default_factory=lambda: [1, 1])  # [I, N]
+    notes: list[str] = field(default_factory=list)  # caveats that every view shows
+    left_out: list[str] = field(default_factory=list)
+    created: str = ""  # UTC, ISO 8601
