@@ -1,0 +1,116 @@
+"""The keys of a sweep, and the case that one combination of their values stands for."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from parity.core.case import FAMILIES, LAYOUTS, OPS, TRANSPOSES, Case, Shape, broadcast
+from parity.core.errors import InputError, bad_choice
+from parity.core.formats import FP32, Format, parse_format
+from parity.sweep.values import (
+    choice,
+    parse_count,
+    parse_number,
+    parse_positive,
+    parse_sizes,
+    parse_switch,
+)
+
+Settings = Mapping[str, Any]  # m, n, k, and one value of each axis
+_ADDENDS = ("whole", "row", "column", "scalar", "none")
+
+
+def _optional(what: str, choices: tuple[str, ...], absent: str = "none") -> Callable[[str], str]:
+    parse = choice(what, (absent, *choices))
+    return lambda text: parse(text).replace(absent, "")
+
+
+def _parse_out_dtype(text: str) -> Format | None:
+    return None if text.lower() == "same" else parse_format(text)
+
+
+def _parse_batch(text: str) -> Shape:
+    return () if text.lower() == "none" else parse_sizes(text)
+
+
+def _parse_addend(text: str) -> str | Shape:
+    if text[:1].isdigit():
+        return parse_sizes(text)
+    if text.lower() not in _ADDENDS:
+        raise bad_choice("addend", text, (*_ADDENDS, "or a shape like 1x64"))
+    return text.lower()
+
+
+AXES: dict[str, Callable[[str], Any]] = {
+    "op": choice("op", OPS),
+    "dtype": parse_format,
+    "out_dtype": _parse_out_dtype,
+    "layout": choice("layout", LAYOUTS),
+    "inputs": choice("input family", FAMILIES),
+    "batch": _parse_batch,
+    "a_batch": _parse_batch,
+    "b_batch": _parse_batch,
+    "vector": _optional("vector", ("a", "b", "ab")),
+    "addend": _parse_addend,
+    "bias": parse_switch,
+    "alpha": parse_number,
+    "beta": parse_number,
+    "out": parse_switch,
+    "transpose": _optional("transpose", TRANSPOSES, absent="default"),
+    "pad": parse_count,
+    "step": parse_positive,
+    "offset": parse_count,
+    "addend_offset": parse_count,
+    "expand": _optional("expand", ("a", "b", "ab")),
+    "grad": _optional("grad", ("a", "b", "c", "all")),
+}
+
+
+def make_cases(settings: Settings) -> list[Case]:
+    """One case, or one for each input under `grad: all`.
+
+    A setting that would change nothing in this combination is dropped, so that equal calls get
+    equal names. Case refuses what is left, if it is impossible.
+    """
+    fields = dict(settings)
+    op = fields.setdefault("op", "matmul")
+    dtype = fields.setdefault("dtype", FP32)
+    fields["out_dtype"] = fields.get("out_dtype") or dtype
+    vector = fields.get("vector", "")
+
+    batch = fields.pop("batch", ())
+    fields.setdefault("a_batch", () if vector == "a" else batch)
+    fields.setdefault("b_batch", () if vector == "b" or op == "linear" else batch)
+    if "expand" in fields and settings.keys() & {"batch", "a_batch", "b_batch"}:
+        fields["expand"] = "".join(role for role in fields["expand"] if fields[f"{role}_batch"])
+
+    if vector:
+        orders = zip("ab", fields.get("layout", "nn"), strict=True)
+        fields["layout"] = "".join("n" if role in vector else order for role, order in orders)
+    if "t" not in fields.get("layout", "nn"):
+        fields.pop("transpose", None)
+
+    if fields.pop("bias", False):
+        if op != "linear":
+            raise InputError(f"{op} takes no bias. Use linear, or addmm with `addend: row`.")
+        fields["addend"] = "row"
+    fields["addend"] = _addend_shape(fields)
+    if fields["addend"] is None:
+        fields.pop("addend_offset", None)
+
+    grads = [fields.pop("grad", "")]
+    if grads == ["all"]:
+        grads = ["a", "b"] if fields["addend"] is None else ["a", "b", "c"]
+    return [Case(**fields, grad=grad) for grad in grads]
+
+
+def _addend_shape(fields: Settings) -> Shape | None:
+    addend: str | Shape = fields.get(
+        "addend", "whole" if OPS[fields["op"]].addend == "always" else "none"
+    )
+    if isinstance(addend, tuple):
+        return addend
+    m, n = fields["m"], fields["n"]
+    if addend == "whole":
+        rows = () if "a" in fields.get("vector", "") else (m,)
+        return (*broadcast(fields["a_batch"], fields["b_batch"]), *rows, n)
+    return {"row": (n,), "column": (m, 1), "scalar": (), "none": None}[addend]

@@ -1,0 +1,164 @@
+"""The parts of a config that name backends: `backends`, `pairs` and `known`."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from parity.core.case import TRANSPOSES
+from parity.core.config import BLAS_LIBRARIES, KINDS, KNOWN_FINDINGS, BackendSpec, Known
+from parity.core.errors import InputError, bad_choice
+from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
+from parity.core.sizes import parse_size
+from parity.sweep.files import existing_file, locate
+from parity.sweep.node import Node
+from parity.sweep.values import choice, parse_count, parse_name, parse_positive, parse_switch
+
+_parse_kind = choice("backend kind", KINDS)
+_PLAN: dict[str, Callable[[str], Any]] = {
+    "width": parse_count,
+    "dealt": parse_count,
+    "merge": choice("merge", MERGES),
+    "lead": parse_count,
+    "half_step": parse_switch,
+    "tf32": choice("TF32 rounding", TF32_ROUNDINGS),
+}
+
+
+def read_backends(node: Node, folder: Path) -> tuple[BackendSpec, ...]:
+    if isinstance(node.value, dict) and node.value:
+        return tuple(_backend(name, each, folder) for name, each in node.entries().items())
+    backends: dict[str, BackendSpec] = {}
+    for item in node.items():
+        if isinstance(item.value, dict):
+            raise item.error("a list holds plain kinds. For settings, drop the dashes.")
+        if (kind := item.read(_parse_kind)) in backends:
+            raise item.error(f"{kind} is repeated. Name each one, like `second: {{kind: {kind}}}`.")
+        backends[kind] = _backend(kind, Node(None, item.place, item.path), folder)
+    return tuple(backends.values())
+
+
+def read_pairs(node: Node, names: Collection[str]) -> tuple[tuple[str, str], ...]:
+    items = node.items(allow_empty=True)
+    if items and all(isinstance(item.value, str) for item in items):
+        items = [node]  # one pair needs no outer list
+    pairs: dict[frozenset[str], tuple[str, str]] = {}
+    for item in items:
+        pair = _pair(item, names)
+        pairs.setdefault(frozenset(pair), pair)
+    return tuple(pairs.values())
+
+
+def read_known(node: Node, names: Collection[str]) -> tuple[Known, ...]:
+    return tuple(_known(item, names) for item in node.items(allow_empty=True))
+
+
+def _backend(name: str, node: Node, folder: Path) -> BackendSpec:
+    with node.blamed():
+        parse_name(name)
+    given = node.entries()
+    if "kind" in given:
+        kind = given.pop("kind").read(_parse_kind)
+    elif (kind := name.lower()) not in KINDS:
+        raise node.error(f"{bad_choice('backend', name, KINDS)} Or keep the name and add `kind`.")
+    for key, setting in given.items():
+        owners = [other for other, keys in KINDS.items() if key in keys]
+        if owners and kind not in owners:
+            raise setting.error(
+                f"this is a setting of {' and '.join(owners)} backends, not of {kind}. "
+                f"Remove it, or use one of: {', '.join(KINDS[kind])}."
+            )
+    node.fields(("kind", *KINDS[kind]), required=["function"] if kind == "python" else [])
+    settings = {key: _setting(key, each, kind, folder) for key, each in given.items()}
+    return BackendSpec(name, kind, **settings)
+
+
+def _setting(key: str, node: Node, kind: str, folder: Path) -> Any:
+    if key == "plan":
+        return Plan(**{name: each.read(_PLAN[name]) for name, each in node.fields(_PLAN).items()})
+    if key in ("env", "flags"):
+        return _variables(node, prefix="FLAGS_" if key == "flags" else "")
+    parsers: dict[str, Callable[[str], Any]] = {
+        "workspace": parse_size if kind == "kernel" else _whole_kib,
+        "lt_workspace": _whole_kib,
+        "tf32": parse_switch,
+        "reduced_reduction": parse_switch,
+        "blas": choice("BLAS library", BLAS_LIBRARIES),
+        "transpose": partial(_transpose, kind=kind),
+        "threads": parse_positive,
+        "python": partial(_interpreter, folder=folder),
+        "function": partial(_function, folder=folder),
+    }
+    return node.read(parsers[key])
+
+
+def _whole_kib(text: str) -> int:
+    if (size := parse_size(text)) % 1024:
+        raise InputError(
+            f"cuBLAS takes whole KiB, and this is {size} bytes. "
+            f"Write {size // 1024 + 1}KiB, or another size with its unit."
+        )
+    return size
+
+
+def _transpose(text: str, kind: str) -> str:
+    way = choice("transpose", TRANSPOSES)(text)
+    if way == "flag" and kind != "paddle":
+        raise InputError("only Paddle's matmul takes a transpose flag. Use view or copy.")
+    return way
+
+
+def _variables(node: Node, prefix: str) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for key, each in node.entries().items():
+        name = prefix + key.removeprefix(prefix)
+        if name == prefix or "=" in name or not name.isprintable() or "\0" in each.text():
+            raise each.error("this cannot be an environment variable. Write `NAME: value`.")
+        if name in variables:
+            raise each.error(f"{name} is repeated. Keep one.")
+        variables[name] = each.text()
+    return variables
+
+
+def _interpreter(text: str, folder: Path) -> str:
+    is_command = Path(parse_name(text)).name == text and not text.startswith("~")
+    return text if is_command else str(locate(text, folder).absolute())
+
+
+def _function(text: str, folder: Path) -> str:
+    file, _, name = text.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise InputError(f"{text[:80]!r} does not name a function. Write it like gemm.py:matmul.")
+    return f"{existing_file(file, folder).absolute()}:{name}"
+
+
+def _backend_name(node: Node, names: Collection[str]) -> str:
+    if node.text() not in names:
+        raise node.error(bad_choice("backend", node.text(), names))
+    return node.text()
+
+
+def _pair(node: Node, names: Collection[str]) -> tuple[str, str]:
+    sides = [_backend_name(item, names) for item in node.items()]
+    if len(sides) != 2 or sides[0] == sides[1]:
+        raise node.error("a pair is two different backends. Write it like [torch, paddle].")
+    return sides[0], sides[1]
+
+
+def _known(node: Node, names: Collection[str]) -> Known:
+    given = node.fields(("case", "backend", "pair", "finding", "reason"), ("case", "reason"))
+    if ("backend" in given) == ("pair" in given):
+        raise node.error("a finding belongs to a backend or to a pair. Give one of the two keys.")
+    if not (reason := " ".join(given["reason"].text().split())):
+        raise given["reason"].error("this is empty. Say why the finding is accepted.")
+    finding = (
+        given["finding"].read(choice("finding", KNOWN_FINDINGS)) if "finding" in given else None
+    )
+    if finding and (finding == "different") != ("pair" in given):
+        raise given["finding"].error(
+            "a pair can only be `different`, and a backend cannot. Change the finding."
+        )
+    case = given["case"].read(parse_name)
+    if "pair" in given:
+        return Known(case, reason, pair=_pair(given["pair"], names), finding=finding)
+    return Known(case, reason, backend=_backend_name(given["backend"], names), finding=finding)

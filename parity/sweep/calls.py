@@ -1,0 +1,105 @@
+"""Describes a call that someone made, given its tensors' shapes and strides, as sweep settings."""
+
+from itertools import product
+from typing import Any, NamedTuple
+
+from parity.core.case import LAYOUTS, Shape
+from parity.core.errors import InputError
+from parity.core.formats import FORMATS, Format
+
+_FORMATS = {each.long_name: each for each in FORMATS.values()}
+
+
+class Tensor(NamedTuple):
+    shape: Shape
+    dtype: str  # like float32
+    strides: Shape | None = None  # None: contiguous
+
+    def transposed(self) -> "Tensor":
+        """The shape that a transpose flag makes of it. Strides are dropped."""
+        return Tensor((*self.shape[:-2], *self.shape[:-3:-1]), self.dtype)
+
+
+def named_format(name: str) -> Format:
+    if name not in _FORMATS:
+        raise InputError(f"dtype {name[:40]} is not audited")
+    return _FORMATS[name]
+
+
+def describe(op: str, a: Tensor, b: Tensor, c: Tensor | None = None) -> dict[str, Any]:
+    """All but the memory form. Raises InputError with the reason, if no case can hold it."""
+    dtype = named_format(a.dtype)
+    for other in (b, c):
+        if other and other.dtype != a.dtype:
+            raise InputError(f"the operands mix {a.dtype} and {other.dtype}")
+    if not (a.shape and b.shape):
+        raise InputError("cannot multiply: an operand has no dimensions")
+    vector = "a" * (len(a.shape) == 1) + "b" * (len(b.shape) == 1)
+    m, k = (1, *a.shape)[-2:]
+    b_k, n = (*b.shape, 1) if "b" in vector else b.shape[-2:]
+    if k != b_k:
+        raise InputError(f"cannot multiply: K is {k} in one operand and {b_k} in the other")
+    return {
+        "op": op,
+        "m": m,
+        "n": n,
+        "k": k,
+        "dtype": dtype,
+        "a_batch": a.shape[:-2],
+        "b_batch": b.shape[:-2],
+        "vector": vector,
+        "addend": c.shape if c else "none",
+    }
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    return _fits(tensor, "n", step=1, pad=0) and not _is_expanded(tensor)
+
+
+def order_of(tensor: Tensor) -> str:
+    """`t` if its columns lie closer together than its rows, whatever else its strides do."""
+    if tensor.strides is None or len(tensor.shape) < 2 or min(tensor.shape[-2:]) < 2:
+        return "n"
+    return "t" if 0 < tensor.strides[-2] < tensor.strides[-1] else "n"
+
+
+def memory_form(a: Tensor, b: Tensor) -> dict[str, Any] | None:
+    """The layout, pad, step and expand that give both operands their strides, if any do."""
+    if a.strides is None and b.strides is None:
+        return {}
+    strides = {stride for x in (a, b) for stride in (x.strides or ())[-2:] if stride > 0}
+    sizes = {*a.shape[-2:], *b.shape[-2:]}
+    for step in sorted({1, *strides}):
+        pads = {stride - size * step for stride in strides for size in sizes}
+        for pad, layout in product(sorted({0, *(pad for pad in pads if pad > 0)}), LAYOUTS):
+            if _fits(a, layout[0], step, pad) and _fits(b, layout[1], step, pad):
+                expand = "a" * _is_expanded(a) + "b" * _is_expanded(b)
+                return {"layout": layout, "pad": pad, "step": step, "expand": expand}
+    return None
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    batch = zip(tensor.shape[:-2], tensor.strides or (), strict=False)
+    return {stride for size, stride in batch if size > 1} == {0}
+
+
+def _fits(tensor: Tensor, order: str, step: int, pad: int) -> bool:
+    if order == "t" and len(tensor.shape) < 2:
+        return False
+    actual = tensor.strides or _strides(tensor.shape, "n", 1, 0, expanded=False)
+    wanted = _strides(tensor.shape, order, step, pad, _is_expanded(tensor))
+    # A stride that is never taken can be anything.
+    return 0 in tensor.shape or all(
+        size == 1 or x == y for size, x, y in zip(tensor.shape, actual, wanted, strict=True)
+    )
+
+
+def _strides(shape: Shape, order: str, step: int, pad: int, expanded: bool) -> Shape:
+    fastest_first = list(reversed(range(len(shape))))
+    if order == "t":
+        fastest_first[:2] = fastest_first[1::-1]
+    strides, stride = [0] * len(shape), step
+    for place, dimension in enumerate(fastest_first[:2] if expanded else fastest_first):
+        strides[dimension] = stride
+        stride = stride * shape[dimension] + (pad if place == 0 else 0)
+    return tuple(strides)

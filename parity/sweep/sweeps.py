@@ -1,0 +1,211 @@
+"""Expands sweeps into cases: each base that a source gives, times every axis."""
+
+import hashlib
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from parity.core.case import Case
+from parity.core.errors import InputError
+from parity.sweep.axes import AXES, Settings, make_cases
+from parity.sweep.files import existing_file, locate
+from parity.sweep.model import Model
+from parity.sweep.node import Node
+from parity.sweep.paddle_api import read_case_list
+from parity.sweep.random_shapes import draw_shapes
+from parity.sweep.values import parse_count, parse_positive, parse_shape
+
+MAX_CASES = 1_000_000
+
+_FOR_ANY_CALL = ("inputs", "grad", "transpose", "offset", "addend_offset")
+# Each source, and the other keys that may stand beside it.
+_SOURCES = {
+    "shapes": (*AXES, "operands"),
+    "random": tuple(AXES),
+    "model": ("tokens", "dtype", "out_dtype", "layout", "bias", "pad", *_FOR_ANY_CALL),
+    "paddle_api": ("dtype", *_FOR_ANY_CALL),
+}
+_KEYS = tuple(dict.fromkeys(chain(_SOURCES, *_SOURCES.values())))
+_RIVALS = (("batch", "a_batch"), ("batch", "b_batch"), ("bias", "addend"), ("inputs", "operands"))
+
+
+class _Line(NamedTuple):
+    """A line of a case list. One that gives no case is left out, and the rest run."""
+
+    place: str
+    base: Settings | str  # or why it has none
+
+
+@dataclass(frozen=True, slots=True)
+class _Sweep:
+    node: Node
+    bases: Iterable[Settings | _Line]  # lazy, so that a huge sweep is refused before it is made
+    base_count: int
+    axes: dict[str, list[Any]]
+
+    @property
+    def count(self) -> int:
+        """At least as many as it will give."""
+        grads = sum(3 if grad == "all" else 1 for grad in self.axes.get("grad", [""]))
+        others = math.prod(len(values) for key, values in self.axes.items() if key != "grad")
+        return self.base_count * others * grads
+
+    def combinations(self, base: Settings) -> Iterator[Settings]:
+        for values in product(*self.axes.values()):
+            yield {**base, **dict(zip(self.axes, values, strict=True))}
+
+
+class Sweeps:
+    def __init__(self, folder: Path, seed: int) -> None:
+        self.folder = folder
+        self.seed = seed
+        self.operand_files: dict[str, Path] = {}
+        self.left_out: dict[str, None] = {}  # a set that keeps its order
+
+    def expand(self, node: Node) -> tuple[Case, ...]:
+        sweeps, total = [], 0
+        for item in node.items():
+            sweeps.append(self._read(item))
+            total += sweeps[-1].count
+            if total > MAX_CASES:
+                raise item.error(
+                    f"this brings the config to {total:,} cases, past the limit of "
+                    f"{MAX_CASES:,}. Shorten an axis, or split the config."
+                )
+        cases = tuple(dict.fromkeys(chain.from_iterable(map(self._cases, sweeps))))
+        if not cases:
+            first = next(iter(self.left_out), "the list is empty")
+            raise node.error(f"no line gives a case ({first}). Add a call such as paddle.matmul.")
+        return cases
+
+    def _read(self, node: Node) -> _Sweep:
+        given = node.fields(_KEYS)
+        source = _source(node, given)
+        axes = {key: given[key].axis(parse) for key, parse in AXES.items() if key in given}
+        if "operands" in given:
+            axes["operands"] = given["operands"].axis(self._operand_label)
+        if source == "random":
+            return _Sweep(node, *_random(given[source], self.seed), axes)
+        if source == "model":
+            return self._model(node, given, axes)
+        if source == "paddle_api":
+            lines = list(chain.from_iterable(given[source].axis(self._lines)))
+            return _Sweep(node, lines, sum(not isinstance(x.base, str) for x in lines), axes)
+        return _Sweep(node, *_shapes(given[source]), axes)
+
+    def _model(self, node: Node, given: dict[str, Node], axes: dict[str, list[Any]]) -> _Sweep:
+        if "tokens" not in given:
+            raise node.error("a model needs token counts. Add `tokens: [1, 2048]`.")
+        tokens = given["tokens"].axis(parse_positive)
+        layers = []
+        for item in given["model"].items():
+            path = item.read(self._model_file)
+            with item.blamed():
+                model = Model(path)
+                formats = {} if "dtype" in axes else {"dtype": model.dtype()}
+                layers += [(layer, formats) for layer in model.layers()]
+        if "out_dtype" not in axes:  # autograd does not work with it
+            axes.setdefault("grad", ["", "all"])
+        bases = ({**layer.settings(m), **formats} for m in tokens for layer, formats in layers)
+        return _Sweep(node, bases, len(tokens) * len(layers), axes)
+
+    def _lines(self, text: str) -> list[_Line]:
+        path = existing_file(text, self.folder)
+        return [_Line(f"{text}:{number}", base) for number, base in read_case_list(path)]
+
+    def _cases(self, sweep: _Sweep) -> Iterator[Case]:
+        for base in sweep.bases:
+            if isinstance(base, _Line):
+                yield from self._line_cases(base, sweep)
+                continue
+            for settings in sweep.combinations(base):
+                try:
+                    yield from make_cases(settings)
+                except InputError as error:
+                    raise sweep.node.error(f"at {_describe(settings, sweep)}: {error}") from None
+
+    def _line_cases(self, line: _Line, sweep: _Sweep) -> Iterator[Case]:
+        if isinstance(line.base, str):
+            self.left_out[f"{line.place}: {line.base}"] = None
+            return
+        for settings in sweep.combinations(line.base):
+            try:
+                yield from make_cases(settings)
+            except InputError as error:
+                problem = str(error).partition(". ")[0].rstrip(".")  # the fix is for YAML
+                self.left_out[f"{line.place}: impossible call: {problem}"] = None
+
+    def _model_file(self, text: str) -> Path:
+        is_folder = os.path.isdir(locate(text, self.folder))  # noqa: PTH112 (it never raises)
+        return existing_file(f"{text}/config.json" if is_folder else text, self.folder)
+
+    def _operand_label(self, text: str) -> str:
+        """It is part of the case's name, so it depends on nothing outside the config."""
+        path = existing_file(text, self.folder).absolute()
+        label = re.sub(r"[^A-Za-z0-9_.-]", "_", path.stem)[:40]
+        if self.operand_files.setdefault(label, path) != path:
+            label += "-" + hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
+            self.operand_files[label] = path
+        return label
+
+
+def _source(node: Node, given: dict[str, Node]) -> str:
+    sources = [key for key in _SOURCES if key in given]
+    if len(sources) != 1:
+        raise node.error(
+            f"a sweep takes exactly one of {', '.join(_SOURCES)}. "
+            + ("Make a sweep for each." if sources else "Add one, like `shapes: 64x64x64`.")
+        )
+    source = sources[0]
+    for key, each in given.items():
+        if key != source and key not in _SOURCES[source]:
+            raise each.error(f"this cannot go with `{source}`. Use: {', '.join(_SOURCES[source])}.")
+    for first, second in _RIVALS:
+        if first in given and second in given:
+            raise given[second].error(f"`{first}` says this already. Keep one of the two.")
+    return source
+
+
+def _shapes(node: Node) -> tuple[Iterator[Settings], int]:
+    grids: list[list[list[int]]] = []
+    for item in node.items():
+        if isinstance(item.value, dict):
+            sides = item.fields(("m", "n", "k"), required=("m", "n", "k"))
+            grids.append([sides[side].axis(parse_count) for side in "mnk"])
+        elif isinstance(item.value, list) and len(item.value) == 3:
+            grids.append([[size] for size in item.axis(parse_count)])
+        else:
+            grids.append([[size] for size in item.read(parse_shape)])
+    bases = ({"m": m, "n": n, "k": k} for grid in grids for m, n, k in product(*grid))
+    return bases, sum(math.prod(map(len, grid)) for grid in grids)
+
+
+def _random(node: Node, seed: int) -> tuple[Iterator[Settings], int]:
+    given = node.fields(("count", "m", "n", "k", "seed"), required=("count", "m", "n", "k"))
+    count = given["count"].read(parse_positive)
+    bounds = []
+    for side in "mnk":
+        ends = given[side].axis(parse_count)
+        if len(ends) > 2 or ends[0] > ends[-1]:
+            raise given[side].error("these are not bounds. Write [least, greatest], or one size.")
+        bounds.append((ends[0], ends[-1]))
+    if "seed" in given:
+        seed = given["seed"].read(parse_count)
+    return ({"m": m, "n": n, "k": k} for m, n, k in draw_shapes(count, bounds, seed)), count
+
+
+def _describe(settings: Settings, sweep: _Sweep) -> str:
+    """Tells this combination from the sweep's others."""
+    varying = [key for key, values in sweep.axes.items() if len(values) > 1]
+    parts = ["{m}x{n}x{k}".format_map(settings)]
+    for key in varying:
+        value = settings[key]
+        if isinstance(value, tuple):
+            value = "x".join(map(str, value))
+        parts.append(f"{key} {'none' if value in ('', None) else value}")
+    return ", ".join(parts)

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+
+from parity.core.errors import InputError
+from parity.sweep import load_config
+
+DENSE = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 176, "vocab_size": 999}
+ATTENTION_AND_HEAD = {(16, 64, 64), (16, 999, 64)}
+
+
+@pytest.fixture
+def cases(tmp_path):
+    def cases(keys, **sweep):
+        path = tmp_path / "config.json"
+        path.write_text(keys if isinstance(keys, str) else json.dumps(keys))
+        return load_config({"sweeps": {"model": path, "tokens": 16, **sweep}}).cases
+
+    return cases
+
+
+def mlp(tokens, width):
+    return {(tokens, width, 64), (tokens, 64, width)}
+
+
+@pytest.mark.parametrize(
+    ("keys", "shapes"),
+    [
+        ({}, mlp(16, 176)),
+        ({"num_key_value_heads": 2}, {(16, 16, 64), *mlp(16, 176)}),
+        ({"num_local_experts": 6, "num_experts_per_tok": 2}, {(16, 6, 64), *mlp(6, 176)}),
+        (
+            {
+                "num_experts": 8,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 24,
+                "shared_expert_intermediate_size": 40,
+            },
+            {(16, 8, 64), *mlp(4, 24), *mlp(16, 40), (16, 1, 64)},
+        ),
+        (
+            {
+                "n_routed_experts": 8,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 24,
+                "n_shared_experts": 2,
+                "first_k_dense_replace": 1,
+            },
+            {(16, 8, 64), *mlp(4, 24), *mlp(16, 48), *mlp(16, 176)},
+        ),
+    ],
+    ids=["dense", "grouped-query", "mixtral", "qwen-moe", "deepseek-moe"],
+)
+def test_projections(cases, keys, shapes):
+    assert {(x.m, x.n, x.k) for x in cases(DENSE | keys)} == shapes | ATTENTION_AND_HEAD
+
+
+def test_head_width_and_latent_attention(cases):
+    assert {(128, 64), (64, 128)} <= {(x.n, x.k) for x in cases(DENSE | {"head_dim": 16})}
+    latent = {"kv_lora_rank": 20, "q_lora_rank": 30, "v_head_dim": 5}
+    latent |= {"qk_nope_head_dim": 4, "qk_rope_head_dim": 2}
+    found = [(x.n, x.k) for x in cases(DENSE | latent, grad="none")]
+    assert found[:5] == [(30, 64), (48, 30), (22, 64), (72, 20), (64, 40)]
+
+
+def test_gpt2_fuses_qkv_and_stores_weights_in_out(cases):
+    keys = {"model_type": "gpt2", "n_embd": 64, "n_head": 8, "n_inner": None, "vocab_size": 999}
+    assert [case.name for case in cases(keys, grad="none")] == [
+        "linear/16x192x64/fp32/nn/addend=192",
+        "linear/16x64x64/fp32/nn/addend=64",
+        "linear/16x256x64/fp32/nn/addend=256",
+        "linear/16x64x256/fp32/nn/addend=64",
+        "linear/16x999x64/fp32/nt",
+    ]
+
+
+def test_forward_and_backward_with_the_bias_where_there_is_one(cases):
+    assert {case.grad for case in cases(DENSE)} == {"", "a", "b"}
+    assert {case.grad for case in cases(DENSE | {"model_type": "bert"})} == {"", "a", "b", "c"}
+    assert {case.grad for case in cases(DENSE, dtype="bf16", out_dtype="fp32")} == {""}
+
+
+def test_the_dtype_is_the_files_unless_the_sweep_says(cases):
+    keys = {"torch_dtype": "bfloat16", "hidden_size": 1, "text_config": DENSE}
+    assert cases(keys) == cases(DENSE, dtype="bf16")
+    assert cases(keys | {"torch_dtype": "float8_e4m3fn"}, dtype="fp32") == cases(DENSE)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("{", "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ("[]", "no JSON object"),
+        ({}, "`hidden_size` is missing"),
+        (DENSE | {"hidden_size": True}, "`hidden_size` is True"),
+        (DENSE | {"hidden_size": float("nan")}, "`hidden_size` is nan"),
+        (DENSE | {"vocab_size": 10**400}, "`vocab_size` is 1000"),
+        (DENSE | {"intermediate_size": None}, "`intermediate_size` is missing"),
+        (DENSE | {"num_attention_heads": 7}, "do not divide"),
+        (DENSE | {"num_experts": 4}, "`num_experts_per_tok` is missing"),
+        (DENSE | {"dtype": "int8"}, "Add `dtype` to the sweep"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_file_is_named(cases, keys, message):
+    with pytest.raises(InputError, match=rf"sweeps\.model: .*config\.json.*{message}"):
+        cases(keys)
