@@ -1,0 +1,1 @@
+"""Builds and loads the C++ and CUDA libraries of `numerics` and `kernel`."""
