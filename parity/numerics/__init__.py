@@ -1,0 +1,1 @@
+"""Operands, the exact reference, metrics and verdicts: tensors in, values out, no I/O."""

@@ -1,0 +1,104 @@
+"""A case's operands: their values, and the product that the case asks of them."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import torch
+
+from parity.core.case import FAMILIES, Case
+from parity.numerics.passes import run_pass
+from parity.numerics.product import Product
+from parity.numerics.tensors import torch_dtype
+
+Operands = dict[str, torch.Tensor]  # by role, in the shapes of `Case.shapes`
+_ROLES = {"a": 0, "g": 0, "b": 1, "c": 2}  # `Role` in csrc/generate.h
+
+
+def make_operands(case: Case, seed: int, device: str) -> Operands:
+    return {role: make_operand(case, seed, device, role) for role in case.shapes}
+
+
+def make_operand(case: Case, seed: int, device: str, role: str) -> torch.Tensor:
+    shape = case.shapes[role]
+    own = distinct_shape(case, role)
+    length, lines = (case.k, case.n) if role == "b" else (own[-1] if own else 1, 0)
+    return _generate(case, seed, role, own, device, lines, length).expand(shape)
+
+
+def distinct_shape(case: Case, role: str) -> tuple[int, ...]:
+    """The operand's shape without the repeats of a stride-0 batch."""
+    shape = case.shapes[role]
+    return (*[min(size, 1) for size in shape[:-2]], *shape[-2:]) if role in case.expand else shape
+
+
+def make_part(case: Case, seed: int, part: Sequence[Sequence[int]]) -> Product:
+    """Some matrices, rows and columns of a plain product, made on a CPU without the rest."""
+    matrices, rows, columns = map(torch.tensor, part)
+
+    def lines_of(role: str, chosen: torch.Tensor, side: int) -> torch.Tensor:
+        batch = distinct_shape(case, role)[:-2]
+        owners = torch.arange(math.prod(batch)).view(batch).expand(case.batch).flatten()[matrices]
+        shape = [len(owners), case.k, case.k]
+        shape[1 if role == "a" else 2] = len(chosen)
+        ids = owners[:, None] * side + chosen
+        return _generate(case, seed, role, shape, "cpu", len(chosen), case.k, ids)
+
+    return Product(lines_of("a", rows, case.m), lines_of("b", columns, case.n), case.out_dtype)
+
+
+def to_product(case: Case, operands: Operands) -> Product:
+    """The case's output or gradient, in `Case.result_shape`'s element order."""
+    a = operands["a"].reshape(*case.a_batch, case.m, case.k)
+    b = operands["b"].reshape(*case.b_batch, case.k, case.n)
+    out_shape = (*case.batch, case.m, case.n)
+    if not case.grad:
+        c = operands["c"].expand(case.out_shape).reshape(out_shape) if "c" in operands else None
+        a, b = _stack(a, case.batch), _stack(b, case.batch)
+        c = None if c is None else _stack(c, case.batch)
+        return Product(a, b, case.out_dtype, c, case.alpha, case.beta)
+
+    g = operands["g"].reshape(out_shape)
+    if case.grad == "c":
+        g = _gather_repeats(operands["g"][..., None, None], case.result_shape)
+        ones = g.new_ones(1, 1, g.shape[1])
+        return Product(ones, g[:, :, 0].T[None], case.dtype, alpha=case.beta)
+    left, right, batch = (g, b.mT, case.a_batch) if case.grad == "a" else (a.mT, g, case.b_batch)
+    # A broadcast operand's gradient also sums over the batch, which therefore joins K.
+    left = _gather_repeats(left.mT.expand(*case.batch, -1, -1), batch).mT
+    right = _gather_repeats(right.expand(*case.batch, -1, -1), batch)
+    return Product(left, right, case.dtype, alpha=case.alpha)
+
+
+def _stack(matrices: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:
+    return matrices.expand(*batch, -1, -1).reshape(math.prod(batch), *matrices.shape[-2:])
+
+
+def _gather_repeats(matrices: torch.Tensor, own: tuple[int, ...]) -> torch.Tensor:
+    """For each index of the shape `own`, the matrices that it is broadcast to, stacked."""
+    *batch, rows, columns = matrices.shape
+    padded = [1] * (len(batch) - len(own)) + list(own)
+    repeated = [axis for axis, size in enumerate(batch) if padded[axis] != size]
+    kept = [axis for axis in range(len(batch)) if axis not in repeated]
+    repeats = math.prod(batch[axis] for axis in repeated)
+    ordered = matrices.permute(*kept, *repeated, len(batch), len(batch) + 1)
+    return ordered.reshape(math.prod(own), repeats * rows, columns)
+
+
+def _generate(
+    case: Case,
+    seed: int,
+    role: str,
+    shape: Sequence[int],
+    device: str,
+    lines: int,
+    length: int,
+    line_ids: torch.Tensor | None = None,
+) -> torch.Tensor:
+    digest = hashlib.blake2b(f"{seed} {case.name} {role}".encode(), digest_size=8).digest()
+    key = int.from_bytes(digest, "little")
+    format = case.out_dtype if role == "c" else case.dtype
+    out = torch.empty(shape, dtype=torch_dtype(format), device=device)
+    kind = FAMILIES.index(case.inputs), _ROLES[role], case.dtype.max_exponent
+    run_pass("generate", out, out, line_ids, lines, length, key, *kind)
+    return out

@@ -1,0 +1,49 @@
+"""Calls the fused element-wise passes in csrc/, on the device where the data is."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from parity.native.build import load
+from parity.numerics.tensors import format_of
+
+_SOURCES = {"cpu": "cpu.cpp", "cuda": "gpu.cu"}
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (
+        ("threads", ctypes.c_int64),
+        ("stream", ctypes.c_void_p),
+        ("error", ctypes.c_char_p),
+    )
+
+
+@cache
+def library(device: str) -> ctypes.CDLL:
+    return load(f"numerics-{device}", [Path(__file__).parent / "csrc" / _SOURCES[device]])
+
+
+def run_pass(name: str, over: torch.Tensor, *arguments: object) -> None:
+    """Visits as many elements as `over` has, in its format. Tensors must be contiguous."""
+    stream = torch.cuda.current_stream(over.get_device()).cuda_stream if over.is_cuda else None
+    context = _Context(torch.get_num_threads(), stream)
+    function = getattr(library(over.device.type), f"parity_{name}")
+    function(*map(_to_c, (context, format_of(over).code, over.numel(), *arguments)))
+    if context.error:
+        raise RuntimeError(f"CUDA error in the {name} pass: {context.error.decode()}")
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _to_c(value: object) -> object:
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    if isinstance(value, torch.Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, ctypes.Structure | ctypes.c_uint64):
+        return ctypes.byref(value)
+    return value

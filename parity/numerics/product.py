@@ -1,0 +1,93 @@
+"""The one expression to which every op and gradient reduces."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from parity.core.formats import Format
+from parity.numerics.tensors import format_of
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """alpha * a @ b + beta * c. The tensors are on one device, and may have any strides."""
+
+    a: torch.Tensor  # batch x M x K
+    b: torch.Tensor  # batch x K x N
+    out_dtype: Format
+    c: torch.Tensor | None = None  # batch x M x N, in out_dtype
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    @property
+    def dtype(self) -> Format:
+        return format_of(self.a)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of the output: batch, M and N."""
+        return self.a.shape[0], self.a.shape[1], self.b.shape[2]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[2]
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.alpha != 1 or self.c is not None
+
+    def without_ignored_terms(self) -> "Product":
+        """As in BLAS, a term whose scalar is zero is not read, so its NaNs do not spread."""
+        kept = replace(self, c=None) if self.beta == 0 else self
+        return replace(kept, a=self.a[:, :, :0], b=self.b[:, :0]) if self.alpha == 0 else kept
+
+    def select(self, part: "Part") -> "Product":
+        batches, rows, columns = part
+        a = take(self.a, (batches, rows, slice(None)))
+        b = take(self.b, (batches, slice(None), columns))
+        return replace(self, a=a, b=b, c=None if self.c is None else take(self.c, part))
+
+
+Index = slice | torch.Tensor
+Part = tuple[Index, Index, Index]  # some matrices of an output, and some rows and columns of each
+
+
+def as_part(chosen: list[list[int]], product: Product) -> Part:
+    """Rising indices on each axis. One that is whole needs no gathering."""
+    matrices, rows, columns = (
+        slice(None) if len(indices) == size else torch.tensor(indices, device=product.a.device)
+        for indices, size in zip(chosen, product.shape, strict=True)
+    )
+    return matrices, rows, columns
+
+
+def take(tensor: torch.Tensor, part: Part) -> torch.Tensor:
+    # The axis that shrinks most goes first, so that no large copy is made.
+    def share(axis: int) -> float:
+        index = part[axis]
+        return 0 if isinstance(index, slice) else len(index) / max(tensor.shape[axis], 1)
+
+    for axis in sorted(range(3), key=share):
+        index = part[axis]
+        if isinstance(index, torch.Tensor):
+            tensor = tensor.index_select(axis, index)
+        elif index != slice(None):
+            tensor = tensor[(*[slice(None)] * axis, index)]
+    return tensor
+
+
+def spread(shape: tuple[int, int, int], elements: int, side: int) -> list[list[int]]:
+    """Evenly spaced matrices, rows and columns, the first and last among them.
+
+    They cover about `elements` outputs, with at most `side` rows or columns.
+    """
+    batch, m, n = (max(size, 1) for size in shape)
+    ends = min(batch, 2)
+    rows = min(m, side, max(math.isqrt(elements // ends), elements // ends // n, 2))
+    columns = min(n, side, max(elements // ends // rows, 2))
+    matrices = min(batch, side, max(elements // (rows * columns), 2))
+    return [
+        [i * (size - 1) // max(count - 1, 1) for i in range(min(count, size))]
+        for size, count in zip(shape, (matrices, rows, columns), strict=True)
+    ]

@@ -1,0 +1,92 @@
+"""The true product, rounded once to the output format."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from parity.numerics.passes import address, run_pass
+from parity.numerics.product import Product
+from parity.numerics.tensors import torch_dtype
+
+# The most elements in a block's output, and in each of its operands (one line may be longer).
+BLOCK_LIMITS = {"cpu": (2**20, 2**23), "cuda": (2**24, 2**26)}
+
+
+class _Block(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("a", "b", "c", "a_norms", "b_norms", "value")),
+        *((name, ctypes.c_int64) for name in ("m", "n", "k", "b_k_stride", "b_n_stride")),
+        *((name, ctypes.c_double) for name in ("alpha", "beta")),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class ExactBlock:
+    part: tuple[slice, slice, slice]
+    wide: Product  # this part's operands in fp64
+    value: torch.Tensor  # the true result, to nearly fp64's precision
+    rounded: torch.Tensor
+
+
+def reference(product: Product) -> torch.Tensor:
+    blocks = exact_blocks(product)
+    first = list(itertools.islice(blocks, 1))
+    if first and first[0].rounded.shape == product.shape:
+        return first[0].rounded
+    rounded = product.a.new_empty(product.shape, dtype=torch_dtype(product.out_dtype))
+    for block in itertools.chain(first, blocks):
+        rounded[block.part] = block.rounded
+    return rounded
+
+
+def exact_blocks(product: Product) -> Iterator[ExactBlock]:
+    product = product.without_ignored_terms()
+    parts = list(_parts(product))
+    for part in parts:
+        wide = widen(product if len(parts) == 1 else product.select(part))
+        yield ExactBlock(part, wide, *_round_exactly(wide))
+
+
+def widen(product: Product) -> Product:
+    def to_fp64(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(torch.float64, memory_format=torch.contiguous_format).contiguous()
+
+    # Sums that the estimate leaves open walk down one column. On a GPU that is frequent only for
+    # fp32; for fp64 every sum is open, and threads read neighbouring columns.
+    by_columns = not product.b.is_cuda or product.out_dtype.size == 4
+    b = to_fp64(product.b.mT).mT if by_columns else to_fp64(product.b)
+    c = None if product.c is None else to_fp64(product.c)
+    return Product(to_fp64(product.a), b, product.out_dtype, c, product.alpha, product.beta)
+
+
+def _parts(product: Product) -> Iterator[tuple[slice, slice, slice]]:
+    batch, m, n = product.shape
+    if not batch * m * n:
+        return
+    outputs, operands = BLOCK_LIMITS[product.a.device.type]
+    lines = max(1, operands // max(product.k, 1))
+    rows = min(m, lines, max(int(outputs**0.5), outputs // n))
+    columns = min(n, lines, outputs // rows)
+    matrices = max(1, min(outputs // (rows * columns), lines // max(rows, columns)))
+    starts = range(0, batch, matrices), range(0, m, rows), range(0, n, columns)
+    for i, row, column in itertools.product(*starts):
+        yield slice(i, i + matrices), slice(row, row + rows), slice(column, column + columns)
+
+
+def _round_exactly(wide: Product) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = wide.a, wide.b
+    _, m, n = wide.shape
+    if wide.out_dtype.size == 8:  # no fp64 estimate can decide an fp64 result
+        value, a_norms, b_norms = a.new_empty(wide.shape), None, None
+    else:
+        value = torch.bmm(a, b)
+        a_norms = torch.linalg.vector_norm(a, dim=2)
+        b_norms = torch.linalg.vector_norm(b, dim=1).contiguous()
+    rounded = torch.empty_like(value, dtype=torch_dtype(wide.out_dtype))
+    pointers = map(address, (a, b, wide.c, a_norms, b_norms, value))
+    block = _Block(*pointers, m, n, wide.k, *b.stride()[1:], wide.alpha, wide.beta)
+    run_pass("round_exactly", rounded, block, rounded)
+    return value, rounded

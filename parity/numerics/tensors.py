@@ -1,0 +1,28 @@
+"""Between formats and torch tensors."""
+
+import torch
+
+from parity.core.formats import FORMATS, Format
+
+_FORMATS = {getattr(torch, each.long_name): each for each in FORMATS.values()}
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def torch_dtype(format: Format) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, format.long_name)
+    return dtype
+
+
+def format_of(tensor: torch.Tensor) -> Format:
+    return _FORMATS[tensor.dtype]
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def cut_to_tf32(tensor: torch.Tensor, rounding: str) -> torch.Tensor:
+    """fp32 values with 11 significant bits. `rounding` is one of TF32_ROUNDINGS."""
+    raw = bits(tensor)
+    half = 0xFFF + (raw >> 13 & 1) if rounding == "even" else {"away": 0x1000, "zero": 0}[rounding]
+    return torch.where(tensor.isnan(), torch.nan, (raw + half & ~0x1FFF).view(torch.float32))
