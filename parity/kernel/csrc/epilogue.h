@@ -1,0 +1,67 @@
+// From the sums of the slices to an output element. The twin and the GPU both run this code.
+#pragma once
+
+#include "gemm.h"
+
+namespace parity {
+
+HOST_DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
+HOST_DEVICE double fused(double a, double b, double c) { return fma(a, b, c); }
+
+// To nearest even. The GPU's own conversions give the same bits, the canonical NaN included.
+HOST_DEVICE uint16_t narrow(float x, Format format) {
+#if __CUDA_ARCH__ >= 800
+  uint16_t bits;
+  if (format == Format::fp16) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  } else {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  }
+  return bits;
+#else
+  return format == Format::fp16 ? Fp16::round(x) : Bf16::round(x);
+#endif
+}
+
+HOST_DEVICE float widen(uint16_t bits, Format format) {
+  return format == Format::fp16 ? float(Fp16::widen(bits)) : float(Bf16::widen(bits));
+}
+
+HOST_DEVICE double round_to(double x, Format) { return x; }
+HOST_DEVICE float round_to(float x, Format format) {
+  return format == Format::fp32 ? x : widen(narrow(x, format), format);
+}
+
+// The running total after the slice numbered `split`. A lone slice is not merged.
+template <class Sum>
+HOST_DEVICE Sum merge(const Gemm& gemm, int64_t split, Sum total, Sum partial) {
+  if (gemm.splits == 1) return partial;
+  if (gemm.merge == Merge::narrow) partial = round_to(partial, gemm.out_format);
+  total = split == 0 ? partial : total + partial;
+  return gemm.merge == Merge::serial ? round_to(total, gemm.out_format) : total;
+}
+
+// Scales a whole sum, adds c, and writes the output element.
+template <class Sum>
+HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t column, Sum sum) {
+  const int64_t index = (batch * gemm.m + row) * gemm.n + column;
+  const Sum beta = Sum(gemm.beta);
+  Sum value = Sum(gemm.alpha) * sum;
+  if (sizeof(Sum) == 8 || gemm.out_format == Format::fp32) {
+    if (gemm.c.data) value = fused(beta, *gemm.c.at<Sum>(batch, row, column), value);
+    // Stored as an integer: a compiler may treat every floating-point NaN as the same value.
+    if constexpr (sizeof(Sum) == 8) {
+      static_cast<uint64_t*>(gemm.out)[index] = Fp64::canonical(bit_cast<uint64_t>(value));
+    } else {
+      static_cast<uint32_t*>(gemm.out)[index] = Fp32::canonical(bit_cast<uint32_t>(value));
+    }
+  } else {
+    if (gemm.c.data) {
+      const Sum c = widen(*gemm.c.at<uint16_t>(batch, row, column), gemm.out_format);
+      value = fused(beta, c, value);
+    }
+    static_cast<uint16_t*>(gemm.out)[index] = narrow(float(value), gemm.out_format);
+  }
+}
+
+}  // namespace parity

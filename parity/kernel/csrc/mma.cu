@@ -1,0 +1,195 @@
+// The general tensor-core path: any strides, alignment and plan, for fp16, bf16 and TF32.
+
+#include "ampere.cuh"
+#include "reader.cuh"
+
+namespace parity {
+namespace {
+
+constexpr int stages = 4;
+constexpr int block_bytes = 64;               // of k in one stage: two instructions deep
+constexpr int line_bytes = block_bytes + 16;  // padded, so that ldmatrix meets every bank once
+
+template <Format F>
+struct Element {
+  using Bits = uint16_t;
+};
+template <>
+struct Element<Format::fp32> {
+  using Bits = uint32_t;
+};
+
+// An operand keeps its own orientation in shared memory, so that it can be copied unchanged.
+template <class T, int Lines, int Threads>
+class Operand {
+ public:
+  static constexpr int depth = block_bytes / sizeof(T);
+  static constexpr int bytes = Lines * line_bytes;
+
+  DEVICE Operand(const Matrix& matrix, int64_t batch, int64_t line, int64_t lines, int64_t k)
+      : reader_(matrix, batch, line, lines, k) {}
+
+  // The next `count` values of k, then zeros: a step of zeros leaves a sum as it is.
+  DEVICE void copy(char* stage, int count) {
+    T* shared = reinterpret_cast<T*>(stage) + reader_.inner();
+    const int pitch = reader_.along_k() ? line_pitch : k_pitch;
+    const bool plain = count == depth && reader_.plain();
+#pragma unroll
+    for (int run = 0; run < reader_.runs; ++run) {
+      T* place = shared + reader_.outer(run) * pitch;
+      if (plain || reader_.plain(run, count)) {
+        copy_16_bytes_async(place, reader_.source(run));
+      } else {
+        *reinterpret_cast<Run<T>*>(place) = reader_.gather(run, count, 0);
+      }
+    }
+    reader_.advance(count);
+  }
+
+  // Squares of 16 lines by one instruction's k. Registers 0 and 1 hold the first half of k, and
+  // registers 0 and 2 the first 8 lines.
+  template <int Squares>
+  DEVICE void read(const char* stage, int line, int k, uint32_t (&into)[Squares][4]) const {
+    const T* shared = reinterpret_cast<const T*>(stage);
+    const int lane = threadIdx.x % 32;
+    if (reader_.along_k()) {
+      const T* row = shared + (line + lane % 16) * line_pitch + k + lane / 16 * Run<T>::length;
+#pragma unroll
+      for (int i = 0; i < Squares; ++i) load_matrices(into[i], row + 16 * i * line_pitch);
+    } else if constexpr (sizeof(T) == 2) {
+      const T* row = shared + (k + lane / 16 * 8 + lane % 8) * k_pitch + line + lane / 8 % 2 * 8;
+#pragma unroll
+      for (int i = 0; i < Squares; ++i) load_matrices_transposed(into[i], row + 16 * i);
+    } else {
+      // ldmatrix cannot transpose 32-bit values.
+      const T* own = shared + (k + lane % 4) * k_pitch + line + lane / 4;
+#pragma unroll
+      for (int i = 0; i < Squares; ++i) {
+#pragma unroll
+        for (int r = 0; r < 4; ++r) into[i][r] = own[r / 2 * 4 * k_pitch + 16 * i + r % 2 * 8];
+      }
+    }
+  }
+
+ private:
+  static constexpr int line_pitch = line_bytes / sizeof(T), k_pitch = Lines + 8;
+  static_assert(depth * k_pitch * sizeof(T) <= bytes);
+
+  Reader<T, Lines, depth, Threads> reader_;
+};
+
+// A square tile. Its warps form two rows, and each takes 32 columns.
+template <int Side>
+struct Shape {
+  static constexpr int warps_across = Side / 32, threads = 2 * warps_across * 32;
+  static constexpr int squares_down = Side / 32, squares_across = 2;
+  static constexpr int stage_bytes = 2 * Side * line_bytes, shared_bytes = stages * stage_bytes;
+  static constexpr int result_pitch = Side + 8;
+  static_assert(Side * result_pitch * sizeof(float) <= shared_bytes);
+};
+
+template <Format F, int Down, int Across>
+DEVICE void multiply(float (&sums)[Down][2 * Across][4], const uint32_t (&a)[Down][4],
+                     const uint32_t (&b)[Across][4], bool first_half, bool second_half) {
+  const auto first = [&](uint32_t x) { return first_half ? x : 0; };
+  const auto second = [&](uint32_t x) { return second_half ? x : 0; };
+#pragma unroll
+  for (int i = 0; i < Down; ++i) {
+#pragma unroll
+    for (int j = 0; j < 2 * Across; ++j) {
+      mma<F>(sums[i][j], first(a[i][0]), first(a[i][1]), second(a[i][2]), second(a[i][3]),
+             first(b[j / 2][j % 2]), second(b[j / 2][j % 2 + 2]));
+    }
+  }
+}
+
+template <Format F, int Side>
+__global__ void __launch_bounds__(Shape<Side>::threads, 2)
+    mma_kernel(const __grid_constant__ Gemm gemm, const Grid<int64_t> grid, int64_t first) {
+#if __CUDA_ARCH__ >= 800
+  using S = Shape<Side>;
+  using Input = Operand<typename Element<F>::Bits, Side, S::threads>;
+  extern __shared__ __align__(16) char shared[];
+
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp_row = warp / S::warps_across * (Side / 2);
+  const int warp_column = warp % S::warps_across * 32;
+  const Work<int64_t> work = grid[first + blockIdx.x];
+  const Slice slice = slice_of(gemm, work.split);
+  Input a(gemm.a, work.batch, work.row, gemm.m, slice.begin);
+  Input b(gemm.b, work.batch, work.column, gemm.n, slice.begin);
+  follow_previous_kernel();
+
+  // Round i copies block i and multiplies an earlier one. No block crosses `slice.rest`.
+  const int64_t blocks = ceil_div<int64_t>(slice.rest - slice.begin, Input::depth) +
+                         ceil_div<int64_t>(slice.end - slice.rest, Input::depth);
+  float sums[S::squares_down][2 * S::squares_across][4] = {};
+  int64_t k = slice.begin;
+#pragma unroll 1
+  for (int64_t round = 0; round < blocks + stages - 1; ++round) {
+    wait_for_copies<stages - 2>();
+    __syncthreads();  // the oldest block has arrived, and the stage before it is free
+    if (round < blocks) {
+      const int count = min((k < slice.rest ? slice.rest : slice.end) - k, int64_t(Input::depth));
+      char* stage = shared + unsigned(round) % stages * S::stage_bytes;
+      a.copy(stage, count);
+      b.copy(stage + Input::bytes, count);
+      k += count;
+    }
+    commit_copies();
+    if (round < stages - 1) continue;
+
+    const char* stage = shared + unsigned(round + 1) % stages * S::stage_bytes;
+#pragma unroll
+    for (int step = 0; step < Input::depth; step += Input::depth / 2) {
+      uint32_t a_squares[S::squares_down][4], b_squares[S::squares_across][4];
+      a.read(stage, warp_row, step, a_squares);
+      b.read(stage + Input::bytes, warp_column, step, b_squares);
+      if (gemm.half_step) {
+        multiply<F>(sums, a_squares, b_squares, true, false);
+        multiply<F>(sums, a_squares, b_squares, false, true);
+      } else {
+        multiply<F>(sums, a_squares, b_squares, true, true);
+      }
+    }
+  }
+
+  // The tile goes through shared memory, so that stores coalesce.
+  float* result = reinterpret_cast<float*>(shared);
+  float* own = result + (warp_row + lane / 4) * S::result_pitch + warp_column + lane % 4 * 2;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 2 * S::squares_down; ++i) {
+#pragma unroll
+    for (int j = 0; j < 2 * S::squares_across; ++j) {
+      const float* pair = sums[i / 2][j] + i % 2 * 2;
+      *reinterpret_cast<float2*>(own + 8 * i * S::result_pitch + 8 * j) = {pair[0], pair[1]};
+    }
+  }
+  __syncthreads();
+  const int rows = min(gemm.m - work.row, int64_t(Side)), column = threadIdx.x % Side;
+#pragma unroll 2
+  for (int row = threadIdx.x / Side; row < rows; row += S::threads / Side) {
+    deliver(gemm, work.split, work.batch, work.row + row, work.column + column,
+            result[row * S::result_pitch + column]);
+  }
+#endif
+}
+
+template <int Side>
+cudaError_t launch_side(const Gemm& gemm, const Tile& tile, const Launch& launch) {
+  const auto kernel = gemm.format == Format::fp16   ? mma_kernel<Format::fp16, Side>
+                      : gemm.format == Format::bf16 ? mma_kernel<Format::bf16, Side>
+                                                    : mma_kernel<Format::fp32, Side>;
+  return start_tiles(kernel, gemm, tile, Shape<Side>::threads, Shape<Side>::shared_bytes, launch);
+}
+
+}  // namespace
+
+cudaError_t launch_mma(const Gemm& gemm, const Tile& tile, const Launch& launch) {
+  if (tile.m == 128 && tile.n == 128) return launch_side<128>(gemm, tile, launch);
+  if (tile.m == 64 && tile.n == 64) return launch_side<64>(gemm, tile, launch);
+  return cudaErrorInvalidConfiguration;
+}
+
+}  // namespace parity

@@ -1,0 +1,95 @@
+"""The tiles that the CUDA kernels are built for, and a model of how long each one takes."""
+
+import functools
+from dataclasses import dataclass
+
+from parity.core.formats import Format
+
+# In the order of `Path` in csrc/launch.h.
+PATHS = ("wgmma", "mma", "fma")
+BLOCK_K = 64  # the model counts K in blocks of this many, and slices are whole blocks
+
+# Times are in microseconds, on an H100.
+_MEMORY_RATE = 2.6e6  # bytes of operands and output
+_SM_RATE = 90e3  # bytes that one SM can load
+_PARTIALS_RATE = 1.5e6  # bytes of partial sums that are merged
+_MERGE_START = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """The part of the output that one thread block computes. It never changes a bit."""
+
+    path: str
+    sizes: tuple[int, ...]  # the operand sizes that it takes, in bytes
+    m: int
+    n: int
+    block_time: float  # for one block of K
+    tile_time: float  # to fill the pipeline and store the result
+    stages: int = 0  # of the wgmma pipeline
+    paired: bool = False  # two tiles, one above the other, share their loads of B
+    resident: int = 1  # tiles that one SM works on at a time
+
+    def __str__(self) -> str:
+        stages = f"s{self.stages}" if self.stages else ""
+        return f"{self.path}-{self.m}x{self.n}{stages}{'-paired' if self.paired else ''}"
+
+
+TILES = (
+    Tile("wgmma", (2,), 128, 256, 0.645, 2.0, stages=4, paired=True),
+    Tile("wgmma", (2,), 128, 256, 0.665, 1.7, stages=3, paired=True),
+    Tile("wgmma", (2,), 128, 256, 0.69, 2.0, stages=4),
+    Tile("wgmma", (2,), 128, 192, 0.50, 1.6, stages=4, paired=True),
+    Tile("wgmma", (2,), 128, 192, 0.54, 1.6, stages=4),
+    Tile("wgmma", (2,), 128, 128, 0.36, 1.1, stages=6, paired=True),
+    Tile("wgmma", (2,), 128, 128, 0.39, 1.0, stages=6),
+    Tile("wgmma", (2,), 128, 64, 0.24, 0.8, stages=8, paired=True),
+    Tile("wgmma", (2,), 128, 64, 0.24, 0.7, stages=8),
+    Tile("wgmma", (2,), 64, 256, 0.36, 1.3, stages=5),
+    Tile("wgmma", (2,), 64, 128, 0.20, 0.8, stages=8),
+    Tile("wgmma", (2,), 64, 64, 0.14, 0.6, stages=12),
+    Tile("mma", (2, 4), 128, 128, 1.8, 5.0, resident=2),
+    Tile("mma", (2, 4), 64, 64, 1.4, 3.0, resident=4),
+    Tile("fma", (4,), 128, 256, 11.8, 8.0),
+    Tile("fma", (4,), 128, 128, 12.6, 8.0, resident=2),
+    Tile("fma", (4,), 64, 64, 4.8, 2.0, resident=2),
+    Tile("fma", (8,), 128, 128, 11.5, 6.0),
+    Tile("fma", (8,), 64, 64, 7.5, 2.0, resident=2),
+)
+
+
+@functools.cache
+def tiles_for(path: str, size: int) -> tuple[Tile, ...]:
+    return tuple(tile for tile in TILES if tile.path == path and size in tile.sizes)
+
+
+def tile_count(tile: Tile, shape: tuple[int, int, int]) -> int:
+    batch, m, n = shape
+    down = -(-m // tile.m)
+    return batch * (down + down % 2 if tile.paired else down) * -(-n // tile.n)
+
+
+def estimate(
+    tile: Tile, shape: tuple[int, int, int], k: int, dtype: Format, splits: int, sm_count: int
+) -> float:
+    """Microseconds: the slower of the busiest SM and of memory, then the merge."""
+    batch, m, n = shape
+    waves = -(-tile_count(tile, shape) * splits // (sm_count * tile.resident))
+    blocks = -(-k // (splits * BLOCK_K))
+    lines = min(m, tile.m) + min(n, tile.n) / (2 if tile.paired else 1)
+    block_time = max(tile.block_time, lines * BLOCK_K * dtype.size / _SM_RATE)
+    memory_time = batch * ((m + n) * k + m * n) * dtype.size / _MEMORY_RATE
+    sm_time = waves * (blocks * block_time + tile.tile_time)
+    # The two never overlap perfectly, which also breaks ties in favour of busy SMs.
+    time = max(sm_time, memory_time) + 0.1 * min(sm_time, memory_time)
+    if splits > 1:
+        time += _MERGE_START + splits * batch * m * n * dtype.accumulator.size / _PARTIALS_RATE
+    return time
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(
+    path: str, shape: tuple[int, int, int], k: int, dtype: Format, splits: int, sm_count: int
+) -> Tile:
+    tiles = tiles_for(path, dtype.size)
+    return min(tiles, key=lambda tile: estimate(tile, shape, k, dtype, splits, sm_count))

@@ -1,0 +1,44 @@
+"""The CUDA kernel's bits, computed on a CPU from a model of the tensor core."""
+
+import ctypes
+import functools
+
+import torch
+
+from parity.core.arch import TensorCore
+from parity.core.plan import Plan
+from parity.kernel.descriptor import SOURCES, describe, prepare
+from parity.native import build
+from parity.numerics.product import Product
+from parity.numerics.tensors import torch_dtype
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    twin = build.load("twin", [SOURCES / "twin.cpp"])
+    number = ctypes.c_int
+    twin.twin_gemm.argtypes = [ctypes.c_char_p, number, number, number, ctypes.c_void_p, number]
+    twin.twin_gemm.restype = None
+    return twin
+
+
+def gemm(
+    product: Product, plan: Plan, tensor_core: TensorCore, *, start: torch.Tensor | None = None
+) -> torch.Tensor:
+    """A contiguous batch x M x N result.
+
+    The first slice's sums begin at +0, or at `start`, which lets a captured step be replayed.
+    """
+    product, plan, out = prepare(product, plan, "cpu")
+    if start is not None:
+        accumulator = torch_dtype(product.dtype.accumulator)
+        start = start.to("cpu", accumulator).expand(out.shape).contiguous()
+    library().twin_gemm(
+        describe(product, plan, out),
+        tensor_core.products,
+        tensor_core.fraction_bits,
+        tensor_core.exponent_floor,
+        None if start is None else start.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return out
