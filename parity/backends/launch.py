@@ -1,0 +1,62 @@
+"""The interpreter and environment that a backend's settings ask for."""
+
+import os
+import sys
+from pathlib import Path
+
+from parity.core.config import BackendSpec
+
+# They change bits, and cannot make a process load code or write a file.
+NUMERIC_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUBLASLT_WORKSPACE_SIZE",
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TORCH_BLAS_PREFER_CUBLASLT",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "MKL_CBWR",
+    "FLAGS_cublas_allow_tf32",
+    "FLAGS_use_accuracy_compatible_kernel",
+    "FLAGS_use_legacy_gemm",
+    "FLAGS_use_legacy_linear",
+)
+
+
+def interpreter(spec: BackendSpec) -> str:
+    if spec.python or spec.kind != "paddle":
+        return spec.python or sys.executable
+    if named := os.environ.get("PARITY_PADDLE_PYTHON"):
+        return named
+    beside_ours = [Path(root, "paddle/bin/python").absolute() for root in (".venv", sys.prefix)]
+    return next((str(path) for path in beside_ours if path.exists()), sys.executable)
+
+
+def variables(spec: BackendSpec) -> dict[str, str]:
+    """The settings that are read once, as the process starts."""
+    env = {**spec.env, **spec.flags}
+    if spec.workspace is not None:
+        # One buffer: PyTorch sums the pairs, but cuBLAS reads them as separate buffers.
+        env["CUBLAS_WORKSPACE_CONFIG"] = f":{spec.workspace // 1024}:1"
+    if spec.lt_workspace is not None:
+        env["CUBLASLT_WORKSPACE_SIZE"] = str(spec.lt_workspace // 1024)
+    if spec.tf32 is False and spec.kind == "paddle":
+        env["NVIDIA_TF32_OVERRIDE"] = "0"  # the one switch that every release obeys
+    if spec.threads:
+        env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.threads)
+    return env
+
+
+def environment(spec: BackendSpec) -> dict[str, str]:
+    # Idle threads sleep instead of spinning against the other backends'. No bit depends on it.
+    env = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    env |= variables(spec)
+    if spec.tf32:
+        env.pop("NVIDIA_TF32_OVERRIDE", None)
+    return env
+
+
+def numeric_variables(spec: BackendSpec) -> dict[str, str]:
+    """Inherited ones included, so that a later experiment starts from the same place."""
+    env = environment(spec)
+    return {name: env[name] for name in NUMERIC_VARIABLES if name in env}

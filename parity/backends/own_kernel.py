@@ -1,0 +1,77 @@
+"""Our GEMM as a backend: the CUDA kernel on a GPU, and its twin on a CPU."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from parity.backends.base import Job, Outcome
+from parity.backends.target import Target
+from parity.core.config import BackendSpec
+from parity.core.formats import FP32
+from parity.core.plan import Plan
+from parity.core.sizes import show_size
+from parity.core.version import __version__
+from parity.kernel import gpu, twin
+from parity.kernel.planner import choose_plan, workspace_needed
+from parity.numerics.product import Product
+
+
+class KernelBackend:
+    def __init__(self, spec: BackendSpec, target: Target) -> None:
+        self.spec, self.target = spec, target
+        self.workspace = target.arch.workspace if spec.workspace is None else spec.workspace
+        tf32 = bool(spec.tf32 or (spec.plan and spec.plan.tf32))
+        self.info: dict[str, Any] = {
+            "kind": spec.kind,
+            "fidelity": target.fidelity(spec.kind),
+            "version": __version__,
+            "cublas": None,
+            "settings": {"workspace": self.workspace, "tf32": tf32},
+        }
+
+    def wait_until_ready(self) -> None:
+        (gpu if self.target.gpu else twin).library()
+
+    def submit(self, job: Job) -> None:
+        self._product = job.product
+
+    def collect(self) -> Outcome:
+        product = self._product
+        del self._product
+        return self.compute(product, product.shape)
+
+    def close(self) -> None:
+        """The workspace is allocated for each product."""
+
+    def compute(self, product: Product, whole: tuple[int, int, int]) -> Outcome:
+        """`product` may be some rows and columns of an output, whose whole shape sets the plan."""
+        dtype, arch = product.dtype, self.target.arch
+        plan = self.spec.plan or choose_plan(whole, product.k, dtype, arch, self.workspace)
+        tf32 = (plan.tf32 or ("even" if self.spec.tf32 else "")) if dtype == FP32 else ""
+        plan = replace(plan, tf32=tf32)
+        if lack := lacks(self.target, "tf32" if tf32 else dtype.name):
+            return Outcome("unsupported", lack)
+        if (needed := workspace_needed(whole, product.k, dtype, plan)) > self.workspace:
+            sizes = f"it needs {show_size(needed)}, and has {show_size(self.workspace)}"
+            return Outcome("skipped", f"the forced plan is past the workspace: {sizes}")
+        return Outcome("ok", output=replay(product, plan, self.target), plans=(plan,))
+
+
+def lacks(target: Target, format: str) -> str:
+    """Why our kernel cannot multiply this format here, if it cannot."""
+    if format in ("fp32", "fp64"):
+        return ""
+    if format not in target.arch.tensor_core.formats:
+        return f"no {format} tensor cores on {target.arch}"
+    if target.gpu and target.gpu.capability < (8, 0):
+        return "the CUDA kernel's tensor-core paths need sm80: --device cpu models this GPU"
+    return ""
+
+
+def replay(product: Product, plan: Plan, target: Target) -> torch.Tensor:
+    """The product under this plan, on the device where its operands are."""
+    if not product.a.is_cuda:
+        return twin.gemm(product, plan, (target.gpu or target.arch).tensor_core)
+    size = workspace_needed(product.shape, product.k, product.dtype, plan)
+    return gpu.gemm(product, plan, torch.empty(size, dtype=torch.uint8, device="cuda"))

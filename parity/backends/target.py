@@ -1,0 +1,65 @@
+"""The architecture that a run asks about, and the device that it really has."""
+
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from parity.core.arch import ARCHS, DEFAULT_ARCH, Arch
+from parity.core.errors import SetupError, bad_choice
+from parity.core.version import __version__
+from parity.worker import driver
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    arch: Arch
+    gpu: Arch | None  # the attached one; None on a CPU
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpu else "cpu"
+
+    def fidelity(self, kind: str) -> str:
+        if self.gpu:
+            return "measured" if self.gpu == self.arch else "policy"
+        return "modelled" if kind == "kernel" else "host"
+
+    def memory_budget(self) -> int:
+        """A share of all memory, not of what is free, so that every run skips the same cases."""
+        if self.gpu:
+            return int(torch.cuda.get_device_properties(0).total_memory * 0.85)
+        return psutil.virtual_memory().total // 2
+
+    def machine(self) -> dict[str, Any]:
+        cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        machine: dict[str, Any] = {"parity": __version__, "cpu": cpu}
+        if self.gpu:
+            gpu = torch.cuda.get_device_properties(0)
+            machine |= {"gpu": gpu.name, "gpu_arch": self.gpu.name}
+            machine |= {"sm_count": gpu.multi_processor_count, "driver": driver.version()}
+        return machine
+
+
+def find_target(arch: Arch | None, device: str = "auto") -> Target:
+    if device not in ("auto", "cuda", "cpu"):
+        raise bad_choice("device", device, ("auto", "cuda", "cpu"))
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        return Target(arch or DEFAULT_ARCH, None)
+    if not torch.cuda.is_available():
+        raise SetupError(f"--device cuda: {why_no_gpu()} Or pass --device cpu.")
+    name = "sm{}{}".format(*torch.cuda.get_device_capability(0))
+    if name not in ARCHS:
+        raise SetupError(
+            f"this GPU is {name}, which has no row in parity/core/arch.py. Add one, or pass "
+            "--device cpu."
+        )
+    return Target(arch or ARCHS[name], ARCHS[name])
+
+
+def why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} is a CPU build. With a GPU, install a CUDA build."
+    return "PyTorch sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
