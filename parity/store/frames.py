@@ -1,0 +1,124 @@
+"""CSV to DataFrame and back. The file may be cut short, or saved again by a spreadsheet."""
+
+import io
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
+
+import pandas as pd
+
+from parity.core.case import LAYOUTS
+from parity.core.errors import InputError
+from parity.store.columns import COUNT, FLOAT, TEXT, Table, to_csv, unescape
+
+_BLANKS = " \t\xa0"
+_HEADER = re.compile(r"^.*\bverdict\b.*", re.MULTILINE | re.IGNORECASE)
+# 120000, 120000.0 or 1.2E+05, but not 120.000, whose point may separate thousands.
+_WHOLE = re.compile(r"\d{1,20}([.,]0{1,2})?|\d([.,]\d{1,20})?[eE]\+?[01]?\d")
+_RESTORE = "Restore the file, or save it as CSV UTF-8 with unformatted cells."
+
+
+def to_frame(table: Table, data: bytes, place: str) -> pd.DataFrame:
+    """The index is each row's line number."""
+    cells, separator = _split(table, data, place)
+    columns = {}
+    for name, dtype in table.columns.items():
+        parse = _parser(table, name, separator)
+        codes, spellings = pd.factorize(cells[name].to_numpy())  # most columns have few values
+        values = []
+        for code, spelling in enumerate(spellings):
+            try:
+                values.append(parse(spelling.strip(_BLANKS)))
+            except ValueError as error:
+                line = cells.index[(codes == code).argmax()]
+                raise InputError(
+                    f"{place}, line {line}: {name} is {spelling[:40]!r}, {error}. {_RESTORE}"
+                ) from None
+        columns[name] = pd.Series(values, dtype=dtype).array.take(codes)
+    return pd.DataFrame(columns, index=cells.index)
+
+
+def from_frame(table: Table, frame: pd.DataFrame) -> bytes:
+    cells = frame[list(table.columns)].astype(object)
+    empty = cells.isna()
+    if "worst_index" in cells:  # beside an index, NaN is the element's value and not a gap
+        empty.loc[frame["worst_index"] != "", ["worst_value", "worst_exact"]] = False
+    return to_csv(cells.mask(empty, "").to_numpy().tolist())
+
+
+def _split(table: Table, data: bytes, place: str) -> tuple[pd.DataFrame, str]:
+    text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors="replace").read()
+    header = _HEADER.search(text[:10_000])
+    if not header:
+        raise InputError(f"{place} has no line of column names in UTF-8 text. {_RESTORE}")
+    separator = max(",;\t|", key=header[0].count)
+    body, _, tail = text.rpartition("\n")
+    if text.startswith(table.header.decode()) and not _is_whole(table, tail):
+        text = body
+    above = text.count("\n", 0, header.start())
+    try:
+        cells = pd.read_csv(
+            io.BytesIO(text[header.start() :].encode()),
+            sep=separator,
+            header=None,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except ValueError as error:
+        raise InputError(f"{place} is not a table: {str(error).strip()}. {_RESTORE}") from None
+    cells.index += above + 1
+    names = [name.strip(_BLANKS).lower() for name in cells.iloc[0]]
+    for name in table.columns:
+        if names.count(name) != 1:
+            problem = "repeats" if name in names else "lacks"
+            raise InputError(f"{place} {problem} the column {name}. {_RESTORE}")
+    cells = cells.set_axis(names, axis="columns").iloc[1:]
+    return cells[(cells.to_numpy() != "").any(axis=1)], separator
+
+
+def _is_whole(table: Table, line: str) -> bool:
+    """Whether a last line with no newline has all its cells."""
+    unquoted = re.sub(r'"[^"]*("|$)', "", line).split(",")
+    return len(unquoted) == len(table.columns) and unquoted[-1] in LAYOUTS
+
+
+def _parser(table: Table, name: str, separator: str) -> Callable[[str], object]:
+    dtype = table.columns[name]
+    if name in table.choices:
+        return partial(_choice, choices=table.choices[name])
+    if dtype == TEXT:
+        return unescape
+    if dtype == FLOAT:
+        return partial(_float, separator=separator)
+    return partial(_whole, limit=2**63 if dtype == COUNT else 2**64)
+
+
+def _choice(cell: str, choices: tuple[str, ...]) -> str:
+    if cell.lower() not in choices:
+        raise ValueError(f"not one of {', '.join(filter(None, choices))}")
+    return cell.lower()
+
+
+def _float(cell: str, separator: str) -> float:
+    if not cell:
+        return math.nan
+    if "," in cell and separator == "," and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
+        raise ValueError("whose comma could mark decimals or thousands")
+    try:
+        # A spreadsheet takes -inf for a formula, and saves the error.
+        return -math.inf if cell == "#NAME?" else float(cell.replace(",", "."))
+    except ValueError:
+        raise ValueError("not a plain number") from None
+
+
+def _whole(cell: str, limit: int) -> int | None:
+    if not cell:
+        return None
+    if not _WHOLE.fullmatch(cell):
+        raise ValueError("not a whole number without separators")
+    # Rounded to a few digits, the largest distances land just past the limit.
+    return min(int(Decimal(cell.replace(",", "."))), limit - 1)
