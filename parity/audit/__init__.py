@@ -1,0 +1,1 @@
+"""The audits: the run loop, findings, compare, explain, invariance and diff."""

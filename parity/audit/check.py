@@ -1,0 +1,156 @@
+"""The audit of the user's own operands, and of results that were computed elsewhere."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from parity.audit.auditor import Auditor
+from parity.audit.explain.grouping import Cause, differences, find_causes
+from parity.audit.explain.lab import Lab, Trial
+from parity.audit.explain.plans import Replay, reproduce
+from parity.audit.record import describe_run
+from parity.audit.selection import with_backends
+from parity.audit.tensor_files import fits, in_format, split_source
+from parity.backends import Job, Pool, Target, find_target
+from parity.backends.supplied import SuppliedBackend
+from parity.core.arch import Arch
+from parity.core.case import Case
+from parity.core.config import BackendSpec, Config
+from parity.core.errors import InputError
+from parity.core.formats import FP32, Format
+from parity.numerics.tensors import format_of
+from parity.store import Run
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    a: torch.Tensor
+    b: torch.Tensor
+    results: Mapping[str, torch.Tensor]  # with none, the backends compute them
+    dtype: Format | None = None
+    out_dtype: Format | None = None
+    arch: Arch | None = None
+    explain: bool = False
+    device: str = "auto"
+    backends: Sequence[str] | None = None
+    seconds: float = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    run: Run
+    case: Case
+    replays: dict[str, Replay] = field(default_factory=dict)
+    causes: list[Cause] = field(default_factory=list)
+
+
+def check(request: Request) -> Checked:
+    case, operands, results = _interpret(request)
+    config = with_backends(Config("check", (case,)), request.backends)
+    target = find_target(request.arch, request.device)
+    if results:
+        # On the CPU: a replay needs the target's arithmetic, which only the twin has.
+        target = Target(target.arch, None)
+        specs = tuple(BackendSpec(name, "supplied") for name in results)
+        config = with_backends(Config("check", (case,), specs))
+    job = Job.of(case, {role: tensor.to(target.device) for role, tensor in operands.items()})
+
+    replays = {}
+    with Pool(target, config.timeout) as pool:
+        pool.backends |= {name: SuppliedBackend(tensor) for name, tensor in results.items()}
+        pool.start(() if results else config.backends)
+        outcomes = pool.compute(job)
+        for name, outcome in outcomes.items():
+            if request.explain and outcome.output is not None and not outcome.plans:
+                logged = outcome.observed.plan if outcome.observed else None
+                replays[name] = reproduce(job.product, outcome.output, target, logged)
+                outcomes[name] = replace(outcome, plans=replays[name].plans)
+        rows = Auditor(config, pool).rows(job, outcomes)
+        info = describe_run("check", config, pool)
+        run = Run.from_rows(replace(info, notes=[*info.notes, *_hints(request, case)]), *rows)
+    if results or not request.explain:
+        return Checked(run, case, replays)
+    with Pool(target, config.timeout) as pool:
+        trial = Trial(case, job)
+        causes = find_causes(
+            Lab(config, pool), differences(run), request.seconds, iter, lambda _: trial
+        )
+    return Checked(run, case, replays, causes)
+
+
+def result_names(sources: Sequence[str]) -> list[str]:
+    """Each file's stem; with its key, or else its whole path, where stems are alike."""
+    parts = [split_source(source) for source in sources]
+    for names in (
+        [path.stem for path, _ in parts],
+        [f"{path.stem}:{key}" if key else path.stem for path, key in parts],
+        list(sources),
+    ):
+        if len(set(names)) == len(names):
+            return names
+    raise InputError("a result is named twice. Give each once.")
+
+
+def _interpret(request: Request) -> tuple[Case, dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    a, b = request.a, request.b
+    if request.dtype is None and a.dtype != b.dtype:
+        raise InputError(
+            f"A is {format_of(a)} and B is {format_of(b)}. Say with --dtype which they really are."
+        )
+    dtype = request.dtype or format_of(a)
+    out_dtype = request.out_dtype or _usual_out_dtype(request, dtype)
+    a, b = in_format(a, dtype, "A", "--dtype"), in_format(b, dtype, "B", "--dtype")
+    results = dict(request.results)
+    for name, result in results.items():
+        if (request.dtype or request.out_dtype) and format_of(result).size > out_dtype.size:
+            results[name] = in_format(result, out_dtype, name, "--out-dtype")
+
+    k = a.shape[-1] if a.ndim else None
+    if k is None or not b.ndim or k != b.shape[-2 if b.ndim > 1 else 0]:
+        transposed = b.ndim > 1 and k == b.shape[-1]
+        fix = (
+            "B looks like [N, K]: save it transposed." if transposed else "A is M x K, B is K x N."
+        )
+        raise InputError(f"cannot multiply A {list(a.shape)} by B {list(b.shape)}. {fix}")
+    case = Case(
+        m=a.shape[-2] if a.ndim > 1 else 1,
+        n=b.shape[-1] if b.ndim > 1 else 1,
+        k=k,
+        dtype=dtype,
+        out_dtype=out_dtype,
+        layout=_order(a) + _order(b),
+        a_batch=tuple(a.shape[:-2]),
+        b_batch=tuple(b.shape[:-2]),
+        vector="a" * (a.ndim == 1) + "b" * (b.ndim == 1),
+        operands="supplied",
+    )
+    return case, {"a": a, "b": b}, results
+
+
+def _usual_out_dtype(request: Request, dtype: Format) -> Format:
+    """As the operands, unless 16-bit operands come with results that can only be fp32."""
+    results = request.results.values()
+    formats = {format_of(result) for result in results}
+    if dtype.size > 2 or not formats or min(each.size for each in formats) == 2:
+        return dtype
+    # Zeros fit any format, and say nothing.
+    fitting = {fits(result, dtype) for result in results if result.any()}
+    if request.dtype and len(fitting) > 1:
+        raise InputError(
+            f"some results fit {dtype} and some do not. Say with --out-dtype which they should be."
+        )
+    return dtype if request.dtype and False not in fitting else FP32
+
+
+def _hints(request: Request, case: Case) -> list[str]:
+    return [
+        f"Every value of {name} fits {case.dtype}. If it was widened, add --out-dtype {case.dtype}."
+        for name, result in request.results.items()
+        if case.out_dtype != case.dtype and not request.out_dtype and fits(result, case.dtype)
+    ]
+
+
+def _order(tensor: torch.Tensor) -> str:
+    stored_transposed = tensor.ndim > 1 and tensor.mT.is_contiguous() and not tensor.is_contiguous()
+    return "t" if stored_transposed else "n"

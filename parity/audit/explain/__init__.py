@@ -1,0 +1,1 @@
+"""Why two results differ, shown by experiment."""

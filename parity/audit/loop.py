@@ -1,0 +1,79 @@
+"""The run loop: every case through the auditor, and into the run folder as it finishes."""
+
+import fnmatch
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from parity.audit.auditor import Auditor
+from parity.audit.inputs import operands_of
+from parity.audit.record import describe_run
+from parity.audit.selection import shard_positions, with_backends
+from parity.backends import Pool, find_target
+from parity.core.case import Case
+from parity.core.config import Config
+from parity.core.errors import Interrupted
+from parity.core.rows import Pair, Result
+from parity.store import Run, RunWriter, read_run
+
+Track = Callable[[Sequence[Case]], Iterable[Case]]  # yields the cases, and may show progress
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    command: str = "run"
+    device: str = "auto"
+    save: bool = True
+    out: Path | None = None  # None: a fresh folder under reports/
+    resume: bool = False
+    only: str | None = None  # the glob that chose the cases, for the record
+    shard: tuple[int, int] = (1, 1)
+
+
+def run_config(config: Config, options: Options, track: Track = iter) -> Run:
+    config = with_backends(config)
+    positions = shard_positions(config.cases, *options.shard)
+    cases = [config.cases[position] for position in positions]
+    for case in cases:
+        if case.operands:  # a bad file stops the run before any work
+            operands_of(replace(case, grad=""), config, "cpu")
+
+    with Pool(find_target(config.arch, options.device), config.timeout) as pool:
+        pool.start(config.backends)
+        auditor, info = Auditor(config, pool), describe_run(options.command, config, pool)
+        scope = {"only": options.only, "positions": positions if options.shard[1] > 1 else None}
+        info = replace(
+            info,
+            config=info.config | {key: value for key, value in scope.items() if value is not None},
+            case_count=len(cases),
+            shard=list(options.shard),
+            notes=[*info.notes, *_notes(config, options)],
+        )
+        if not options.save:
+            results: list[Result] = []
+            pairs: list[Pair] = []
+            for new_results, new_pairs in auditor.audit_each(track(cases)):
+                results += new_results
+                pairs += new_pairs
+            return Run.from_rows(info, results, pairs)
+
+        with RunWriter(options.out, info, options.resume) as writer:
+            try:
+                remaining = [case for case in cases if case.name not in writer.finished]
+                for rows in auditor.audit_each(track(remaining)):
+                    writer.append(*rows)
+            except KeyboardInterrupt:
+                raise Interrupted(
+                    f"stopped. The finished cases are kept in {writer.folder}; `parity run` goes "
+                    f"on with --resume --out {writer.folder}"
+                ) from None
+    return read_run(writer.folder)
+
+
+def _notes(config: Config, options: Options) -> Iterator[str]:
+    if options.shard[1] > len(config.cases):
+        yield "There are more shards than cases, so some are empty."
+    names = [case.name for case in config.cases] if config.known else []
+    for known in config.known if options.only is None else ():
+        if not fnmatch.filter(names, known.case):
+            yield f"The known finding for {known.case!r} matches no case."

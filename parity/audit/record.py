@@ -1,0 +1,93 @@
+"""A config as run.json records it, and back."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from parity.audit.selection import digest
+from parity.backends import Pool
+from parity.core.arch import parse_arch
+from parity.core.config import KINDS, BackendSpec, Config
+from parity.core.errors import InputError
+from parity.core.rows import RunInfo
+from parity.core.sizes import show_size
+
+
+def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
+    target = pool.target
+    return RunInfo(
+        command=command,
+        name=config.name,
+        arch=target.arch.name,
+        device=target.device,
+        seed=config.seed,
+        config={
+            "backends": {spec.name: _settings(spec) for spec in config.backends},
+            "pairs": [list(pair) for pair in config.pairs or ()],
+            "known": [asdict(known) for known in config.known],
+            "timeout": config.timeout,
+            "cpu_budget": config.cpu_budget,
+            "memory_budget": config.memory_budget,
+            "operand_files": {label: str(path) for label, path in config.operand_files.items()},
+        },
+        backends={name: backend.info for name, backend in pool.backends.items()},
+        machine=target.machine(),
+        case_count=len(config.cases),
+        cases_digest=digest(config),
+        notes=_notes(config, pool),
+        left_out=list(config.left_out),
+    )
+
+
+def recorded_config(info: RunInfo) -> Config:
+    """The config of a stored run, without its cases."""
+    try:
+        specs = [{"name": name, **each} for name, each in info.config["backends"].items()]
+        files = msgspec.convert(info.config["operand_files"], dict[str, str])
+        backends = msgspec.convert(specs, tuple[BackendSpec, ...])
+        if {spec.name for spec in backends if spec.kind in KINDS} != set(info.backends):
+            raise ValueError("its backends are not the run's")
+        return Config(
+            info.name,
+            (),
+            backends,
+            arch=parse_arch(info.arch),
+            seed=info.seed,
+            timeout=float(info.config["timeout"]),
+            cpu_budget=int(info.config["cpu_budget"]),
+            operand_files={label: Path(path) for label, path in files.items()},
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
+        raise InputError(f"the config in run.json is damaged: {error}. Run again.") from None
+
+
+def _settings(spec: BackendSpec) -> dict[str, Any]:
+    given = {key: value for key, value in asdict(spec).items() if value not in (None, {})}
+    del given["name"]
+    return given
+
+
+def _notes(config: Config, pool: Pool) -> list[str]:
+    target, notes = pool.target, []
+    if not target.gpu and target.arch.assumed and any(s.kind == "kernel" for s in config.backends):
+        notes.append(f"{target.arch}'s tensor-core arithmetic is assumed: no hardware confirms it.")
+    for spec in config.backends if target.gpu else ():
+        info = pool.backends[spec.name].info
+        workspace, tf32 = info["settings"].get("workspace"), info["settings"].get("tf32")
+        if spec.workspace is not None and workspace not in (None, spec.workspace):
+            notes.append(
+                f"{spec.name} ignores its workspace setting: cuBLAS had {show_size(workspace)}, "
+                f"not {show_size(spec.workspace)}."
+            )
+        if spec.tf32 is not None and tf32 not in (None, spec.tf32):
+            notes.append(
+                f"{spec.name} ignores its tf32 setting: TF32 is {'on' if tf32 else 'off'}."
+            )
+        if info["settings"].get("own_kernels") is False:
+            notes.append(
+                f"Paddle {info['version']} has no kernels for this GPU, so only the calls that go "
+                f"straight to cuBLAS ran. It loaded cuBLAS {info['cublas']}."
+            )
+    return list(dict.fromkeys(notes))
