@@ -1,0 +1,189 @@
+"""What `parity explain` found: observed, reproduced, and fixed by."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from parity.audit.explain.fixes import Change
+from parity.audit.explain.grouping import Cause
+from parity.audit.explain.plans import Replay
+from parity.audit.explain.run import Explanation
+from parity.audit.explain.study import Study
+from parity.audit.findings import find
+from parity.backends import launch
+from parity.core.config import BackendSpec
+from parity.core.rows import RunInfo
+from parity.core.sizes import show_size
+from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed, name_of
+from parity.store.columns import to_csv
+from parity.store.files import replace_file, writing
+
+TABLE = "explain.csv"
+_STEP = len("Reproduced ")
+_PLANS_SHOWN = 4
+_MERGES = {"wide": "in fp32", "narrow": "in the output format", "serial": "in place"}
+
+
+def summarize_explanation(explanation: Explanation) -> Summary:
+    run, causes, repro = explanation.run, explanation.causes, explanation.repro
+    tested = sum(len(cause.tested) for cause in causes)
+    total = tested + sum(len(cause.alike) for cause in causes)
+    fixed = sum(len(c.tested) for c in causes if c.study and c.study.outcome == "fixed")
+    conclusion = "No pair differs, so there is no difference to explain."
+    if total:
+        conclusion = (
+            f"{counted(total, 'differing pair')} in {counted(len(causes), 'group')}: "
+            f"{tested:,} tested, {fixed:,} with a fix that was run."
+        )
+    context = [explanation.obstacle] if explanation.obstacle else []
+    if tested < total and not explanation.obstacle:
+        context.append(f"The budget of {explanation.seconds:g} s ran out. --budget gives more.")
+    sections = [_section(run.info, cause) for cause in causes]
+    if not total and (findings := [each for each in find(run) if each.kind != "different"]):
+        sections.append(Section("Findings in the run", entries_of(run.info, findings)))
+    if not total and {"modelled", "host"} <= set(run.results["fidelity"]):
+        context.append(
+            "Pairs of a modelled and a host backend are expected to differ: not counted."
+        )
+    if repro:
+        verdict = "it shows the finding" if repro.shown else "it did NOT show the finding"
+        lines = [
+            f"{repro.path} has {repro.case.name}. Ran it: {verdict}.",
+            *repro.output.split("\n"),
+        ]
+        sections.append(Section("Script", [Entry(line) for line in lines if line]))
+    saved = causes and run.folder and (run.folder / TABLE).exists()
+    return Summary(
+        title=f"{run.info.name}: time budget {explanation.seconds:g} s",
+        conclusion=[conclusion],
+        tone="good" if fixed == total else "warn",
+        context=context,
+        sections=sections,
+        notes=[f"Each case and its cause: {run.folder}/{TABLE}"] if saved else [],
+        command=_next_command(explanation),
+    )
+
+
+def write_table(explanation: Explanation) -> None:
+    assert explanation.run.folder is not None
+    rows: list[list[object]] = [["case", "a", "b", "group", "tested", "outcome", "fix"]]
+    for number, cause in enumerate(explanation.causes, 1):
+        found = cause.study
+        fix = "; ".join(f"{c.backend}: {c.as_config()}" for c in found.search.fix) if found else ""
+        known = [found.outcome if found else "", fix]
+        rows += [[case, *cause.example.pair, number, "yes", *known] for case in cause.tested]
+        rows += [[case, *cause.example.pair, number, "no", "", ""] for case in cause.alike]
+    path = explanation.run.folder / TABLE
+    with writing(path, "Copy the run to a folder that you can write."):
+        replace_file(path, to_csv(rows))
+
+
+def _next_command(explanation: Explanation) -> str:
+    run = explanation.run
+    if explanation.repro and explanation.repro.shown:
+        return f"python {shlex.quote(str(explanation.repro.path))}"
+    for cause in explanation.causes if run.folder and not explanation.repro else ():
+        if cause.study and all(spec.kind in ("torch", "paddle") for spec in cause.study.sides):
+            folder = shlex.quote(str(run.folder))
+            return f"parity explain {folder} {cause.example.case.name} --repro repro.py"
+    return ""
+
+
+def _section(info: RunInfo, cause: Cause) -> Section:
+    counts = [f"{len(cause.tested):,} tested"] if cause.tested else []
+    untested = "that only share a signature" if cause.study else "not tested"
+    counts += [f"{len(cause.alike):,} {untested}"] if cause.alike else []
+    a, b = cause.example.results
+    entries = [Entry(f"{cause.example.case.name}: {_verdicts(a, b)}.", "Example".ljust(_STEP))]
+    steps = [*_observed(info, a, b), *(_experiments(cause.study) if cause.study else ())]
+    for tag, text in steps:
+        tone = {"Fixed by": "good", "Unexplained": "warn", "Unstable": "warn"}.get(tag, "plain")
+        entries.append(Entry(text, tag.ljust(_STEP), tone))
+    return Section(f"{name_of(info, cause.example.pair)}: {listed(counts)}", entries, len(entries))
+
+
+def _verdicts(a: dict[str, Any], b: dict[str, Any]) -> str:
+    flagged = [
+        f"{row['backend']} is {row['verdict']} ({row['detail'].partition(':')[0]})"
+        for row in (a, b)
+        if row["verdict"] in ("reduced", "wrong")
+    ]
+    return listed(flagged) if flagged else "both are within rounding"
+
+
+def _observed(info: RunInfo, a: dict[str, Any], b: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    # Without a log, only our kernel's slices were seen. Any others come from a search.
+    kinds = {name: backend.get("kind") for name, backend in info.backends.items()}
+    recorded = [row for row in (a, b) if row["algorithm"] or kinds[row["backend"]] == "kernel"]
+    said = [f"{row['backend']}: {record}" for row in recorded if (record := _record(row))]
+    yield "Observed", "; ".join(said) + "." if said else "nothing: there is no cuBLAS log."
+    versions = [info.backends[row["backend"]].get("cublas") for row in (a, b)]
+    if all(versions) and versions[0] != versions[1]:
+        yield "Observed", "they loaded different cuBLAS builds, {} and {}.".format(*versions)
+
+
+def _record(row: dict[str, Any]) -> str:
+    parts = [f"cuBLAS algorithm {row['algorithm']}"] if row["algorithm"] else []
+    if not pd.isna(row["splits"]):
+        parts.append("K whole" if row["splits"] == 1 else f"K in {row['splits']} slices")
+    if row["merge"] not in ("", "wide"):
+        parts[-1] += f" merged {_MERGES.get(row['merge'], row['merge'])}"
+    if "TF32" in row["compute_type"]:
+        parts.append("TF32 allowed")
+    if parts and not pd.isna(row["workspace_bytes"]):
+        parts.append(f"workspace {show_size(row['workspace_bytes'])}")
+    return ", ".join(parts)
+
+
+def _experiments(found: Study) -> Iterator[tuple[str, str]]:
+    if found.outcome == "gone":
+        yield "Not now", "run again here, the two gave the same bits or no result."
+    if found.outcome == "malformed":
+        yield "No fix", "one side gives no result of the right shape and format to compare."
+    if found.unstable:
+        yield "Unstable", f"{listed(found.unstable)} gave other bits when run again."
+    for spec, replay in zip(found.sides, found.replays, strict=False):
+        if spec.kind != "kernel" or found.sides[0].kind == found.sides[1].kind:
+            tag = "Reproduced" if replay.plans else "No replay"
+            yield tag, replayed(spec.name, replay, found.elements, 0)
+    specs = {spec.name: spec for spec in found.sides}
+    if found.search.fix:
+        fixes = [_fix(change, specs[change.backend]) for change in found.search.fix]
+        yield "Fixed by", f"{listed(fixes)} (ran it: identical)."
+    elif found.outcome in ("unexplained", "reproduced"):
+        tried = [f"{change.as_config()} for {change.backend}" for change in found.search.tried]
+        text = f"tried {'; '.join(tried)}." if tried else "no setting applies."
+        if found.outcome == "unexplained":
+            yield "Unexplained", text
+        else:
+            yield "No fix", f"the plans account for it, but no setting joins them: {text}"
+
+
+def replayed(name: str, replay: Replay, elements: int, k: int) -> str:
+    if not replay.plans:
+        return f"no plan of our kernel gives {name}'s bits."
+    share = "all" if replay.checked == elements else f"{replay.checked:,} of"
+    plans = [
+        str(plan) + (f" ({counted(plan.splits(k), 'slice')})" if k and plan.width else "")
+        for plan in replay.plans[:_PLANS_SHOWN]
+    ]
+    more = ", ..." if len(replay.plans) > _PLANS_SHOWN else ""
+    which = "the plan" if len(plans) == 1 else f"any of {len(replay.plans):,} plans:"
+    return (
+        f"our kernel gives {name}'s bits, in {share} {elements:,} elements, with {which} "
+        f"{', '.join(plans)}{more}."
+    )
+
+
+def _fix(change: Change, spec: BackendSpec) -> str:
+    """As it is set outside parity, where that is a variable, and as a config spells it."""
+    if change.setting == "plan":
+        return f"the plan {change.value} for {change.backend}"
+    bare = change.applied_to(BackendSpec(spec.name, spec.kind))
+    variables = launch.variables(bare) if spec.kind != "kernel" else {}
+    outside = " ".join(f"{name}={value}" for name, value in variables.items())
+    if not outside or change.setting.startswith("FLAGS_"):
+        return f"{outside or change.as_config()} for {change.backend}"
+    return f"{outside} ({change.as_config()}) for {change.backend}"

@@ -1,0 +1,98 @@
+"""For each backend, the ranges of M that share bits, and what else changes them."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, fields
+from itertools import groupby
+from pathlib import Path
+
+from parity.audit.invariance import UNSPLIT, Reading
+from parity.backends import Target
+from parity.core.case import Case
+from parity.report.markdown import to_markdown
+from parity.report.parts import Entry, Section, Summary, Table, listed
+from parity.store.columns import to_csv
+from parity.store.files import MARKDOWN, replace_file, writing
+
+_TABLE = "invariance.csv"
+FILES = (_TABLE, MARKDOWN)
+_QUESTIONS = ["M", "position", "call", "run"]
+_RANGES_SHOWN = 24
+
+
+def summarize_invariance(
+    case: Case,
+    target: Target,
+    fidelities: dict[str, str],
+    readings: Sequence[Reading],
+    cost: dict[int, float],
+) -> Summary:
+    rows, ranges, missing = [], [], []
+    for name, fidelity in fidelities.items():
+        own = [each for each in readings if each.backend == name]
+        ran = [each for each in own if each.status == "ok"]
+        rows.append([name, fidelity, *_answers(ran)])
+        if groups := _ranges([each for each in ran if each.call == "mm"]):
+            ranges.append(Entry(f"{name}: {groups}"))
+        failed = {(each.call, each.status, each.detail) for each in own if each.status != "ok"}
+        for (status, detail), calls in groupby(
+            sorted(failed, key=lambda f: (f[1:], f)), lambda f: f[1:]
+        ):
+            missing.append(Entry(f"{name}, {listed([f[0] for f in calls])}: {detail}", status))
+
+    varying = [row[0] for row in rows if "yes" in row[2:]]
+    conclusion = "No backend that ran changed the row's bits."
+    if varying:
+        conclusion = f"A row's bits are not invariant in {listed(varying)}."
+    price = "Its cost in speed is measured only on a GPU."
+    if cost:
+        ratios = listed([f"{ratio:.2f}x at M = {m}" for m, ratio in cost.items()])
+        price = f"Beside the usual workspace it takes {ratios}."
+    most = max(each.m for each in readings)
+    sections = [
+        Section(f"Ranges of M that share bits, in mm, up to {most:,}", ranges, len(ranges)),
+        Section("Did not run", missing, len(missing)),
+    ]
+    return Summary(
+        title=f"Mx{case.n}x{case.k} {case.dtype} {case.layout} for {target.arch}, on "
+        + target.machine().get("gpu", "the CPU"),
+        conclusion=[conclusion],
+        tone="warn" if varying else "good",
+        tables=[Table("Do the bits depend on ...?", ["backend", "fidelity"], _QUESTIONS, rows)],
+        sections=[section for section in sections if section.entries],
+        notes=[
+            "Ranges joined by + share bits. Between two tested sizes that agree, M is not tested. "
+            "A larger weight lowers the largest M.",
+            f"{UNSPLIT.name} is our kernel with workspace 0, which never splits K. {price}",
+        ],
+    )
+
+
+def write_invariance(folder: Path, summary: Summary, readings: Sequence[Reading]) -> None:
+    header = [field.name for field in fields(Reading)]
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / _TABLE, to_csv([header, *map(astuple, readings)]))
+        replace_file(folder / MARKDOWN, to_markdown([summary]).encode())
+
+
+def _answers(ran: Sequence[Reading]) -> list[str]:
+    by_size = {each.m: each.row_hash for each in ran if each.call == "mm"}
+    calls = [each for each in ran if each.call != "mm" and each.m in by_size]
+    evidence = [
+        [row_hash != next(iter(by_size.values())) for row_hash in by_size.values()],
+        [not each.same_in_every_position for each in ran],
+        [each.row_hash != by_size[each.m] for each in calls],
+        [not each.same_when_repeated for each in ran],
+    ]
+    return ["yes" if any(changed) else "no" if changed else "not run" for changed in evidence]
+
+
+def _ranges(readings: Sequence[Reading]) -> str:
+    spans: dict[str, list[str]] = {}
+    for row_hash, run in groupby(readings, lambda each: each.row_hash):
+        sizes = [each.m for each in run]
+        span = f"{sizes[0]}-{sizes[-1]}" if len(sizes) > 1 else str(sizes[0])
+        spans.setdefault(row_hash, []).append(span)
+    groups = ["+".join(each) for each in spans.values()]
+    more = f", and {len(groups) - _RANGES_SHOWN} more" if len(groups) > _RANGES_SHOWN else ""
+    return ", ".join(groups[:_RANGES_SHOWN]) + more

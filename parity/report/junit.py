@@ -1,0 +1,74 @@
+"""junit.xml. It fails where the exit status does.
+
+A test is a backend, a pair or a finding. A test for each row would swamp CI's viewers.
+"""
+
+from collections import Counter
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from parity.audit.diff import Diff
+from parity.audit.findings import Finding, failing_kinds, mark
+from parity.core.rows import FAULTS
+from parity.report.parts import counted, entries_of, name_of, printable
+from parity.report.summary import unfinished
+from parity.store import Run
+
+
+def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
+    suite = Element("testsuite", name=printable(run.info.name))
+    marked = mark(run)
+    ran = marked.results[marked.results["status"] == "ok"]
+    identical = marked.pairs[marked.pairs["counted"] & (marked.pairs["verdict"] == "identical")]
+    for rows, who, name in (
+        (ran[ran["finding"] == ""], ["backend"], "exact or within rounding"),
+        (identical, ["a", "b"], "identical"),
+    ):
+        for names, count in Counter(rows[who].itertuples(index=False, name=None)).items():
+            _test(suite, name_of(run.info, names), name, "system-out", counted(count, "case"))
+
+    # Against a baseline only news fails, so the run's own findings are there to be read.
+    failing = () if diff else failing_kinds(fail_on)
+    for finding in (*marked.findings(), *marked.not_run()):
+        _finding(suite, run, finding, finding.kind in failing)
+    if diff:
+        for change in diff.changes:
+            _finding(suite, run, change, change.kind in (*diff.failing(fail_on), "incomparable"))
+    empty = ["Nothing was compared."] if ran.empty or (diff and not diff.compared) else []
+    for problem in (*unfinished(run), *empty):
+        _test(suite, "run", problem.partition(":")[0], "error", problem)
+
+    totals = {
+        "tests": "testcase",
+        "failures": "*/failure",
+        "errors": "*/error",
+        "skipped": "*/skipped",
+    }
+    counts = {name: str(len(suite.findall(path))) for name, path in totals.items()}
+    suite.attrib.update(counts)
+    root = Element("testsuites", counts)
+    root.append(suite)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _finding(suite: Element, run: Run, finding: Finding, fails: bool) -> None:
+    if finding.known or finding.kind in ("unsupported", "skipped"):
+        outcome = "skipped"
+    elif fails:
+        outcome = "error" if finding.kind in FAULTS else "failure"
+    else:
+        outcome = "system-out"
+    who = name_of(run.info, finding.who)
+    [said] = entries_of(run.info, [finding])
+    name = f"{finding.kind}: {finding.label[:200]}".removesuffix(": ")
+    message = f"{said.text} e.g. {said.example} {said.detail}".rstrip()
+    _test(suite, who, name + (" (known)" if finding.known else ""), outcome, message)
+
+
+def _test(suite: Element, who: str, name: str, outcome: str, message: str) -> None:
+    test = SubElement(suite, "testcase", classname=printable(who), name=printable(name))
+    child = SubElement(test, outcome)
+    child.text = printable(message)
+    if outcome != "system-out":
+        child.set("message", child.text)

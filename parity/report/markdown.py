@@ -1,0 +1,57 @@
+"""summary.md, which also serves as a CI job's summary."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from parity.report.parts import FILE_LIMIT, Section, Summary, Table, printable
+
+# Inline markup, then what would start a block, a link or an emoji. `_` inside a word is harmless.
+_MARKUP = re.compile(
+    r"[\\`*\[\]|~$@#!]|(?<![^\W_])_|_(?![^\W_])"
+    r"|^[-+=]|(?<=\d)[.)](?= \S)|:(?=//|[a-z]\w*:)|(?<=www)\."
+)
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def to_markdown(summaries: Sequence[Summary]) -> str:
+    return "\n\n".join(block for summary in summaries for block in _blocks(summary)) + "\n"
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
+
+
+def _code(text: str) -> str:
+    return _text(text) if re.search("[`<]", text) else f"`{printable(text)}`"
+
+
+def _blocks(summary: Summary) -> Iterator[str]:
+    yield f"# {_text(summary.title)}"
+    yield from (f"**{_text(line)}**" for line in summary.conclusion if line.strip())
+    yield from map(_text, summary.context)
+    yield from map(_text, summary.notes)
+    for table in summary.tables:
+        yield f"## {table.title}"
+        yield "\n".join(_table(table))
+        yield from map(_text, table.caption.splitlines())
+    for section in summary.sections:
+        yield f"## {section.title}"
+        yield "\n".join(_section(section))
+    if summary.command:
+        yield f"Next: {_code(summary.command)}"
+
+
+def _table(table: Table) -> Iterator[str]:
+    yield f"| {' | '.join([*table.labels, *table.figures])} |"
+    yield "|" + "---|" * len(table.labels) + "--:|" * len(table.figures)
+    for row in table.rows:
+        yield f"| {' | '.join(map(_text, row))} |"
+
+
+def _section(section: Section) -> Iterator[str]:
+    for entry in section.entries[:FILE_LIMIT]:
+        yield f"- {f'**{entry.tag}** ' if entry.tag else ''}{_text(entry.text)}"
+        if entry.example:
+            yield f"  - e.g. {_code(entry.example)}: {_text(entry.detail)}".removesuffix(": ")
+    if len(section.entries) > FILE_LIMIT:
+        yield f"- ... and {len(section.entries) - FILE_LIMIT:,} more"
