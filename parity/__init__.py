@@ -1,0 +1,27 @@
+"""Run one matmul through several backends: do they differ, is one wrong, and why?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from parity.core.version import __version__
+
+if TYPE_CHECKING:
+    from parity.api import check, run
+    from parity.store import Run, read_run
+    from parity.sweep.capture import capture
+
+__all__ = ["Run", "__version__", "capture", "check", "read_run", "run"]
+# Imported on first use, so that the command line starts without torch or pandas.
+_HOMES = {
+    "run": "api",
+    "check": "api",
+    "capture": "sweep.capture",
+    "Run": "store",
+    "read_run": "store",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'parity' has no attribute {name!r}")
+    return getattr(import_module(f"parity.{_HOMES[name]}"), name)

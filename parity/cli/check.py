@@ -1,0 +1,60 @@
+"""`parity check`"""
+
+from typing import Annotated
+
+import typer
+
+from parity.cli.options import Backends, Budget, Device, FailOn, Out, OutDtype, split_names
+
+_FILE = "A .npy, .safetensors[:key] or .pt file."
+
+
+def check(
+    a: Annotated[str, typer.Argument(metavar="A", help=f"M x K. {_FILE}")],
+    b: Annotated[str, typer.Argument(metavar="B", help="K x N.")],
+    results: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RESULT]...", help="Saved products. With none, the backends run."),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="T", help="What operands stored wider really are.")
+    ] = None,
+    out_dtype: OutDtype = None,
+    arch: Annotated[
+        str | None, typer.Option("--arch", metavar="ARCH", help="The GPU that computed them.")
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Search for the plan that gives each result's bits.")
+    ] = False,
+    out: Out = None,
+    fail_on: FailOn = "wrong",
+    device: Device = "auto",
+    backends: Backends = None,
+    budget: Budget = 120,
+) -> None:
+    """Audit your own saved operands and results."""
+    from parity.core.arch import parse_arch
+    from parity.core.formats import parse_format
+
+    formats = [parse_format(text) if text else None for text in (dtype, out_dtype)]
+    target = parse_arch(arch) if arch else None
+
+    from parity.audit import check as audit
+    from parity.audit.findings import exit_status
+    from parity.audit.tensor_files import read_tensor
+    from parity.report import write_views
+    from parity.report.check import summarize_check
+    from parity.report.terminal import make_console, show_summary
+    from parity.store import save_run
+    from parity.store.files import INFO, refuse_overwriting
+
+    if out:
+        refuse_overwriting(out, (INFO,))
+    names = audit.result_names(results or [])
+    saved = {name: read_tensor(source) for name, source in zip(names, results or [], strict=True)}
+    settings = formats[0], formats[1], target, explain, device, split_names(backends), budget
+    checked = audit.check(audit.Request(read_tensor(a), read_tensor(b), saved, *settings))
+    if out:
+        write_views(save_run(checked.run, out), fail_on=fail_on)
+    show_summary(summarize_check(checked, budget), make_console())
+    raise typer.Exit(exit_status(checked.run, fail_on))

@@ -1,0 +1,29 @@
+"""`parity doctor`"""
+
+import typer
+
+from parity.cli.options import Device
+
+_TONES = {"ok": "good", "warning": "warn", "broken": "bad"}
+
+
+def doctor(device: Device = "auto") -> None:
+    """Check the GPU, the compilers and each backend, and name the fix for what is missing."""
+    from parity.audit.doctor import examine
+    from parity.backends import find_target
+    from parity.report.parts import Entry, Section, Summary, listed
+    from parity.report.terminal import make_console, show_summary
+
+    target = find_target(None, device)
+    checks = examine(target)
+    broken = [check.subject for check in checks if check.state == "broken"]
+    entries = [Entry(f"{c.subject}: {c.text}", c.state.ljust(7), _TONES[c.state]) for c in checks]
+    summary = Summary(
+        title=f"For {target.arch}, on {'the GPU' if target.gpu else 'the CPU'}",
+        conclusion=[f"Not ready: {listed(broken)}." if broken else "Ready: every backend works."],
+        tone="bad" if broken else "good",
+        sections=[Section("Checks", entries, len(entries))],
+        command="" if broken else "parity run smoke",
+    )
+    show_summary(summary, make_console())
+    raise typer.Exit(3 if broken else 0)

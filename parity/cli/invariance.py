@@ -1,0 +1,56 @@
+"""`parity invariance`"""
+
+from typing import Annotated
+
+import typer
+
+from parity.cli.options import Backends, Device, Out, split_names
+
+
+def invariance(
+    n: Annotated[int, typer.Option("--n", metavar="N", min=1, help="Columns of the output.")],
+    k: Annotated[int, typer.Option("--k", metavar="K", min=1, help="Length of each sum.")],
+    dtype: Annotated[
+        str | None, typer.Option(metavar="T", help="Default: bf16 on a GPU, fp32 on a CPU.")
+    ] = None,
+    layout: Annotated[
+        str, typer.Option(metavar="nt|nn", help="nt stores the weight as PyTorch's Linear does.")
+    ] = "nt",
+    out: Out = None,
+    device: Device = "auto",
+    backends: Backends = None,
+) -> None:
+    """Ask whether a row's result depends on its batch, its position, the call or the run."""
+    from parity.audit.budget import past_memory
+    from parity.audit.invariance import UNSPLIT, Experiment
+    from parity.audit.selection import with_backends
+    from parity.backends import Pool, find_target
+    from parity.cli.progress import track
+    from parity.core.case import Case
+    from parity.core.config import Config
+    from parity.core.errors import InputError
+    from parity.core.formats import parse_format
+    from parity.report import invariance as view
+    from parity.report.terminal import make_console, show_summary
+    from parity.store.files import refuse_overwriting
+
+    target = find_target(None, device)
+    format = parse_format(dtype or ("bf16" if target.gpu else "fp32"))
+    case = Case(1, n, k, format, format, layout=layout)
+    config = with_backends(Config("invariance", (case,)), split_names(backends))
+    if why := past_memory(case, len(config.backends), target.memory_budget()):
+        raise InputError(f"a weight of {n} x {k} is {why}. Choose a smaller one.")
+    if out:
+        refuse_overwriting(out, view.FILES)
+    with Pool(target, config.timeout) as pool:
+        pool.start([UNSPLIT, *config.backends])
+        experiment = Experiment(case, pool)
+        readings = experiment.run(track)
+        fidelities = {name: backend.info["fidelity"] for name, backend in pool.backends.items()}
+    cost = experiment.cost_of_not_splitting(target.arch) if target.gpu else {}
+    summary = view.summarize_invariance(case, target, fidelities, readings, cost)
+    if out:
+        view.write_invariance(out, summary, readings)
+    show_summary(summary, make_console())
+    ran = {each.backend for each in readings if each.status == "ok"} - {UNSPLIT.name}
+    raise typer.Exit(0 if ran else 3)

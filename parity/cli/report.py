@@ -1,0 +1,33 @@
+"""`parity report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from parity.cli.options import Out
+
+
+def report(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="A run folder, or all shards of a run.")
+    ],
+    out: Out = None,
+) -> None:
+    """Show a stored run and rewrite its reports, or merge shards into one run."""
+    from parity.audit.findings import exit_status
+    from parity.report import write_views
+    from parity.report.terminal import make_console, show_run
+    from parity.store import merge_runs, read_run, save_run
+
+    runs = [read_run(folder) for folder in folders]
+    run = runs[0]
+    elsewhere = out and run.folder and out.resolve() != run.folder.resolve()
+    # One shard with --out is a merge too: a job that lost the others must not pass.
+    if len(runs) > 1 or (elsewhere and run.info.shard[1] > 1):
+        run = save_run(merge_runs(runs), out)
+    elif elsewhere:
+        run = save_run(run, out)
+    write_views(run)
+    show_run(run, make_console())
+    raise typer.Exit(exit_status(run, "never"))

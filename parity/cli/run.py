@@ -1,0 +1,80 @@
+"""`parity run`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from parity.cli.options import Backends, Device, FailOn, Out, split_names
+
+
+def _shipped_names() -> list[str]:
+    from parity.sweep import shipped_configs
+
+    return list(shipped_configs())
+
+
+def run(
+    config: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG",
+            help="A YAML file, or a shipped name like hopper.",
+            autocompletion=_shipped_names,
+        ),
+    ],
+    out: Out = None,
+    device: Device = "auto",
+    backends: Backends = None,
+    fail_on: FailOn = "wrong",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the cases and their cost, and run nothing.")
+    ] = False,
+    only: Annotated[
+        str | None, typer.Option(metavar="GLOB", help="Run only the cases whose names match.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the unfinished run in --out.")
+    ] = False,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Run one part, split by cost.")] = "1/1",
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Fail only for news since this run.")
+    ] = None,
+) -> None:
+    """Audit the cases of a config in every backend."""
+    from parity.audit import selection
+    from parity.core.errors import InputError
+    from parity.sweep import load_config
+
+    names = split_names(backends)
+    chosen = selection.with_only(selection.with_backends(load_config(config), names), only)
+    part = selection.parse_shard(shard)
+    if resume and out is None:
+        raise InputError("--resume needs --out DIR, the folder of the unfinished run.")
+    if dry_run:
+        from parity.report.dry_run import dry_run_lines
+        from parity.report.terminal import make_console
+
+        positions = selection.shard_positions(chosen.cases, *part)
+        make_console().out("\n".join(dry_run_lines(chosen, [chosen.cases[i] for i in positions])))
+        return
+
+    from parity.audit.diff import diff_runs
+    from parity.audit.findings import exit_status
+    from parity.audit.loop import Options, run_config
+    from parity.cli.progress import track
+    from parity.report import write_views
+    from parity.report.terminal import make_console, show_diff, show_run
+    from parity.store import read_run
+
+    earlier = read_run(baseline) if baseline else None
+    options = Options(device=device, out=out, resume=resume, only=only, shard=part)
+    finished = run_config(chosen, options, track)
+    news = diff_runs(earlier, finished) if earlier else None
+    write_views(finished, diff=news, fail_on=fail_on)
+    console = make_console()
+    if news:
+        show_diff(news, console)
+        console.print()
+    show_run(finished, console)
+    raise typer.Exit(news.exit_status(fail_on) if news else exit_status(finished, fail_on))
