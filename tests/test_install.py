@@ -1,0 +1,54 @@
+"""The README's commands, run from a built wheel outside the checkout."""
+
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from program import ROOT, call
+
+from parity import __version__, read_run
+
+README = (ROOT / "README.md").read_text()
+COMMANDS = re.findall(r"^parity (\w[^#\n]*)", README, re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_holds_every_file_of_the_package(installed):
+    def files(folder):
+        paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+        return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+
+    configs = {f"configs/{name}" for name in files(ROOT / "configs")}
+    assert files(installed / "parity") == files(ROOT / "parity") | configs
+    assert list(installed.glob("*.dist-info/licenses/LICENSE"))
+    assert call("--version", cwd=installed, env={"PYTHONPATH": ""}) == f"parity {__version__}"
+
+
+def test_the_readmes_commands_work_in_order(installed, tmp_path):
+    env = {"PYTHONPATH": str(installed), "CUDA_VISIBLE_DEVICES": ""}
+    example = re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]
+    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
+    for command in dict.fromkeys(map(str.strip, COMMANDS)):
+        call(*shlex.split(command), cwd=tmp_path, env=env)
+    for name in ("hopper", "compare-sm100"):
+        results = read_run(next(tmp_path.glob(f"reports/{name}-*"))).results
+        ran = set(results.loc[results["status"] == "ok", "backend"].str.partition("-")[0])
+        assert ran == {"kernel", "torch", "paddle"}
+
+
+def test_the_readme_shows_the_real_sample(tmp_path):
+    shown = re.search(r"\$ parity compare --arch sm90\n(.*?)```", README, re.DOTALL)[1]
+    output = call("report", ROOT / "reports/sample", "--out", tmp_path)
+    for excerpt in shown.split("...\n"):
+        assert " ".join(excerpt.split()) in output
