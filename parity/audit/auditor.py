@@ -14,7 +14,7 @@ from parity.audit.partial import Partial, make_partial
 from parity.backends import Job, Outcome, Pool
 from parity.backends.own_kernel import KernelBackend
 from parity.core.case import Case
-from parity.core.config import Config
+from parity.core.config import FRAMEWORKS, Config
 from parity.core.rows import Metrics, Pair, Result
 from parity.numerics.metrics import measure, tensor_hash
 from parity.numerics.verdict import Judgement, judge
@@ -88,7 +88,7 @@ class Auditor:
     def _mark_refusal(self, outcomes: Outcomes) -> Outcomes:
         """A call that both frameworks refuse is impossible, not a fault of either."""
         kinds = {name: self.backends[name].info["kind"] for name in outcomes}
-        frameworks = {name: outcomes[name] for name in kinds if kinds[name] in ("torch", "paddle")}
+        frameworks = {name: outcomes[name] for name in kinds if kinds[name] in FRAMEWORKS}
         refused = all(
             each.status == "error"
             and not any(word in each.detail.lower() for word in ("cuda", "cublas", "memory"))

@@ -1,6 +1,7 @@
 """Turns thousands of rows into a few findings, and findings into an exit status."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import translate
 
@@ -8,7 +9,7 @@ import pandas as pd
 
 from parity.core.config import Known
 from parity.core.errors import bad_choice
-from parity.core.rows import FAIL_LEVELS
+from parity.core.rows import FAIL_LEVELS, RunInfo
 from parity.store import Run
 from parity.store.info import scope
 
@@ -79,7 +80,7 @@ def mark(run: Run) -> Marked:
     stale = []
     for known in scope(run.info).known:
         if known.pair or known.finding == "different":
-            rows, judged = pairs, counted & (pairs["verdict"] != "not_compared")
+            rows, judged = pairs, was_compared(pairs)
         else:
             rows, judged = results, ran
         covered = _covered(known, rows)
@@ -88,6 +89,15 @@ def mark(run: Run) -> Marked:
         if not hits.any() and (covered & judged).any():
             stale.append(known)
     return Marked(results, pairs, stale)
+
+
+def was_compared(pairs: pd.DataFrame) -> "pd.Series[bool]":
+    """The marked pairs that count, and of which both sides ran."""
+    return pairs["counted"] & (pairs["verdict"] != "not_compared")
+
+
+def has_kernel(info: RunInfo, who: Sequence[str]) -> bool:
+    return any(info.backends[name].get("kind") == "kernel" for name in who)
 
 
 def _covered(known: Known, rows: pd.DataFrame) -> "pd.Series[bool]":
@@ -141,13 +151,9 @@ def failing_kinds(fail_on: str) -> tuple[str, ...]:
 
 
 def exit_status(run: Run, fail_on: str = "wrong") -> int:
-    failing = failing_kinds(fail_on)
-    if any(each.kind in failing and not each.known for each in find(run)):
+    failing, marked = failing_kinds(fail_on), mark(run)
+    if any(each.kind in failing and not each.known for each in marked.findings()):
         return 1
-    pairs = mark(run).pairs
-    if (
-        fail_on == "different"
-        and not (pairs["counted"] & pairs["verdict"].ne("not_compared")).any()
-    ):
+    if fail_on == "different" and not was_compared(marked.pairs).any():
         return 3
     return 0 if (run.results["status"] == "ok").any() else 3

@@ -16,6 +16,7 @@ KINDS = {
     "paddle": (*_FRAMEWORK_SETTINGS, "flags"),
     "python": (*_TORCH_SETTINGS, "function"),
 }
+FRAMEWORKS = ("torch", "paddle")
 BLAS_LIBRARIES = ("cublas", "cublaslt")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from parity.audit.findings import was_compared
 from parity.core.rows import RunInfo
 from parity.report.parts import formats, name_of, pair_order
 
@@ -39,7 +40,7 @@ class Plot:
 
 
 def shape_maps(info: RunInfo, pairs: pd.DataFrame) -> list[ShapeMap]:
-    pairs = pairs[pairs["counted"] & (pairs["verdict"] != "not_compared")]
+    pairs = pairs[was_compared(pairs)]
     bins = pairs.assign(
         depth=_level(pairs["k"].astype(float), 2),
         area=_level(pairs["m"].astype(float) * pairs["n"].astype(float), 4),

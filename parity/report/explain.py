@@ -13,7 +13,7 @@ from parity.audit.explain.run import Explanation
 from parity.audit.explain.study import Study
 from parity.audit.findings import find
 from parity.backends import launch
-from parity.core.config import BackendSpec
+from parity.core.config import FRAMEWORKS, BackendSpec
 from parity.core.rows import RunInfo
 from parity.core.sizes import show_size
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed, name_of
@@ -85,7 +85,7 @@ def _next_command(explanation: Explanation) -> str:
     if explanation.repro and explanation.repro.shown:
         return f"python {shlex.quote(str(explanation.repro.path))}"
     for cause in explanation.causes if run.folder and not explanation.repro else ():
-        if cause.study and all(spec.kind in ("torch", "paddle") for spec in cause.study.sides):
+        if cause.study and all(spec.kind in FRAMEWORKS for spec in cause.study.sides):
             folder = shlex.quote(str(run.folder))
             return f"parity explain {folder} {cause.example.case.name} --repro repro.py"
     return ""

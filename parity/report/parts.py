@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from parity.audit.diff import NEWS
-from parity.audit.findings import Finding
+from parity.audit.findings import Finding, has_kernel
 from parity.core.rows import FAULTS, RunInfo
 from parity.store.info import scope
 
@@ -61,10 +61,6 @@ def name_of(info: RunInfo, who: Sequence[str]) -> str:
     """A backend or a pair, outside the table that gives each backend's fidelity."""
     modelled = [info.backends.get(name, {}).get("fidelity") == "modelled" for name in who]
     return " vs ".join(who) + (" (modelled)" if any(modelled) else "")
-
-
-def has_kernel(info: RunInfo, who: Sequence[str]) -> bool:
-    return any(info.backends[name].get("kind") == "kernel" for name in who)
 
 
 def pair_order(info: RunInfo) -> list[tuple[str, str]]:

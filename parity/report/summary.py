@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from parity.audit.findings import Finding, Marked, mark
+from parity.audit.findings import Finding, Marked, has_kernel, mark, was_compared
 from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
 from parity.report.compare import headline
@@ -19,7 +19,6 @@ from parity.report.parts import (
     entries_of,
     figure,
     formats,
-    has_kernel,
     listed,
     name_of,
     pair_order,
@@ -110,7 +109,7 @@ def _conclusion(run: Run, marked: Marked) -> tuple[list[str], str]:
     if not ran:
         return ["Nothing was compared: no backend ran any case.", *(lines if said else [])], "bad"
 
-    compared = pairs[pairs["counted"] & (pairs["verdict"] != "not_compared")]
+    compared = pairs[was_compared(pairs)]
     differing = compared.loc[compared["finding"] != "", "case"].nunique()
     cases = counted(compared["case"].nunique(), "case")
     modelled = results.loc[results["fidelity"] == "modelled", "backend"].unique()
@@ -159,7 +158,7 @@ def _error_table(run: Run) -> Table:
 
 
 def _pair_table(info: RunInfo, pairs: pd.DataFrame) -> Table:
-    pairs = pairs[pairs["counted"] & (pairs["verdict"] != "not_compared")]
+    pairs = pairs[was_compared(pairs)]
     pairs = pairs.assign(differ=pairs["finding"] != "")
     # A pair that never differs takes one row.
     by_format = pairs.groupby(["a", "b"])["differ"].transform("any")

@@ -27,11 +27,10 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-def make_console(stderr: bool = False) -> Console:
-    stream = sys.stderr if stderr else sys.stdout
-    if isinstance(stream, io.TextIOWrapper):  # a name need not fit the locale's encoding
-        stream.reconfigure(errors="backslashreplace")
-    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def make_console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return _Console(markup=False, emoji=False, highlight=False)
 
 
 def show_run(run: Run, console: Console) -> None:

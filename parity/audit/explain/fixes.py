@@ -8,6 +8,7 @@ from typing import Any
 
 from parity.audit.explain.lab import Lab, Trial
 from parity.core.arch import LARGE_WORKSPACE
+from parity.core.case import Case
 from parity.core.config import KINDS, BackendSpec
 from parity.core.plan import Plan
 from parity.core.sizes import show_size
@@ -132,7 +133,7 @@ def _evident(
     if own.get("lt_workspace") is not None and other.get("lt_workspace") is not None:
         wanted["lt_workspace"] = max(own["lt_workspace"], other["lt_workspace"])
     if own.get("transpose") == "copy" != other.get("transpose") and _free_to_transpose(trial):
-        wanted["transpose"] = "flag" if spec.kind == "paddle" and _has_flag(trial) else "view"
+        wanted["transpose"] = "flag" if spec.kind == "paddle" and has_flag(trial.case) else "view"
     if own.get("threads", 0) > other.get("threads", 2**30):
         wanted["threads"] = other["threads"]
     for setting, value in wanted.items():
@@ -145,7 +146,7 @@ def _others(
 ) -> Iterator[Change]:
     options: dict[str, Sequence[Any]] = {"workspace": [other.get("workspace")]}
     if _free_to_transpose(trial):
-        flag = spec.kind == "paddle" and _has_flag(trial)
+        flag = spec.kind == "paddle" and has_flag(trial.case)
         usual = spec.transpose or ("flag" if flag else "view")
         ways = ["flag", "view", "copy"] if flag else ["view", "copy"]
         options["transpose"] = [way for way in ways if way != usual]
@@ -171,5 +172,6 @@ def _free_to_transpose(trial: Trial) -> bool:
     return "t" in trial.case.layout and not trial.case.transpose
 
 
-def _has_flag(trial: Trial) -> bool:
-    return trial.case.op == "matmul" and trial.case.dtype == trial.case.out_dtype
+def has_flag(case: Case) -> bool:
+    """Whether Paddle's call for this case takes transpose flags."""
+    return case.op == "matmul" and case.dtype == case.out_dtype

@@ -9,7 +9,7 @@ import pandas as pd
 
 from parity.audit.explain.lab import Lab, Trial
 from parity.audit.explain.study import Study, study, with_replays
-from parity.audit.findings import mark
+from parity.audit.findings import has_kernel, mark
 from parity.core.case import Case
 from parity.store import Run
 
@@ -52,8 +52,7 @@ def differences(run: Run, cases: Sequence[str] | None = None) -> list[Difference
     examples = {each.signature: each for each in reversed(found)}
 
     def urgency(each: Difference) -> tuple[bool, bool, tuple[str, str]]:
-        has_kernel = any(run.info.backends[name].get("kind") == "kernel" for name in each.pair)
-        return has_kernel, examples[each.signature] is not each, each.pair
+        return has_kernel(run.info, each.pair), examples[each.signature] is not each, each.pair
 
     return sorted(found, key=urgency)
 

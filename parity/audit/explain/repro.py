@@ -12,6 +12,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from parity.audit.explain.fixes import has_flag
 from parity.audit.explain.lab import Lab
 from parity.backends import Job, launch
 from parity.core.case import OPS, Case
@@ -166,8 +167,7 @@ def _paddle(case: Case, spec: BackendSpec, forms: dict[str, Form], device: str) 
     yield f"paddle.set_device({'gpu' if device == 'cuda' else 'cpu'!r})"
     yield "def tensor(role, shape):"
     yield "    return paddle.to_tensor(operand(role).reshape(shape))"
-    has_flags = case.op == "matmul" and case.out_dtype == case.dtype
-    way = case.transpose or spec.transpose or ("flag" if has_flags else "view")
+    way = case.transpose or spec.transpose or ("flag" if has_flag(case) else "view")
     options = []
     for role, form in forms.items():
         offset = form.offset * (case.out_dtype if role == "c" else case.dtype).size

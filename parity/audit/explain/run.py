@@ -19,12 +19,10 @@ from parity.audit.selection import matching
 from parity.backends import Pool, find_target, trust
 from parity.backends.launch import NUMERIC_VARIABLES
 from parity.core.case import Case
-from parity.core.config import BackendSpec, Config
+from parity.core.config import FRAMEWORKS, BackendSpec, Config
 from parity.core.errors import InputError
 from parity.numerics.verdict import judge
 from parity.store import Run
-
-_FRAMEWORKS = ("torch", "paddle")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,10 +87,10 @@ def _repro(lab: Lab, run: Run, cases: list[str] | None, causes: list[Cause], pat
         for cause in causes
         if cause.study
         and cause.study.outcome != "gone"
-        and all(spec.kind in _FRAMEWORKS for spec in cause.study.sides)
+        and all(spec.kind in FRAMEWORKS for spec in cause.study.sides)
     ]
     wrong = [c for c in usable if any(row["verdict"] == "wrong" for row in c.example.results)]
-    specs = {spec.name: spec for spec in lab.config.backends if spec.kind in _FRAMEWORKS}
+    specs = {spec.name: spec for spec in lab.config.backends if spec.kind in FRAMEWORKS}
     rows = run.results[run.results["status"].isin(["error", "crash"])]
     rows = rows[rows["backend"].isin(specs) & rows["case"].isin(cases or run.cases)]
     if len(rows) and not wrong:
