@@ -100,7 +100,7 @@ def large_case():
 
 def reference_cost():
     side, device = (4096, "cuda") if ON_GPU else (512, "cpu")
-    depths = (64, 256, 1024, 4096, 16384) if ON_GPU else (64, 512)
+    depths = (1, 2, 4, 16, 64, 256, 1024, 4096, 16384) if ON_GPU else (64, 512)
     print(f"reference at {side}x{side}, in fp64 GEMMs, for K = {depths}")
     for dtype, out_dtype in (*((each, each) for each in FORMATS.values()), (BF16, FP32)):
         ratios = []
@@ -108,10 +108,10 @@ def reference_cost():
             case = Case(side, side, k, dtype, out_dtype)
             product = to_product(case, make_operands(case, 0, device))
             a, b = product.a.double(), product.b.double()
-            repeats = 21 if k <= 1024 and dtype.size < 8 else 3
+            repeats = 51 if k <= 1024 and dtype.size < 8 else 3
             ours = seconds(lambda p=product: reference(p), repeats)
             ratios.append(ours / seconds(lambda a=a, b=b: a @ b, repeats))
-        print(f"  {dtype} -> {out_dtype}:", *(f"{ratio:6.1f}" for ratio in ratios))
+        print(f"  {dtype} -> {out_dtype}:", *(f"{ratio:6.2f}" for ratio in ratios))
 
 
 def first_build():

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 import torch
 from exact import as_tensor, awkward, exact_product, same_bits
+from torch.nn.functional import pad
 
 from parity.core.case import FAMILIES, Case
 from parity.core.formats import BF16, FP16, FP32, FP64
@@ -73,8 +74,22 @@ def test_blocks_cover_the_output(device, monkeypatch, format, limits):
     monkeypatch.setitem(module.BLOCK_LIMITS, device, limits)
     a, b, c = (awkward(Random(0), (3, *s), format, range(4)) for s in [(6, 5), (6, 7), (1, 7)])
     product = on(device, Product(a.mT, b, format, c.expand(3, 5, 7), 0.1, 0.3))
-    assert len(list(module.exact_blocks(product))) > 1
-    assert same_bits(reference(product), exact_product(product))
+    blocks = []
+    assert same_bits(reference(product, blocks.append), exact_product(product))
+    assert len(blocks) > 1
+
+
+@pytest.mark.parametrize("strips", [1, 31, 150])  # 64, 13 and 3 elements long, of 67 rows
+@pytest.mark.parametrize("zeros", [0, 512])  # a warp shares a long sum
+def test_strips_cover_the_output(device, monkeypatch, strips, zeros):
+    monkeypatch.setattr(module, "ENOUGH_STRIPS", strips)
+    random = Random(strips)
+    # Sums of three terms often tie, which leaves some elements open.
+    a, b, c = (awkward(random, (2, m, 3), BF16, [0, -4], 0.01) for m in (67, 3, 67))
+    a[:, 63] = 0  # as does a sum of zero beside alpha: here in a strip's last bit
+    for product in (Product(a, b, BF16), Product(a, b, BF16, c * (a[..., :1] != 0), 0.5, 2.0)):
+        longer = replace(product, a=pad(a, (zeros, 0)), b=pad(b, (0, 0, zeros, 0)))
+        assert same_bits(reference(on(device, longer)), exact_product(product))
 
 
 @formats
@@ -102,8 +117,9 @@ def test_the_estimate_decides_only_what_it_can(device, monkeypatch):
 
 def test_the_compensated_sum_decides_only_what_it_can(device):
     def unrounded(terms):
-        (block,) = module.exact_blocks(dot(terms, FP32, device))
-        return block.value.item()
+        blocks = []
+        reference(dot(terms, FP32, device), blocks.append)
+        return blocks[0].value.item()
 
     # Plain fp64 would lose the 1. Two doubles keep it.
     assert unrounded([2**100, 1, 2**-30, -(2**100)]) == 1 + 2**-30
@@ -135,3 +151,12 @@ def test_a_gpu_gives_the_same_bits(dtype, out, family):
     product = to_product(case, make_operands(case, 0, "cpu"))
     for each in (product, Product(product.a, product.b, out)):
         assert same_bits(reference(on("cuda", each)), reference(each))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "out"), PAIRS[1:], ids=str)
+@pytest.mark.parametrize("shape", [(4096, 4096, 2), (1111, 999, 520)], ids=str)
+def test_a_gpu_gives_the_same_bits_in_large_blocks(dtype, out, shape):
+    case = Case(*shape, dtype, out)
+    product = to_product(case, make_operands(case, 0, "cpu"))
+    assert same_bits(reference(on("cuda", product)), reference(product))

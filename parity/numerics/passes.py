@@ -10,6 +10,7 @@ from parity.native.build import load
 from parity.numerics.tensors import format_of
 
 _SOURCES = {"cpu": "cpu.cpp", "cuda": "gpu.cu"}
+_BY_REFERENCE = ctypes.Structure, ctypes.c_uint64
 
 
 class _Context(ctypes.Structure):
@@ -42,8 +43,8 @@ def address(tensor: torch.Tensor | None) -> int | None:
 def _to_c(value: object) -> object:
     if isinstance(value, int):
         return ctypes.c_int64(value)
+    if isinstance(value, _BY_REFERENCE):
+        return ctypes.byref(value)
     if isinstance(value, torch.Tensor):
         return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, ctypes.Structure | ctypes.c_uint64):
-        return ctypes.byref(value)
     return value

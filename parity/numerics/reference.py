@@ -2,7 +2,8 @@
 
 import ctypes
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +14,15 @@ from parity.numerics.tensors import torch_dtype
 
 # The most elements in a block's output, and in each of its operands (one line may be longer).
 BLOCK_LIMITS = {"cpu": (2**20, 2**23), "cuda": (2**24, 2**26)}
+# This many strips (see csrc/block.h) fill a GPU, so a larger block has longer ones.
+ENOUGH_STRIPS, _LONGEST_STRIP = 2**18, 64
 
 
 class _Block(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("a", "b", "c", "a_norms", "b_norms", "value")),
+        ("open", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("strips", "strips_per_column", "strip_length")),
         *((name, ctypes.c_int64) for name in ("m", "n", "k", "b_k_stride", "b_n_stride")),
         *((name, ctypes.c_double) for name in ("alpha", "beta")),
     )
@@ -31,23 +36,23 @@ class ExactBlock:
     rounded: torch.Tensor
 
 
-def reference(product: Product) -> torch.Tensor:
-    blocks = exact_blocks(product)
-    first = list(itertools.islice(blocks, 1))
-    if first and first[0].rounded.shape == product.shape:
-        return first[0].rounded
-    rounded = product.a.new_empty(product.shape, dtype=torch_dtype(product.out_dtype))
-    for block in itertools.chain(first, blocks):
-        rounded[block.part] = block.rounded
-    return rounded
-
-
-def exact_blocks(product: Product) -> Iterator[ExactBlock]:
+def reference(
+    product: Product, inspect: Callable[[ExactBlock], None] = lambda block: None
+) -> torch.Tensor:
+    """`inspect` sees each block while its fp64 values are still held."""
     product = product.without_ignored_terms()
-    parts = list(_parts(product))
-    for part in parts:
-        wide = widen(product if len(parts) == 1 else product.select(part))
-        yield ExactBlock(part, wide, *_round_exactly(wide))
+    batch, m, n = product.shape
+    outputs, operands = BLOCK_LIMITS[product.a.device.type]
+    if 0 < batch * m * n <= outputs and batch * max(m, n) * product.k <= operands:
+        block = _round_exactly((slice(0, batch), slice(0, m), slice(0, n)), widen(product))
+        inspect(block)
+        return block.rounded
+    rounded = product.a.new_empty(product.shape, dtype=torch_dtype(product.out_dtype))
+    for part in _parts(product, outputs, operands):
+        block = _round_exactly(part, widen(product.select(part)))
+        inspect(block)
+        rounded[part] = block.rounded
+    return rounded
 
 
 def widen(product: Product) -> Product:
@@ -62,11 +67,10 @@ def widen(product: Product) -> Product:
     return Product(to_fp64(product.a), b, product.out_dtype, c, product.alpha, product.beta)
 
 
-def _parts(product: Product) -> Iterator[tuple[slice, slice, slice]]:
+def _parts(product: Product, outputs: int, operands: int) -> Iterator[tuple[slice, slice, slice]]:
     batch, m, n = product.shape
     if not batch * m * n:
         return
-    outputs, operands = BLOCK_LIMITS[product.a.device.type]
     lines = max(1, operands // max(product.k, 1))
     rows = min(m, lines, max(int(outputs**0.5), outputs // n))
     columns = min(n, lines, outputs // rows)
@@ -76,17 +80,21 @@ def _parts(product: Product) -> Iterator[tuple[slice, slice, slice]]:
         yield slice(i, i + matrices), slice(row, row + rows), slice(column, column + columns)
 
 
-def _round_exactly(wide: Product) -> tuple[torch.Tensor, torch.Tensor]:
+def _round_exactly(part: tuple[slice, slice, slice], wide: Product) -> ExactBlock:
     a, b = wide.a, wide.b
-    _, m, n = wide.shape
-    if wide.out_dtype.size == 8:  # no fp64 estimate can decide an fp64 result
-        value, a_norms, b_norms = a.new_empty(wide.shape), None, None
-    else:
-        value = torch.bmm(a, b)
+    estimated = wide.out_dtype.size < 8  # no fp64 estimate can decide an fp64 result
+    value = torch.bmm(a, b) if estimated else a.new_empty(wide.shape)
+    batch, m, n = value.shape
+    length = min(math.ceil(batch * m * n / ENOUGH_STRIPS), _LONGEST_STRIP) if estimated else 1
+    per_column = math.ceil(m / length)
+    strips = batch * n * per_column
+    a_norms = b_norms = undecided = None
+    if estimated:
         a_norms = torch.linalg.vector_norm(a, dim=2)
         b_norms = torch.linalg.vector_norm(b, dim=1).contiguous()
+        undecided = a.new_empty(strips, dtype=torch.int64)
     rounded = torch.empty_like(value, dtype=torch_dtype(wide.out_dtype))
-    pointers = map(address, (a, b, wide.c, a_norms, b_norms, value))
-    block = _Block(*pointers, m, n, wide.k, *b.stride()[1:], wide.alpha, wide.beta)
-    run_pass("round_exactly", rounded, block, rounded)
-    return value, rounded
+    pointers = map(address, (a, b, wide.c, a_norms, b_norms, value, undecided))
+    sizes = strips, per_column, length, m, n, wide.k, *b.stride()[1:]
+    run_pass("round_exactly", rounded, _Block(*pointers, *sizes, wide.alpha, wide.beta), rounded)
+    return ExactBlock(part, wide, value, rounded)

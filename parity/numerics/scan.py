@@ -11,8 +11,7 @@ import torch
 from parity.core.formats import FP64, Format
 from parity.numerics.passes import address, run_pass
 from parity.numerics.product import Product
-from parity.numerics.reference import ExactBlock, exact_blocks
-from parity.numerics.tensors import torch_dtype
+from parity.numerics.reference import ExactBlock, reference
 
 _COUNTS = (
     *("judged", "inexact", "beyond_bound"),
@@ -68,10 +67,9 @@ def scan_results(
     product: Product, results: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, list[Scan]]:
     """The reference, and what each result looks like beside it."""
-    rounded = product.a.new_empty(product.shape, dtype=torch_dtype(product.out_dtype))
     scans = [Scan() for _ in results]
-    for block in exact_blocks(product):
-        rounded[block.part] = block.rounded
+
+    def scan_block(block: ExactBlock) -> None:
         wide, accumulator = block.wide, product.dtype.accumulator
         magnitude, spread = term_sizes(wide, product.dtype)
         addend = None if wide.c is None else wide.c * wide.beta
@@ -88,7 +86,8 @@ def scan_results(
             values, findings = result[block.part].contiguous(), _Findings()
             run_pass("scan", values, stick, values, block.rounded, findings)
             scan.add(findings, block)
-    return rounded, scans
+
+    return reference(product, scan_block), scans
 
 
 def roundings(product: Product) -> float:

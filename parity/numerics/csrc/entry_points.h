@@ -2,9 +2,10 @@
 #pragma once
 
 #include "compare.h"
+#include "estimate.h"
 #include "generate.h"
-#include "reference.h"
 #include "scan.h"
+#include "settle.h"
 
 namespace parity {
 
@@ -41,10 +42,14 @@ void parity_compare(Context* context, int64_t format, int64_t count, void* value
   });
 }
 
-void parity_round_exactly(Context* context, int64_t format, int64_t count, const Block* block,
+void parity_round_exactly(Context* context, int64_t format, int64_t, const Block* block,
                           void* rounded) {
   with_format(Format(format), [&](auto f) {
-    run(*context, count, RoundExactly<decltype(f)>{{}, *block, as_bits(f, rounded)});
+    using F = decltype(f);
+    if constexpr (F::precision < 53) {
+      run(*context, block->strips, RoundEstimate<F>{{}, *block, as_bits(f, rounded)});
+    }
+    run(*context, block->strips, Settle<F>{{}, *block, as_bits(f, rounded)});
   });
 }
 

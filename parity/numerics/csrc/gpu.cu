@@ -20,8 +20,6 @@ __global__ void __launch_bounds__(block_size)
   Summary own;
   const int64_t stride = int64_t(gridDim.x) * block_size;
   for (int64_t i = blockIdx.x * block_size + threadIdx.x; i < count; i += stride) {
-    const void* ahead = i + 2 * stride < count ? pass.upcoming(i + 2 * stride) : nullptr;
-    if (ahead) asm volatile("prefetch.global.L2 [%0];" ::"l"(ahead));
     pass.visit(i, own, {counts});
   }
   if (!summaries) return;

@@ -33,8 +33,6 @@ struct Pass {
   using Summary = NoSummary;
   static constexpr int bins = 0;
   int64_t cost() const { return 1; }  // of one element, to decide whether threads pay
-  // Memory that visiting this element will read first, for a GPU to fetch ahead; or null.
-  HOST_DEVICE const void* upcoming(int64_t) const { return nullptr; }
 };
 
 template <class P>
