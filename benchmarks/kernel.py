@@ -12,7 +12,7 @@ from parity.core.arch import parse_arch
 from parity.core.case import Case
 from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.kernel import gpu
-from parity.kernel.planner import MIN_WIDTH, choose_plan, even_plan, workspace_needed
+from parity.kernel.planner import MIN_WIDTH, choose_plan, even_plan, usual_path, workspace_needed
 from parity.kernel.tiles import choose_tile, estimate, tile_count, tiles_for
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
@@ -46,7 +46,7 @@ class Bench:
 
     def __init__(self, case, arch):
         self.case, self.arch, self.shape = case, arch, (1, case.m, case.n)
-        self.path = "fma" if case.dtype.size > 2 else "wgmma" if arch.name == "sm90" else "mma"
+        self.path = usual_path(case.dtype, arch)
         self.plan = choose_plan(self.shape, case.k, case.dtype, arch, arch.workspace)
         splits = self.plan.splits(case.k)
         self.tile = choose_tile(self.path, self.shape, case.k, case.dtype, splits, arch.sm_count)

@@ -23,14 +23,18 @@ def choose_plan(
     most = min(k // MIN_WIDTH, workspace // slice_bytes) if slice_bytes else 1
     if most < 2:
         return Plan()
-    path = "fma" if dtype.size > 2 else "wgmma" if arch.capability == (9, 0) else "mma"
     _, splits = min(
         (estimate(tile, shape, k, dtype, splits, arch.sm_count), splits)
-        for tile in tiles_for(path, dtype.size)
+        for tile in tiles_for(usual_path(dtype, arch), dtype.size)
         for filling in [arch.sm_count * tile.resident // tile_count(tile, shape)]
         for splits in {1, max(1, min(most, filling))}
     )
     return even_plan(k, splits)
+
+
+def usual_path(dtype: Format, arch: Arch) -> str:
+    """Of aligned operands, without TF32."""
+    return "fma" if dtype.size > 2 else "wgmma" if arch.capability == (9, 0) else "mma"
 
 
 def even_plan(k: int, splits: int) -> Plan:
