@@ -40,9 +40,9 @@ CLASSES = {
 NO_TENSOR_CORE = ("10", "11", "13", "14", "16", "20", "55")
 
 
-def draw_cases(name):
+def draw_cases(name, seed):
     count, formats, ones, others, depths = CLASSES[name]
-    draw, cases = random.Random(name), {}
+    draw, cases = random.Random(f"{name} {seed}" if seed else name), {}
     while len(cases) < count:
         sides = draw.sample([draw.choice(ones), draw.choice(others)], 2)
         layout = draw.choice(["nn", "nt", "tn", "tt"])
@@ -59,20 +59,21 @@ def loss_in_log(case, observed):
     return "16-bit merge" if narrow else "none"
 
 
-def record(path, names):
+def record(path, names, seed):
     target = find_target(None, "cuda")
     with Pool(target, 60) as pool, path.open("w") as file:
         pool.start([BackendSpec("plain", "torch"), BackendSpec("TF32", "torch", tf32=True)])
         for name in names:
             backend = "TF32" if name == "TF32" else "plain"
-            for case in draw_cases(name):
-                job = Job.of(case, make_operands(case, 0, "cuda"))
+            for case in draw_cases(name, seed):
+                job = Job.of(case, make_operands(case, seed, "cuda"))
                 outcome = pool.compute(job, [backend])[backend]
                 output, seen = outcome.output, outcome.observed
                 replay = reproduce(job.product, output, target, seen.plan)
                 row = {
                     "class": name,
                     "case": case.name,
+                    "seed": seed,
                     "arch": target.arch.name,
                     "algorithm": seen.algorithm,
                     "logged": str(simplest(seen.plan, job.product)) if seen.plan else "",
@@ -110,7 +111,7 @@ def corners(path):
     for row in rows:
         case = Case.from_name(row["case"])
         corner = torch.tensor(row["corner"], dtype=torch_dtype(case.out_dtype))
-        part = make_part(case, 0, [[0], *map(range, corner.shape)])
+        part = make_part(case, row["seed"], [[0], *map(range, corner.shape)])
         search = row["class"].startswith("aligned") and bool(row["logged"])
         run = parity.check(part.a[0], part.b[0], {"c": corner}, arch=row["arch"], explain=search)
         row["verdict"], plans = run.results["verdict"][0], run.results["plan"][0].split(" | ")
@@ -130,9 +131,10 @@ def main():
     parser.add_argument("stage", choices=["record", "corners"])
     parser.add_argument("file", type=Path)
     parser.add_argument("--only", choices=CLASSES, help="record one class")
+    parser.add_argument("--seed", type=int, default=0, help="of the shapes and their operands")
     arguments = parser.parse_args()
     if arguments.stage == "record":
-        record(arguments.file, [arguments.only] if arguments.only else CLASSES)
+        record(arguments.file, [arguments.only] if arguments.only else CLASSES, arguments.seed)
     else:
         corners(arguments.file)
 

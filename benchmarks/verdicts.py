@@ -1,6 +1,6 @@
 """False alarms on healthy results and misses of planted faults, beside torch's assert_close.
 
-python benchmarks/verdicts.py [--device cuda] [--healthy 6000] [--faults 100]
+python benchmarks/verdicts.py [--device cuda] [--healthy 6000] [--faults 100] [--seed 0]
 """
 
 import argparse
@@ -12,6 +12,8 @@ from random import Random
 
 import torch
 
+from parity.backends import find_target
+from parity.backends.own_kernel import replay
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
 
@@ -34,12 +36,8 @@ def is_close(trial: Trial) -> bool:
 
 
 def kernel_gemm(product: Product) -> torch.Tensor:
-    from parity.kernel.gpu import gemm
-    from parity.kernel.planner import workspace_needed
-
     plan = split(product.k, Random(product.k).choice([1, 1, 2, 7, 64]))
-    size = workspace_needed(product.shape, product.k, product.dtype, plan)
-    return gemm(product, plan, torch.empty(size, dtype=torch.uint8, device="cuda"))
+    return replay(product, plan, find_target(None, "cuda"))
 
 
 def row(*cells: object) -> None:
@@ -52,7 +50,7 @@ def header(*cells: str) -> None:
     row(*["---"] * len(cells))
 
 
-def healthy(count: int, device: str) -> None:
+def healthy(numbers: range, device: str) -> None:
     gemms = None
     if device == "cuda":
         matmul = torch.backends.cuda.matmul
@@ -61,7 +59,7 @@ def healthy(count: int, device: str) -> None:
         matmul.allow_bf16_reduced_precision_reduction = False
         gemms = {"torch": torch_gemm, "kernel": kernel_gemm}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for number in range(count):
+    for number in numbers:
         trial = healthy_trial(number, gemms)
         judgement = trial.judge(device)
         if judgement.verdict in ("reduced", "wrong"):
@@ -73,14 +71,14 @@ def healthy(count: int, device: str) -> None:
         row(source, *(each[key] for key in ("cases", *VERDICTS, "fails")))
 
 
-def planted(count: int, device: str) -> None:
+def planted(numbers: range, device: str) -> None:
     """Percentages: the right verdict / any alarm / assert_close fails."""
     header("Fault", "Verdict", *(f"{side}x{side}" for side in SIDES))
     for name, fault in FAULTS.items():
         cells = []
         for side in SIDES:
             hits = []
-            for number in range(count):
+            for number in numbers:
                 trial = faulty_trial(name, number, side)
                 if torch.equal(trial.result, reference(trial.product)) or (
                     side == 1 and name == "swapped rows"
@@ -95,7 +93,7 @@ def planted(count: int, device: str) -> None:
         row(name, fault.verdict, *cells)
 
 
-def defaults_on_other_inputs(count: int, device: str) -> None:
+def defaults_on_other_inputs(numbers: range, device: str) -> None:
     """TF32 and 16-bit merges are frameworks' defaults, so no input may make them `wrong`."""
     header("Fault, on every kind of input", *VERDICTS)
     for name, formats in (("TF32", None), ("16-bit partial sums", NARROW_OUTPUTS)):
@@ -103,7 +101,7 @@ def defaults_on_other_inputs(count: int, device: str) -> None:
             faulty_trial(name, number, SIDES[number % 4], INPUTS[number % len(INPUTS)], formats)
             .judge(device)
             .verdict
-            for number in range(count)
+            for number in numbers
         )
         row(name, *(verdicts[each] for each in VERDICTS))
 
@@ -113,14 +111,16 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--healthy", type=int, default=6000, help="cases")
     parser.add_argument("--faults", type=int, help="trials in each cell (100; 0 on a GPU)")
+    parser.add_argument("--seed", type=int, default=0, help="each gives other trials")
     options = parser.parse_args()
+    first = options.seed * 10**6
     faults = 100 * (options.device == "cpu") if options.faults is None else options.faults
     start = time.perf_counter()
     if options.healthy:
-        healthy(options.healthy, options.device)
+        healthy(range(first, first + options.healthy), options.device)
     if faults:
-        planted(faults, options.device)
-        defaults_on_other_inputs(5 * faults, options.device)
+        planted(range(first, first + faults), options.device)
+        defaults_on_other_inputs(range(first, first + 5 * faults), options.device)
     print(f"\n{time.perf_counter() - start:.0f} s")
 
 
