@@ -62,7 +62,9 @@ typename P::Summary run(Context& context, int64_t count, const P& pass, int64_t*
   }
 
   const auto stream = static_cast<cudaStream_t>(context.stream);
-  const int blocks = int(smaller<int64_t>((count + block_size - 1) / block_size, max_blocks));
+  // Each block's summary costs the host time. Without one, more blocks leave less of a last wave.
+  const int64_t most = reports ? max_blocks : 16 * max_blocks;
+  const int blocks = int(smaller((count + block_size - 1) / block_size, most));
   Summary* summaries = reports ? static_cast<Summary*>(scratch.summaries) : nullptr;
   if (bins) ok(cudaMemsetAsync(scratch.bins, 0, bin_bytes, stream));
   run_pass<<<blocks, block_size, 0, stream>>>(pass, count, summaries, scratch.bins);
