@@ -29,6 +29,7 @@ sweeps:
   - {op: baddbmm, batch: 3, shapes: [8x8x8, 33x17x65], dtype: *all, alpha: 0.1, beta: 0.3}
   - {op: addmm, shapes: 9x10x11, alpha: [0, 1, -2], beta: [0, 1], inputs: [normal, nonfinite]}
   - {op: baddbmm, batch: 3, shapes: 9x10x11, alpha: [0, 1, -2], beta: [0, 1], inputs: [normal, nonfinite]}
+  - {op: baddbmm, batch: 3, shapes: 32x32x32, dtype: [fp32, bf16], alpha: 0, beta: 0.5}
 
   # Broadcast addends and batches, and vectors.
   - {op: addmm, shapes: 9x10x11, dtype: &two [fp32, bf16], addend: [row, column, scalar, 1x10]}

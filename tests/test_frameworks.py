@@ -22,11 +22,17 @@ def rows_of(run, backend):
     return run.results[run.results["backend"] == backend].set_index("case")
 
 
-def test_our_kernel_and_pytorch_are_never_blamed(edges):
+def test_our_kernel_and_pytorch_are_never_blamed_falsely(edges):
     kernel, pytorch = rows_of(edges, "kernel"), rows_of(edges, "torch")
     assert set(kernel["verdict"]) == {"exact", "rounding"}
     assert set(pytorch["status"]) <= {"ok", "unsupported", "skipped"}
-    flagged = pytorch[pytorch["verdict"].isin(["reduced", "wrong"])]
+    (scaled_only,) = pytorch.filter(regex="bf16.*alpha=0/beta=0.5", axis="index").index
+    ones = torch.ones(3, 32, 32, dtype=torch.bfloat16)
+    ignores_beta = torch.baddbmm(ones, ones, ones, alpha=0, beta=0.5).equal(ones)
+    assert pytorch.loc[scaled_only, "verdict"] == ("wrong" if ignores_beta else "exact")
+    flagged = pytorch[pytorch["verdict"].isin(["reduced", "wrong"])].drop(
+        scaled_only, errors="ignore"
+    )
     sums_batches = flagged.index.str.contains("bf16/nn/a_batch=8x1/b_batch=8/grad=a")
     assert flagged.loc[sums_batches, "detail"].str.startswith("narrow sums").all()
     assert flagged.loc[~sums_batches, "detail"].str.startswith("flushed subnormals").all()
