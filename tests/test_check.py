@@ -105,7 +105,7 @@ class Trap:
         return open, (str(self.path), "w")
 
 
-def test_bad_files_get_a_clear_error_and_run_nothing(tmp_path):
+def test_bad_files_get_a_clear_error_and_run_nothing(tmp_path, recwarn):
     trap = Trap(tmp_path / "sprung")
     np.save(tmp_path / "objects.npy", np.array([trap]))
     torch.save(trap, tmp_path / "object.pt")
@@ -128,7 +128,23 @@ def test_bad_files_get_a_clear_error_and_run_nothing(tmp_path):
     for name, message in messages.items():
         with pytest.raises(ValueError, match=message):
             read_tensor(f"{tmp_path}/{name}")
-    assert not trap.path.exists()
+    (tmp_path / "plain.pt").write_bytes(pickle.dumps(trap))
+    with pytest.raises(ValueError, match="pickled object"):
+        read_tensor(f"{tmp_path}/plain.pt")
+    assert not trap.path.exists() and not recwarn
+
+
+@pytest.mark.parametrize("suffix", ["npy", "pt", "safetensors"])
+def test_a_file_cut_anywhere_is_called_damaged(tmp_path, suffix):
+    path = tmp_path / f"x.{suffix}"
+    np.save(tmp_path / "x.npy", A)
+    torch.save(torch.from_numpy(A), tmp_path / "x.pt")
+    save_file({"x": torch.from_numpy(A)}, tmp_path / "x.safetensors")
+    whole = path.read_bytes()
+    for size in (0, 3, 100, 3000, 9000, 60_000, 100_000, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match=r"cut short|damaged"):
+            read_tensor(str(path))
 
 
 @pytest.mark.parametrize(
@@ -139,6 +155,7 @@ def test_bad_files_get_a_clear_error_and_run_nothing(tmp_path):
         (np.ones((2, 3, 4)), np.ones((5, 4, 3)), {}, "do not broadcast"),
         (A, B, {"dtype": "bf16"}, "do not fit --dtype bf16"),
         (A, B16, {}, "A is fp32 and B is bf16"),
+        ("a.npy", B, {}, "not a path"),
     ],
 )
 def test_bad_operands_get_a_clear_error(a, b, options, message):
@@ -161,6 +178,15 @@ def test_a_widened_result_is_recognised_or_hinted_at():
     assert "--out-dtype bf16" in parity.check(A16, B16, widened).info.notes[0]
     with pytest.raises(ValueError, match="some results fit"):
         parity.check(A16, B16, widened | {"d": on_tensor_cores(Plan(), FP32)}, dtype="bf16")
+    assert "--out-dtype fp32" in parity.check(A, B, {"c": (A @ B).astype(float)}).info.notes[0]
+
+
+def test_healthy_results_in_two_formats_are_refused_and_not_blamed():
+    results = {each.name: on_tensor_cores(Plan(), each) for each in (BF16, FP32)}
+    with pytest.raises(ValueError, match="Check them separately"):
+        parity.check(A16, B16, results)
+    results["fp32"] = results["bf16"].float()
+    assert "wrong" not in verdicts(parity.check(A16, B16, results, out_dtype="bf16")).values()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -177,6 +203,19 @@ def test_faults_on_terms_of_one_sign_are_wrong(dtype, rectified):
     assert verdicts(parity.check(a, b, results)) == dict.fromkeys(results, "wrong")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("k", [8, 2048])
+def test_one_narrowed_operand_is_named(dtype, k):
+    a, b = torch.from_numpy(A[:, :k]).to(dtype), torch.from_numpy(B[:k]).to(dtype)
+    results = {"weights": a @ b.bfloat16().to(dtype), "inputs": a.half().to(dtype) @ b}
+    rows = parity.check(a, b, results).results
+    assert set(rows["verdict"]) == {"reduced"}
+    assert list(rows["detail"]) == [
+        "bf16 operands: B alone kept 8 bits",
+        "fp16 operands: A alone kept 11 bits",
+    ]
+
+
 def test_results_are_named_by_their_stems():
     assert result_names(["x/old.npy", "new.safetensors:c"]) == ["old", "new"]
     assert result_names(["f.safetensors:c", "f.safetensors:d"]) == ["f:c", "f:d"]
@@ -191,4 +230,7 @@ def test_the_command_exits_by_the_level(tmp_path):
     output = call(*arguments, "--explain", "--arch", "H100", "--out", "run", cwd=tmp_path)
     assert "narrow sums" in output and "width=256 merge=narrow (8 slices)" in output
     assert parity.read_run(tmp_path / "run").results["splits"][1] == 8
-    call(*arguments, "--fail-on", "reduced", status=1, cwd=tmp_path)
+    output = call(*arguments, "--fail-on", "reduced", status=1, cwd=tmp_path)
+    assert output.count("narrow sums") == 1
+    assert "no pair" in call(*arguments[:4], "--fail-on", "different", status=3, cwd=tmp_path)
+    assert "no RESULT" in call(*arguments, "--backends", "torch", status=2, cwd=tmp_path)

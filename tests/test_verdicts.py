@@ -96,7 +96,7 @@ def test_one_dropped_term_of_65536_is_named(device, formats):
     short = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
     judgement = judged(product, twin.gemm(short, Plan(), HOPPER), device)
     assert judgement.verdict == "wrong"
-    assert judgement.detail == "dropped terms: the sum lacks k from about 65535 to 65535"
+    assert judgement.detail == "dropped terms: the sum lacks k at about 65535"
 
 
 @every_format

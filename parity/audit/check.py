@@ -46,6 +46,8 @@ class Checked:
 
 
 def check(request: Request) -> Checked:
+    if request.results and request.backends:
+        raise InputError("--backends chooses who multiplies when no RESULT is given. Drop one.")
     case, operands, results = _interpret(request)
     config = with_backends(Config("check", (case,)), request.backends)
     target = find_target(request.arch, request.device)
@@ -68,7 +70,8 @@ def check(request: Request) -> Checked:
                 outcomes[name] = replace(outcome, plans=replays[name].plans)
         rows = Auditor(config, pool).rows(job, outcomes)
         info = describe_run("check", config, pool)
-        run = Run.from_rows(replace(info, notes=[*info.notes, *_hints(request, case)]), *rows)
+        hints = [] if request.out_dtype else _hints(results, case.dtype)
+        run = Run.from_rows(replace(info, notes=[*info.notes, *hints]), *rows)
     if results or not request.explain:
         return Checked(run, case, replays)
     with Pool(target, config.timeout) as pool:
@@ -132,6 +135,11 @@ def _usual_out_dtype(request: Request, dtype: Format) -> Format:
     """As the operands, unless 16-bit operands come with results that can only be fp32."""
     results = request.results.values()
     formats = {format_of(result) for result in results}
+    if dtype.size == 2 and {dtype, FP32} <= formats and not request.dtype:
+        raise InputError(
+            f"some results are {dtype} and some are fp32, and one check has one output format. "
+            f"Check them separately, or add --out-dtype {dtype} if the fp32 ones were widened."
+        )
     if dtype.size > 2 or not formats or min(each.size for each in formats) == 2:
         return dtype
     # Zeros fit any format, and say nothing.
@@ -143,11 +151,11 @@ def _usual_out_dtype(request: Request, dtype: Format) -> Format:
     return dtype if request.dtype and False not in fitting else FP32
 
 
-def _hints(request: Request, case: Case) -> list[str]:
+def _hints(results: Mapping[str, torch.Tensor], dtype: Format) -> list[str]:
     return [
-        f"Every value of {name} fits {case.dtype}. If it was widened, add --out-dtype {case.dtype}."
-        for name, result in request.results.items()
-        if case.out_dtype != case.dtype and not request.out_dtype and fits(result, case.dtype)
+        f"Every value of {name} fits {dtype}. If it was widened, add --out-dtype {dtype}."
+        for name, result in results.items()
+        if format_of(result).size > dtype.size and fits(result, dtype)
     ]
 
 

@@ -1,6 +1,7 @@
 """The user's own tensors, from files or from memory. Reading one never runs code."""
 
 import pickle
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -34,25 +35,28 @@ def read_tensor(source: str) -> torch.Tensor:
             "Save it with numpy.save, safetensors or torch.save."
         )
     try:
-        if suffix == ".safetensors":
-            with safetensors.safe_open(path, "pt") as file:
-                stored: object = file.get_tensor(_choose(source, key, file.keys()))
-        elif suffix == ".npy":
-            with path.open("rb") as stream:
+        stream = path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    try:
+        with stream, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyTorch warns of a pickle that it then refuses
+            if suffix == ".safetensors":
+                with safetensors.safe_open(path, "pt") as file:
+                    stored: object = file.get_tensor(_choose(source, key, file.keys()))
+            elif suffix == ".npy":
                 stored = np.lib.format.read_array(stream, allow_pickle=False)
-        else:
-            stored = torch.load(path, map_location="cpu", weights_only=True)
+            else:
+                stored = torch.load(stream, map_location="cpu", weights_only=True)
     except InputError:
         raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged, or holds a pickled object, which could run code. Save the bare "
             "tensor with torch.save."
         ) from None
     except Exception as error:  # each reader has errors of its own for a damaged file
-        why = str(error).partition("\n")[0][:150] or "it ends too early"
+        why = str(error).partition("\n")[0].partition(". ")[0][:150] or "it ends too early"
         raise InputError(
             f"{path} is cut short, pickled or not a {suffix} file ({why}). Save it again."
         ) from None
@@ -90,6 +94,8 @@ def _choose(source: str, key: str | None, keys: list[str]) -> str:
 
 def as_tensor(value: object, name: str) -> torch.Tensor:
     """A CPU tensor with the same bits, from a torch or Paddle tensor or an array."""
+    if isinstance(value, str | Path):
+        raise InputError(f"{name} must be an array or a tensor, not a path. Load it first.")
     try:
         held = (
             value.detach().to_dense().resolve_neg().cpu()

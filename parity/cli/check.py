@@ -40,8 +40,8 @@ def check(
     target = parse_arch(arch) if arch else None
 
     from parity.audit import check as audit
-    from parity.audit.findings import exit_status
     from parity.audit.tensor_files import read_tensor
+    from parity.cli.status import exit_by_findings
     from parity.report import write_views
     from parity.report.check import summarize_check
     from parity.report.terminal import make_console, show_summary
@@ -57,4 +57,4 @@ def check(
     if out:
         write_views(save_run(checked.run, out), fail_on=fail_on)
     show_summary(summarize_check(checked, budget), make_console())
-    raise typer.Exit(exit_status(checked.run, fail_on))
+    exit_by_findings(checked.run, fail_on)

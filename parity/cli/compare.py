@@ -42,10 +42,10 @@ def compare(
         parse_format(out_dtype) if out_dtype else None,
     )
 
-    from parity.audit.findings import exit_status
     from parity.audit.loop import Options, run_config
     from parity.backends import find_target
     from parity.cli.progress import track
+    from parity.cli.status import exit_by_findings
     from parity.report import write_views
     from parity.report.terminal import make_console, show_run
 
@@ -54,4 +54,4 @@ def compare(
     finished = run_config(config, Options("compare", device, out=out), track)
     write_views(finished, fail_on=fail_on)
     show_run(finished, make_console())
-    raise typer.Exit(exit_status(finished, fail_on))
+    exit_by_findings(finished, fail_on)

@@ -60,9 +60,9 @@ def run(
         return
 
     from parity.audit.diff import diff_runs
-    from parity.audit.findings import exit_status
     from parity.audit.loop import Options, run_config
     from parity.cli.progress import track
+    from parity.cli.status import exit_by_findings
     from parity.report import write_views
     from parity.report.terminal import make_console, show_diff, show_run
     from parity.store import read_run
@@ -77,4 +77,6 @@ def run(
         show_diff(news, console)
         console.print()
     show_run(finished, console)
-    raise typer.Exit(news.exit_status(fail_on) if news else exit_status(finished, fail_on))
+    if news:
+        raise typer.Exit(news.exit_status(fail_on))
+    exit_by_findings(finished, fail_on)

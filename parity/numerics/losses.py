@@ -47,6 +47,7 @@ def accounts(sample: Sample, plain: Fit) -> Iterator[Account]:
     # Within the bound, a small change of scale could as well be truncation's.
     if not plain.healthy:
         yield from _narrowed_scalars(product)
+        yield from _one_narrowed_operand(product)
     yield Account("reduced", FLUSHED, _flush(product))
     if product.c is not None and _lacks_addend(sample):
         yield Account("wrong", "dropped addend: the result lacks it", replace(product, c=None))
@@ -126,6 +127,16 @@ def _narrowed_scalars(product: Product) -> Iterator[Account]:
                     yield Account("reduced", detail, replace(product, alpha=alpha, beta=beta))
 
 
+def _one_narrowed_operand(product: Product) -> Iterator[Account]:
+    """As when the weights alone were kept in 16 bits."""
+    for format in (FP32, BF16, FP16):
+        if format.size < product.dtype.size:
+            detail = f"{format} operands: {{}} alone kept {format.precision} bits"
+            a, b = _narrow(product.a, format), _narrow(product.b, format)
+            yield Account("reduced", detail.format("A"), replace(product, a=a))
+            yield Account("reduced", detail.format("B"), replace(product, b=b))
+
+
 def _lacks_addend(sample: Sample) -> bool:
     """One that is added after rounding also vanishes, but only where it is under a step."""
     visible = np.abs(sample.scaled(sample.addend)) > 2 * sample.half_step
@@ -156,7 +167,8 @@ def _dropped_terms(sample: Sample, plain: Fit) -> Account:
 def _without_terms(sample: Sample, start: int, stop: int) -> Account:
     without = sample.product.a.clone()
     without[:, :, start:stop] = 0
-    detail = f"dropped terms: the sum lacks k from about {start} to {stop - 1}"
+    run = f"from about {start} to" if stop - start > 1 else "at about"
+    detail = f"dropped terms: the sum lacks k {run} {stop - 1}"
     return Account("wrong", detail, replace(sample.product, a=without))
 
 

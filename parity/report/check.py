@@ -37,11 +37,12 @@ def summarize_check(checked: Checked, seconds: float) -> Summary:
     plans = [
         Entry(replayed(name, each, elements, case.k)) for name, each in checked.replays.items()
     ]
+    explanation = Explanation(run, checked.causes, seconds)
     sections = [
         *(section for section in summary.sections if section.title != "Differences"),
         Section("Worst elements", worst, len(worst)),
         Section(f"Replayed with {run.info.arch}'s arithmetic", plans, len(plans)),
-        *summarize_explanation(Explanation(run, checked.causes, seconds)).sections,
+        *(summarize_explanation(explanation).sections if checked.causes else []),
     ]
     return replace(
         summary,
