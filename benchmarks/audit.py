@@ -108,7 +108,7 @@ def reference_cost():
             case = Case(side, side, k, dtype, out_dtype)
             product = to_product(case, make_operands(case, 0, device))
             a, b = product.a.double(), product.b.double()
-            repeats = 51 if k <= 1024 and dtype.size < 8 else 3
+            repeats = 51 if k <= 1024 else 3
             ours = seconds(lambda p=product: reference(p), repeats)
             ratios.append(ours / seconds(lambda a=a, b=b: a @ b, repeats))
         print(f"  {dtype} -> {out_dtype}:", *(f"{ratio:6.2f}" for ratio in ratios))

@@ -46,7 +46,7 @@ void parity_round_exactly(Context* context, int64_t format, int64_t, const Block
                           void* rounded) {
   with_format(Format(format), [&](auto f) {
     using F = decltype(f);
-    if constexpr (F::precision < 53) {
+    if constexpr (Settle<F>::estimated) {
       run(*context, block->strips, RoundEstimate<F>{{}, *block, as_bits(f, rounded)});
     }
     run(*context, block->strips, Settle<F>{{}, *block, as_bits(f, rounded)});

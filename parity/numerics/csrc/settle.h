@@ -9,6 +9,7 @@ namespace parity {
 template <class F>
 struct Settle : Pass {
   using Bits = typename F::Bits;
+  static constexpr bool estimated = F::precision < 53;  // if not, a strip is one open element
   Block block;
   Bits* rounded;
 
@@ -18,12 +19,12 @@ struct Settle : Pass {
     uint32_t index;
   };
 
-  int64_t cost() const { return block.open ? 1 : 1 + block.k / 4; }
+  int64_t cost() const { return estimated ? 1 : 1 + block.k / 4; }
 
   HOST_DEVICE void visit(int64_t number, NoSummary&, Histogram) const {
-    uint64_t open = block.open ? block.open[number] : 1;
+    uint64_t open = estimated ? block.open[number] : 1;
 #ifdef __CUDA_ARCH__
-    if (F::precision < 53 && block.k >= 512) return visit_as_a_warp(number, open);
+    if (estimated && block.k >= 512) return visit_as_a_warp(number, open);
 #endif
     if (!open) return;
     for (const Strip strip = block.strip(number); open; open &= open - 1) {
@@ -40,7 +41,7 @@ struct Settle : Pass {
 
   HOST_DEVICE CompensatedSum dot_of(Element element, int first, int step) const {
     CompensatedSum dot;
-#pragma unroll 4
+#pragma unroll 8
     for (int64_t k = first; k < block.k; k += step) {
       dot.add(element.a[k], element.b[k * block.b_k_stride]);
     }
