@@ -1,7 +1,9 @@
 """A build is cached, and one that fails or is killed never blocks the next."""
 
+import contextlib
 import shutil
 
+import psutil
 import pytest
 
 from parity.core.errors import SetupError
@@ -54,7 +56,8 @@ def test_a_missing_compiler_names_the_fix(source, monkeypatch):
 def test_a_hung_or_killed_build_does_not_block_the_next(source, tmp_path, monkeypatch):
     order = tmp_path / "order"
     wrap_compiler(tmp_path, monkeypatch, f'case "$*" in *answer.cpp*) . {order};; esac')
-    order.write_text("sleep 600")
+    hung = tmp_path / "hung"
+    order.write_text(f"echo $$ > {hung}; exec sleep 600")
     with monkeypatch.context() as patch, pytest.raises(SetupError, match="was stopped"):
         patch.setattr(build, "BUILD_SECONDS", 8)
         build.load("answer", [source])
@@ -64,3 +67,6 @@ def test_a_hung_or_killed_build_does_not_block_the_next(source, tmp_path, monkey
     order.write_text(":")
     assert build.load("answer", [source]).standard() > 201703
     assert [path.suffix for path in build.cache_folder().iterdir()] == [".so"]
+    if hung.exists():  # on a slow machine the build is stopped before it reaches the compiler
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert psutil.Process(int(hung.read_text())).status() == psutil.STATUS_ZOMBIE

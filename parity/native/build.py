@@ -5,7 +5,6 @@ import ctypes
 import hashlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -13,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
 import torch
 
 from parity.core.errors import SetupError
@@ -99,8 +99,8 @@ def _build(library: Path, sources: Sequence[Path], flags: dict[str, list[str]]) 
         try:
             failed = process.wait(BUILD_SECONDS)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            if process.poll() is None:
+                _kill_with_descendants(process.pid)
         if failed:
             raise SetupError(
                 f"the build failed: {_first_error(log)}\nThe compiler's output is in {log}. "
@@ -108,6 +108,14 @@ def _build(library: Path, sources: Sequence[Path], flags: dict[str, list[str]]) 
             )
         Path(folder, "library.so").replace(library)
     log.unlink(missing_ok=True)
+
+
+def _kill_with_descendants(pid: int) -> None:
+    # ninja gives each compiler a process group of its own.
+    root = psutil.Process(pid)
+    for each in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
 
 
 def _first_error(log: Path) -> str:
