@@ -82,7 +82,7 @@ def test_blocks_cover_the_output(device, monkeypatch, format, limits):
 @pytest.mark.parametrize("strips", [1, 31, 150])  # 64, 13 and 3 elements long, of 67 rows
 @pytest.mark.parametrize("zeros", [0, 512])  # a warp shares a long sum
 def test_strips_cover_the_output(device, monkeypatch, strips, zeros):
-    monkeypatch.setattr(module, "ENOUGH_STRIPS", strips)
+    monkeypatch.setitem(module.STRIP_LIMITS, device, (strips, 64))
     random = Random(strips)
     # Sums of three terms often tie, which leaves some elements open.
     a, b, c = (awkward(random, (2, m, 3), BF16, [0, -4], 0.01) for m in (67, 3, 67))

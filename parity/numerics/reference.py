@@ -14,8 +14,8 @@ from parity.numerics.tensors import torch_dtype
 
 # The most elements in a block's output, and in each of its operands (one line may be longer).
 BLOCK_LIMITS = {"cpu": (2**20, 2**23), "cuda": (2**24, 2**26)}
-# This many strips (see csrc/block.h) fill a GPU, so a larger block has longer ones.
-ENOUGH_STRIPS, _LONGEST_STRIP = 2**18, 64
+# The strips (see csrc/block.h) that keep a device busy, and the longest that suits its caches.
+STRIP_LIMITS = {"cpu": (1, 8), "cuda": (2**18, 64)}
 
 
 class _Block(ctypes.Structure):
@@ -85,7 +85,8 @@ def _round_exactly(part: tuple[slice, slice, slice], wide: Product) -> ExactBloc
     estimated = wide.out_dtype.size < 8  # no fp64 estimate can decide an fp64 result
     value = torch.bmm(a, b) if estimated else a.new_empty(wide.shape)
     batch, m, n = value.shape
-    length = min(math.ceil(batch * m * n / ENOUGH_STRIPS), _LONGEST_STRIP) if estimated else 1
+    enough, longest = STRIP_LIMITS[a.device.type]
+    length = min(math.ceil(batch * m * n / enough), longest) if estimated else 1
     per_column = math.ceil(m / length)
     strips = batch * n * per_column
     a_norms = b_norms = undecided = None

@@ -13,6 +13,8 @@ struct RoundEstimate : Pass {
   Block block;
   Bits* rounded;
 
+  int64_t cost() const { return block.strip_length; }
+
   HOST_DEVICE void visit(int64_t turn, NoSummary&, Histogram) const {
     const int64_t number = block.strips - 1 - turn;  // the GEMM's last rows are still in the cache
     const Strip strip = block.strip(number);

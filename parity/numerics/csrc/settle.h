@@ -19,7 +19,7 @@ struct Settle : Pass {
     uint32_t index;
   };
 
-  int64_t cost() const { return estimated ? 1 : 1 + block.k / 4; }
+  int64_t cost() const { return estimated ? block.strip_length : 1 + block.k / 4; }
 
   HOST_DEVICE void visit(int64_t number, NoSummary&, Histogram) const {
     uint64_t open = estimated ? block.open[number] : 1;
