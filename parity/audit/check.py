@@ -16,7 +16,7 @@ from parity.backends import Job, Pool, Target, find_target
 from parity.backends.supplied import SuppliedBackend
 from parity.core.arch import Arch
 from parity.core.case import Case
-from parity.core.config import BackendSpec, Config
+from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.formats import FP32, Format
 from parity.numerics.tensors import format_of
@@ -49,13 +49,12 @@ def check(request: Request) -> Checked:
     if request.results and request.backends:
         raise InputError("--backends chooses who multiplies when no RESULT is given. Drop one.")
     case, operands, results = _interpret(request)
-    config = with_backends(Config("check", (case,)), request.backends)
+    supplied = tuple(BackendSpec(name, "supplied") for name in results)
+    config = with_backends(Config("check", (case,), supplied or DEFAULT_BACKENDS), request.backends)
     target = find_target(request.arch, request.device)
     if results:
         # On the CPU: a replay needs the target's arithmetic, which only the twin has.
         target = Target(target.arch, None)
-        specs = tuple(BackendSpec(name, "supplied") for name in results)
-        config = with_backends(Config("check", (case,), specs))
     job = Job.of(case, {role: tensor.to(target.device) for role, tensor in operands.items()})
 
     replays = {}
