@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 import parity
-from parity.audit.explain.plans import reproduce, simplest
 from parity.backends import Job, Pool, find_target
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.formats import BF16, FP16, FP32
 from parity.numerics.operands import make_operands, make_part
 from parity.numerics.tensors import torch_dtype
-from parity.numerics.verdict import judge
+from parity.studies.explain.plans import reproduce, simplest
+from parity.verdict.decision import judge
 
 ALIGNED = (16, 32, 64, 128, 256, 512, 768, 1024, 2048, 4096)
 DEPTHS = (64, 256, 1024, 2048, 4096, 4104, 8192, 14336, 16384, 32768, 65536)
@@ -55,7 +55,7 @@ def loss_in_log(case, observed):
         return ""
     if "TF32" in observed.compute_type:
         return "TF32"
-    narrow = case.out_dtype.size == 2 and observed.merge in ("narrow", "serial")
+    narrow = case.arithmetic.narrows_to(case.out_dtype) and observed.merge in ("narrow", "serial")
     return "16-bit merge" if narrow else "none"
 
 

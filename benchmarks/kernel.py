@@ -35,7 +35,9 @@ def config_cases():
     return [
         case
         for case in load_config(CONFIG).cases
-        if (case.op, case.dtype.size, case.batch) == ("matmul", 2, ())
+        if case.op == "matmul"
+        and case.arithmetic.on_tensor_cores
+        and not case.batch
         and case.n % 8 == case.k % 8 == 0
         and (case.layout[0] == "n" or case.m % 8 == 0)
     ]
@@ -129,7 +131,7 @@ def compare(title, cases, arch):
 def candidates(bench):
     """Each tile unsplit, and split to fill half the SMs, all of them, and all of them twice."""
     case, arch = bench.case, bench.arch
-    for tile in tiles_for(bench.path, case.dtype.size):
+    for tile in tiles_for(bench.path, case.dtype):
         slots, tiles = arch.sm_count * tile.resident, tile_count(tile, bench.shape)
         counts = {min(slots * halves // 2 // tiles, case.k // MIN_WIDTH) for halves in (0, 1, 2, 4)}
         for plan in dict.fromkeys(even_plan(case.k, max(1, count)) for count in sorted(counts)):

@@ -6,6 +6,7 @@ import torch
 from mmasim.nv_ptx.sim import WGMMA
 
 from parity.core.arch import ARCHS
+from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.core.plan import Plan
 from parity.kernel import twin
@@ -17,7 +18,7 @@ HOPPER = ARCHS["sm90"].tensor_core
 
 def random_product(m, n, k, dtype):
     a, b = (torch.randn(1, *shape).to(torch_dtype(dtype)) for shape in ((m, k), (k, n)))
-    return Product(a, b, dtype.accumulator)
+    return Product(a, b, arithmetic_of(dtype).accumulator)
 
 
 def seconds(call, number=1):

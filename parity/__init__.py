@@ -8,14 +8,14 @@ from parity.core.version import __version__
 if TYPE_CHECKING:
     from parity.api import check, run
     from parity.store import Run, read_run
-    from parity.sweep.capture import capture
+    from parity.tracing.capture import capture
 
 __all__ = ["Run", "__version__", "capture", "check", "read_run", "run"]
 # Imported on first use, so that the command line starts without torch or pandas.
 _HOMES = {
     "run": "api",
     "check": "api",
-    "capture": "sweep.capture",
+    "capture": "tracing.capture",
     "Run": "store",
     "read_run": "store",
 }

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from parity.audit import check as audit
 from parity.audit.loop import Options, run_config
-from parity.audit.tensor_files import as_tensor
 from parity.core.arch import parse_arch
 from parity.core.errors import InputError
 from parity.core.formats import FP64, Format, parse_format
 from parity.report import write_views
 from parity.store import Run
+from parity.store.tensors import as_tensor
+from parity.studies import check as audit
 from parity.sweep import load_config
 
 

@@ -5,6 +5,7 @@ from itertools import combinations
 
 from parity.core.case import Case
 from parity.core.formats import FP32
+from parity.core.labels import Detail
 from parity.core.rows import Metrics, Pair, Result, RunInfo
 from parity.store import Run, RunWriter
 
@@ -57,7 +58,8 @@ def rows_of(info, case, edits=None):
         row = Result(case, name, "ok", info.device, backend["fidelity"], input_hash=f"h{case.k}")
         if edit.get("status", "ok") == "ok":
             row = replace(row, verdict="rounding", metrics=APART, output_hash="h0")
-        results[name] = replace(row, **edit)
+        label, _, text = edit.get("detail", "").partition(": ")
+        results[name] = replace(row, **{**edit, "detail": Detail(label, text)})
     pairs = []
     for a, b in info.config["pairs"]:
         if {results[a].status, results[b].status} != {"ok"}:
@@ -65,7 +67,9 @@ def rows_of(info, case, edits=None):
         elif results[a].output_hash == results[b].output_hash:
             pairs.append(Pair(case, a, b, "identical", metrics=SAME))
         else:
-            pairs.append(Pair(case, a, b, "different", f"split-K: {case.k} against 1", APART))
+            pairs.append(
+                Pair(case, a, b, "different", Detail("split-K", f"{case.k} against 1"), APART)
+            )
     return list(results.values()), pairs
 
 

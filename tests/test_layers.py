@@ -34,8 +34,12 @@ def modules_after(code):
 
 
 def test_starting_and_reading_a_config_import_nothing_heavy():
-    loaded = modules_after("import parity.cli, parity.sweep, parity.audit.selection")
+    loaded = modules_after("import parity.cli, parity.sweep, parity.sweep.selection")
     assert not loaded & {"torch", "numpy", "pandas"}
+
+
+def test_findings_need_no_torch():
+    assert "torch" not in modules_after("import parity.findings.diff")
 
 
 def test_paddle_is_never_imported_in_the_main_process():

@@ -1,1 +1,1 @@
-"""The audits: the run loop, findings, compare, explain, invariance and diff."""
+"""From a case to its rows, and the loop that does so for a whole config."""

@@ -3,6 +3,7 @@
 import math
 
 from parity.core.case import Case
+from parity.core.labels import NO_DETAIL, Detail
 from parity.core.sizes import show_size
 
 _ELEMENT_WORK = 16  # making, moving and judging an element, in multiply-adds
@@ -18,11 +19,11 @@ def outputs(case: Case) -> int:
 
 def operand_elements(case: Case) -> int:
     """With the padding and gaps of the case's memory form."""
-    plain = sum(map(math.prod, case.shapes.values()))
-    rows = math.prod(case.a_batch) * max(case.m, case.k) + math.prod(case.b_batch) * max(
-        case.k, case.n
-    )
-    return plain * case.step + rows * case.pad + 2 * case.offset + case.addend_offset
+    total = 0
+    for operand in case.roles.values():
+        rows = math.prod(operand.shape[:-2]) * max(operand.shape[-2:], default=1)
+        total += math.prod(operand.shape) * operand.step + rows * operand.pad + operand.offset
+    return total
 
 
 def memory_needed(case: Case, backends: int) -> int:
@@ -34,15 +35,16 @@ def memory_needed(case: Case, backends: int) -> int:
     return (operands + results) * (2 * backends + 1) + repeated * case.dtype.size + 64 * case.k
 
 
-def past_memory(case: Case, backends: int, budget: int) -> str:
+def past_memory(case: Case, backends: int, budget: int) -> Detail:
     needed = memory_needed(case, backends)
     if needed <= budget:
-        return ""
-    return f"past memory_budget: it needs {show_size(needed)}, and has {show_size(budget)}"
+        return NO_DETAIL
+    sizes = f"it needs {show_size(needed)}, and has {show_size(budget)}"
+    return Detail("past memory_budget", sizes)
 
 
-def past_cpu_work(case: Case, budget: int) -> str:
+def past_cpu_work(case: Case, budget: int) -> Detail:
     work = cpu_work(case)
     if work <= budget:
-        return ""
-    return f"past cpu_budget: it costs as much as {work:,} multiply-adds, of {budget:,}"
+        return NO_DETAIL
+    return Detail("past cpu_budget", f"it costs as much as {work:,} multiply-adds, of {budget:,}")

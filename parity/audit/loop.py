@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from parity.audit.auditor import Auditor
-from parity.audit.inputs import operands_of
+from parity.audit.auditor import auditing
+from parity.audit.jobs import operands_of
 from parity.audit.record import describe_run
-from parity.audit.selection import shard_positions, with_backends
-from parity.backends import Pool, find_target
+from parity.backends import find_target
 from parity.core.case import Case
 from parity.core.config import Config
 from parity.core.errors import Interrupted
 from parity.core.rows import Pair, Result
 from parity.store import Run, RunWriter, read_run
+from parity.sweep.selection import shard_positions, with_backends
 
 Track = Callable[[Sequence[Case]], Iterable[Case]]  # yields the cases, and may show progress
 
@@ -38,9 +38,8 @@ def run_config(config: Config, options: Options, track: Track = iter) -> Run:
         if case.operands:  # a bad file stops the run before any work
             operands_of(replace(case, grad=""), config, "cpu")
 
-    with Pool(find_target(config.arch, options.device), config.timeout) as pool:
-        pool.start(config.backends)
-        auditor, info = Auditor(config, pool), describe_run(options.command, config, pool)
+    with auditing(config, find_target(config.arch, options.device)) as auditor:
+        info = describe_run(options.command, config, auditor.pool)
         scope = {"only": options.only, "positions": positions if options.shard[1] > 1 else None}
         info = replace(
             info,

@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
-from parity.audit.selection import digest
 from parity.backends import Pool
 from parity.core.arch import parse_arch
-from parity.core.config import KINDS, BackendSpec, Config
+from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
+from parity.core.kinds import KINDS
 from parity.core.rows import RunInfo
 from parity.core.sizes import show_size
+from parity.sweep.selection import digest
 
 
 def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
@@ -71,7 +72,8 @@ def _settings(spec: BackendSpec) -> dict[str, Any]:
 
 def _notes(config: Config, pool: Pool) -> list[str]:
     target, notes = pool.target, []
-    if not target.gpu and target.arch.assumed and any(s.kind == "kernel" for s in config.backends):
+    has_kernel = any(spec.traits.follows_plans for spec in config.backends)
+    if has_kernel and not target.gpu and target.arch.assumed:
         notes.append(f"{target.arch}'s tensor-core arithmetic is assumed: no hardware confirms it.")
     for spec in config.backends if target.gpu else ():
         info = pool.backends[spec.name].info

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
-from parity.backends.cublas_log import Observed
 from parity.core.case import Case
+from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.plan import Plan
-from parity.numerics.forms import Form, form_of
+from parity.cublas.log import Observed
+from parity.numerics import forms
 from parity.numerics.operands import Operands, to_product
 from parity.numerics.product import Product
 
@@ -18,27 +20,45 @@ class Job:
     """A case, with its operands laid out in memory as it asks."""
 
     case: Case
-    forms: dict[str, Form]
-    buffers: dict[str, torch.Tensor]
-    operands: Operands  # views of the buffers
+    buffers: dict[str, torch.Tensor]  # flat, by role
     product: Product
 
     @staticmethod
     def of(case: Case, values: Operands) -> "Job":
-        forms = {role: form_of(case, role) for role in case.shapes}
-        buffers = {role: form.store(values[role]) for role, form in forms.items()}
-        operands = {role: form.view(buffers[role]) for role, form in forms.items()}
-        return Job(case, forms, buffers, operands, to_product(case, operands))
+        buffers = {role: forms.store(each, values[role]) for role, each in case.roles.items()}
+        views = {role: forms.view(each, buffers[role]) for role, each in case.roles.items()}
+        return Job(case, buffers, to_product(case, views))
+
+    @property
+    def whole(self) -> tuple[int, int, int]:
+        return self.product.shape
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """Some rows and columns of a case that is too large. Only our kernel can compute these."""
+
+    case: Case
+    product: Product
+    whole: tuple[int, int, int]  # the shape of the whole output, which decides the plan
+    chosen: list[list[int]]  # matrices, rows and columns
+    why: Detail  # the whole is not computed
+
+    def index_in_whole(self, flat: int) -> int:
+        within = np.unravel_index(flat, self.product.shape)
+        place = [indices[i] for indices, i in zip(self.chosen, within, strict=True)]
+        return int(np.ravel_multi_index(place, self.whole))
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     status: str
-    detail: str = ""  # with the status `ok`, it says why the result is wrong whatever its values
-    # In the product's shape. It may be overwritten by the backend's next job.
+    detail: Detail = NO_DETAIL  # why the call did not run
+    # In the product's shape. The backend's next job may overwrite it.
     output: torch.Tensor | None = None
     plans: tuple[Plan, ...] = ()  # our kernel's own, or those that reproduce the output
     observed: Observed | None = None
+    defect: Detail = NO_DETAIL  # why a call that ran is wrong, whatever its values
 
     def kept(self) -> "Outcome":
         """With an output that outlives the backend's next job."""
@@ -46,12 +66,12 @@ class Outcome:
 
 
 class Backend(Protocol):
-    info: dict[str, Any]  # for run.json; whole once `wait_until_ready` returns
+    info: dict[str, Any]  # for run.json; complete once `wait_until_ready` returns
 
     def wait_until_ready(self) -> None:
         """Raises SetupError if the backend cannot start."""
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job | Partial) -> None:
         """Returns at once, so that backends work side by side."""
 
     def collect(self) -> Outcome: ...
@@ -59,9 +79,9 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def misfit(case: Case, shape: list[int], dtype: str) -> str:
-    """Why an output of this shape and type is wrong whatever its values, if it is."""
+def misfit(case: Case, shape: list[int], dtype: str) -> Detail:
+    """The defect of an output that has this shape and type, if it has one."""
     if tuple(shape) != case.result_shape:
-        return f"another shape: {shape}, not {list(case.result_shape)}"
+        return Detail(Label.ANOTHER_SHAPE, f"{shape}, not {list(case.result_shape)}")
     wanted = case.out_dtype.long_name
-    return "" if dtype == wanted else f"another format: {dtype}, not {wanted}"
+    return NO_DETAIL if dtype == wanted else Detail(Label.ANOTHER_FORMAT, f"{dtype}, not {wanted}")

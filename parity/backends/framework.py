@@ -1,36 +1,31 @@
 """A backend that lives in a worker process, and is restarted when that process is lost."""
 
-import math
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from parity.backends import cublas_log, launch
-from parity.backends.base import Job, Outcome, misfit
+from parity.backends import launch
+from parity.backends.base import Job, Outcome, Partial, misfit
+from parity.backends.calls import describe_call
 from parity.backends.mailbox import Mailbox
 from parity.backends.process import Message, WorkerProcess
 from parity.backends.target import Target
-from parity.core.case import OPS, Case
+from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.errors import SetupError
 from parity.core.formats import FP32
-from parity.numerics.tensors import bits, format_of, torch_dtype
+from parity.core.labels import NO_DETAIL, Detail, Label
+from parity.cublas import log as cublas_log
+from parity.numerics.tensors import bits, torch_dtype
 
 START_SECONDS = 300
-_ALIGNMENT = 256
-_FIXES = {
-    "torch": "Install PyTorch for that interpreter",
-    "paddle": "Install Paddle (`make setup`, or `pip install paddlepaddle` for a CPU), or point "
-    "PARITY_PADDLE_PYTHON at an interpreter that has it",
-    "python": "Correct its `function`",
-}
 
 
 class FrameworkBackend:
     def __init__(self, spec: BackendSpec, target: Target, timeout: float) -> None:
         self.spec, self.device, self.timeout = spec, target.device, timeout
-        self.info: dict[str, Any] = {"kind": spec.kind, "fidelity": target.fidelity(spec.kind)}
+        self.info: dict[str, Any] = {"kind": spec.kind, "fidelity": target.fidelity(spec)}
         self._mailbox = Mailbox(self.device)
         self._process: WorkerProcess | None = None
         self._job: Job | None = None
@@ -39,8 +34,8 @@ class FrameworkBackend:
 
     def wait_until_ready(self) -> None:
         self._expect_ok()
-        # A user's function need not take fp32, so only the frameworks are probed.
-        measured = self._probe() if self.spec.kind != "python" else {}
+        # A user's function need not take fp32, so only the frameworks are measured.
+        measured = self._measure_settings() if self.spec.traits.is_framework else {}
         self._send({"do": "describe"})
         described = self._expect_ok()
         described["settings"] |= measured
@@ -48,14 +43,15 @@ class FrameworkBackend:
             described["settings"]["transpose"] = self.spec.transpose
         self.info |= described | {"variables": launch.numeric_variables(self.spec)}
 
-    def submit(self, job: Job, *, verbose: bool = False) -> None:
-        if self._job is not None:  # abandoned: its reply must not be taken for this job's
+    def submit(self, job: Job | Partial, *, verbose: bool = False) -> None:
+        assert isinstance(job, Job)
+        if self._job is not None:  # an earlier job was abandoned, and its reply is still due
             self.collect()
         if self._process is None:
             self._spawn()
             self._expect_ok()
-        request = _request(job)
-        request.update(verbose=verbose, transpose=job.case.transpose or self.spec.transpose)
+        request = describe_call(job.case, self.spec.transpose)
+        request.update(do="compute", verbose=verbose)
         self._mailbox.reserve(request["result"]["at"] + request["result"]["bytes"])
         self._slots = {
             role: self._mailbox.slot(slot["at"], slot["bytes"], job.buffers[role].dtype)
@@ -73,22 +69,25 @@ class FrameworkBackend:
     def collect(self) -> Outcome:
         assert self._process is not None and self._job is not None
         reply, job, self._job = self._process.receive(self.timeout), self._job, None
-        out_of_memory = "memory" in reply.get("detail", "").lower()
+        detail = Detail(*reply.get("detail", ()))
+        out_of_memory = "memory" in str(detail).lower()
         if reply["status"] in ("crash", "timeout") or (
             reply["status"] == "error" and out_of_memory
         ):
             self._process.kill()
             self._process = None
         self._mailbox.free_outgrown()
-        if "detail" in reply:
-            return Outcome(reply["status"], reply["detail"])
+        if detail:
+            return Outcome(reply["status"], detail)
+        if role := reply.get("reshaped"):
+            return Outcome("ok", defect=Detail(Label.OPERAND_CHANGED, f"the call reshaped {role}"))
 
         self.log: str = reply["log"]
         # A gradient's product is the second in the log, and an addend's gradient has none.
         gemms = cublas_log.read_gemms(self.log)[bool(job.case.grad) :]
         observed = gemms[-1] if gemms else None
         if why := misfit(job.case, reply["shape"], reply["dtype"]):
-            return Outcome("ok", why, observed=observed)
+            return Outcome("ok", defect=why, observed=observed)
         wanted = self._request["result"]
         output = self._mailbox.slot(wanted["at"], wanted["bytes"], torch_dtype(job.case.out_dtype))
         changed = [
@@ -96,8 +95,10 @@ class FrameworkBackend:
             for role, slot in self._slots.items()
             if not torch.equal(bits(slot), bits(job.buffers[role]))
         ]
-        detail = f"operand changed: the call wrote to {' and '.join(changed)}" if changed else ""
-        return Outcome("ok", detail, output.view(job.product.shape), observed=observed)
+        defect = NO_DETAIL
+        if changed:
+            defect = Detail(Label.OPERAND_CHANGED, f"the call wrote to {' and '.join(changed)}")
+        return Outcome("ok", output=output.view(job.whole), observed=observed, defect=defect)
 
     def close(self) -> None:
         if self._process:
@@ -122,16 +123,16 @@ class FrameworkBackend:
         assert self._process is not None
         reply = self._process.receive(START_SECONDS)
         if reply.pop("status") != "ok":
-            raise self._cannot_start(reply["detail"])
+            raise self._cannot_start(str(Detail(*reply["detail"])))
         return reply
 
     def _cannot_start(self, why: str) -> SetupError:
         return SetupError(
             f"backend {self.spec.name!r} cannot start under {launch.interpreter(self.spec)}: "
-            f"{why.rstrip('.')}.\n{_FIXES[self.spec.kind]}, or leave it out with --backends."
+            f"{why.rstrip('.')}.\n{self.spec.traits.how_to_mend}, or leave it out with --backends."
         )
 
-    def _probe(self) -> dict[str, Any]:
+    def _measure_settings(self) -> dict[str, Any]:
         """The settings in effect, shown by a product whose operand TF32 cannot hold."""
         a = torch.full((256, 256), 1 + 2**-13, device=self.device)
         job = Job.of(Case(256, 256, 256, FP32, FP32), {"a": a, "b": torch.eye(256).to(a)})
@@ -147,30 +148,3 @@ class FrameworkBackend:
             return {}
         workspace = cublas_log.read_workspace_limit(self.log)
         return {"workspace": workspace, "tf32": bool((outcome.output == 1).all())}
-
-
-def _request(job: Job) -> Message:
-    case, operands, at = job.case, {}, 0
-    for role, form in job.forms.items():
-        format = format_of(job.buffers[role])
-        size = form.size * format.size
-        operands[role] = {
-            **{name: getattr(form, name) for name in form.__slots__},
-            "dtype": format.long_name,
-            "at": at,
-            "bytes": size,
-        }
-        at += -(-size // _ALIGNMENT) * _ALIGNMENT
-    shape, out_dtype = case.result_shape, case.out_dtype
-    size = math.prod(shape) * out_dtype.size
-    return {
-        "do": "compute",
-        "op": case.op,
-        "dtype": case.dtype.long_name,
-        "out_dtype": out_dtype.long_name,
-        "scalars": {"alpha": case.alpha, "beta": case.beta} if OPS[case.op].scalars else {},
-        "grad": case.grad,
-        "out": case.out,
-        "operands": operands,
-        "result": {"shape": shape, "dtype": out_dtype.long_name, "at": at, "bytes": size},
-    }

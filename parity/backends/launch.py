@@ -24,11 +24,12 @@ NUMERIC_VARIABLES = (
 
 
 def interpreter(spec: BackendSpec) -> str:
-    if spec.python or spec.kind != "paddle":
+    if spec.python or not spec.traits.python_variable:
         return spec.python or sys.executable
-    if named := os.environ.get("PARITY_PADDLE_PYTHON"):
+    if named := os.environ.get(spec.traits.python_variable):
         return named
-    beside_ours = [Path(root, "paddle/bin/python").absolute() for root in (".venv", sys.prefix)]
+    # `make setup` puts such a framework's environment inside ours.
+    beside_ours = [Path(root, spec.kind, "bin/python").absolute() for root in (".venv", sys.prefix)]
     return next((str(path) for path in beside_ours if path.exists()), sys.executable)
 
 
@@ -40,8 +41,8 @@ def variables(spec: BackendSpec) -> dict[str, str]:
         env["CUBLAS_WORKSPACE_CONFIG"] = f":{spec.workspace // 1024}:1"
     if spec.lt_workspace is not None:
         env["CUBLASLT_WORKSPACE_SIZE"] = str(spec.lt_workspace // 1024)
-    if spec.tf32 is False and spec.kind == "paddle":
-        env["NVIDIA_TF32_OVERRIDE"] = "0"  # the one switch that every release obeys
+    if spec.tf32 is False:
+        env |= spec.traits.without_tf32
     if spec.threads:
         env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.threads)
     return env

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from parity.backends.base import Job, Outcome
+from parity.backends.base import Job, Outcome, Partial
 from parity.backends.target import Target
+from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.config import BackendSpec
 from parity.core.formats import FP32
+from parity.core.labels import NO_DETAIL, Detail
 from parity.core.plan import Plan
 from parity.core.sizes import show_size
 from parity.core.version import __version__
@@ -24,7 +26,7 @@ class KernelBackend:
         tf32 = bool(spec.tf32 or (spec.plan and spec.plan.tf32))
         self.info: dict[str, Any] = {
             "kind": spec.kind,
-            "fidelity": target.fidelity(spec.kind),
+            "fidelity": target.fidelity(spec),
             "version": __version__,
             "cublas": None,
             "settings": {"workspace": self.workspace, "tf32": tf32},
@@ -33,40 +35,37 @@ class KernelBackend:
     def wait_until_ready(self) -> None:
         (gpu if self.target.gpu else twin).library()
 
-    def submit(self, job: Job) -> None:
-        self._product = job.product
+    def submit(self, job: Job | Partial) -> None:
+        self._job = job
 
     def collect(self) -> Outcome:
-        product = self._product
-        del self._product
-        return self.compute(product, product.shape)
-
-    def close(self) -> None:
-        """The workspace is allocated for each product."""
-
-    def compute(self, product: Product, whole: tuple[int, int, int]) -> Outcome:
-        """`product` may be some rows and columns of an output, whose whole shape sets the plan."""
+        product, whole = self._job.product, self._job.whole
+        del self._job
         dtype, arch = product.dtype, self.target.arch
         plan = self.spec.plan or choose_plan(whole, product.k, dtype, arch, self.workspace)
         tf32 = (plan.tf32 or ("even" if self.spec.tf32 else "")) if dtype == FP32 else ""
         plan = replace(plan, tf32=tf32)
-        if lack := lacks(self.target, "tf32" if tf32 else dtype.name):
+        if lack := lacks(self.target, arithmetic_of(dtype, tf32=bool(tf32))):
             return Outcome("unsupported", lack)
         if (needed := workspace_needed(whole, product.k, dtype, plan)) > self.workspace:
             sizes = f"it needs {show_size(needed)}, and has {show_size(self.workspace)}"
-            return Outcome("skipped", f"the forced plan is past the workspace: {sizes}")
+            return Outcome("skipped", Detail("the forced plan is past the workspace", sizes))
         return Outcome("ok", output=replay(product, plan, self.target), plans=(plan,))
 
+    def close(self) -> None:
+        """There is nothing to free: each product allocates its own workspace."""
 
-def lacks(target: Target, format: str) -> str:
-    """Why our kernel cannot multiply this format here, if it cannot."""
-    if format in ("fp32", "fp64"):
-        return ""
-    if format not in target.arch.tensor_core.formats:
-        return f"no {format} tensor cores on {target.arch}"
+
+def lacks(target: Target, arithmetic: Arithmetic) -> Detail:
+    """Why our kernel cannot use this arithmetic here, if it cannot."""
+    if not arithmetic.on_tensor_cores:
+        return NO_DETAIL
+    if arithmetic.name not in target.arch.tensor_core.formats:
+        return Detail(f"no {arithmetic.name} tensor cores on {target.arch}")
     if target.gpu and target.gpu.capability < (8, 0):
-        return "the CUDA kernel's tensor-core paths need sm80: --device cpu models this GPU"
-    return ""
+        label = "the CUDA kernel's tensor-core paths need sm80"
+        return Detail(label, "--device cpu models this GPU")
+    return NO_DETAIL
 
 
 def replay(product: Product, plan: Plan, target: Target) -> torch.Tensor:

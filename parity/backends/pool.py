@@ -1,6 +1,6 @@
 """The backends of one run, started side by side and closed together."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from operator import attrgetter
@@ -8,9 +8,10 @@ from operator import attrgetter
 import torch
 
 from parity.backends import trust
-from parity.backends.base import Backend, Job, Outcome
+from parity.backends.base import Backend, Job, Outcome, Partial
 from parity.backends.framework import FrameworkBackend
 from parity.backends.own_kernel import KernelBackend
+from parity.backends.supplied import SuppliedBackend
 from parity.backends.target import Target
 from parity.core.config import BackendSpec
 from parity.core.errors import SetupError
@@ -19,11 +20,13 @@ from parity.worker.driver import DriverError
 
 
 class Pool:
-    """A context manager."""
-
-    def __init__(self, target: Target, timeout: float) -> None:
-        self.target, self.timeout = target, timeout
+    def __init__(
+        self, target: Target, timeout: float, saved: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """`saved` holds the result of each supplied backend, by its name."""
+        self.target, self.timeout, self.saved = target, timeout, saved or {}
         self.backends: dict[str, Backend] = {}
+        self.specs: dict[str, BackendSpec] = {}
 
     def __enter__(self) -> "Pool":
         return self
@@ -43,34 +46,41 @@ class Pool:
         started = []
         for spec in specs:
             trust.remember(spec)
-            started.append(self._create(spec))
-            self.backends[key(spec)] = started[-1]
+            started.append(key(spec))
+            self.backends[key(spec)], self.specs[key(spec)] = self._create(spec), spec
         # On a first run two libraries are compiled, while the workers import their frameworks.
         with ThreadPoolExecutor(1) as builder:
             numerics = builder.submit(passes.library, self.target.device)
-            for backend in sorted(started, key=lambda each: not isinstance(each, KernelBackend)):
-                backend.wait_until_ready()
+            for name in sorted(started, key=lambda name: self.specs[name].traits.in_worker):
+                self.backends[name].wait_until_ready()
             numerics.result()
 
-    def compute(self, job: Job, names: Iterable[str] | None = None) -> dict[str, Outcome]:
+    def compute(self, job: Job | Partial, names: Iterable[str] | None = None) -> dict[str, Outcome]:
         return self.submit(job, names)()
 
     def submit(
-        self, job: Job, names: Iterable[str] | None = None
+        self, job: Job | Partial, names: Iterable[str] | None = None
     ) -> Callable[[], dict[str, Outcome]]:
         """Returns the call that waits for the outcomes."""
         chosen = list(self.backends if names is None else names)
+        skipped = {}
         for name in chosen:
-            self.backends[name].submit(job)
-        return lambda: {name: self.backends[name].collect() for name in chosen}
+            if isinstance(job, Partial) and not self.specs[name].traits.follows_plans:
+                skipped[name] = Outcome("skipped", job.why)
+            else:
+                self.backends[name].submit(job)
+        return lambda: {name: skipped.get(name) or self.backends[name].collect() for name in chosen}
 
     def stop(self, name: str) -> None:
+        del self.specs[name]
         self.backends.pop(name).close()
 
     def _create(self, spec: BackendSpec) -> Backend:
-        if spec.kind == "kernel":
+        if spec.traits.follows_plans:
             return KernelBackend(spec, self.target)
+        if not spec.traits.in_worker:
+            return SuppliedBackend(self.saved[spec.name])
         chosen = spec.workspace is not None or "CUBLAS_WORKSPACE_CONFIG" in spec.env
-        if self.target.fidelity(spec.kind) == "policy" and not chosen:
+        if self.target.fidelity(spec) == "policy" and not chosen:
             spec = replace(spec, workspace=self.target.arch.workspace)
         return FrameworkBackend(spec, self.target, self.timeout)

@@ -58,7 +58,7 @@ class WorkerProcess:
                 if self._process.poll() is not None:
                     raise EOFError
                 if time.monotonic() >= deadline:
-                    return {"status": "timeout", "detail": f"no answer: waited {timeout:g} s"}
+                    return {"status": "timeout", "detail": ["no answer", f"waited {timeout:g} s"]}
             reply: Message = json.loads(self._connection.recv_bytes())
             return reply
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -66,14 +66,14 @@ class WorkerProcess:
         self.kill()
         return {"status": "crash", "detail": self._obituary()}
 
-    def _obituary(self) -> str:
+    def _obituary(self) -> list[str]:
         code = self._process.returncode
         how = f"exited with status {code}" if code >= 0 else f"{signal.strsignal(-code)}"
         self._reader.join(1)
         # Crash dumps hold addresses and process numbers, which would make equal runs differ.
         lines = re.findall(r"[^\x00-\x1f]+", self._output.decode(errors="replace").strip())
         lines = [line for line in lines[-1:] if "0x" not in line]
-        return f"worker died ({how})" + (f": {lines[-1][-300:]}" if lines else "")
+        return [f"worker died ({how})", lines[-1][-300:] if lines else ""]
 
     def kill(self) -> None:
         if not self._connection.closed:

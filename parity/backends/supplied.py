@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from parity.backends.base import Job, Outcome, misfit
+from parity.backends.base import Job, Outcome, Partial, misfit
 
 
 class SuppliedBackend:
@@ -15,13 +15,13 @@ class SuppliedBackend:
     def wait_until_ready(self) -> None:
         """There is nothing to start."""
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job | Partial) -> None:
         self._job = job
 
     def collect(self) -> Outcome:
         dtype = str(self.result.dtype).removeprefix("torch.")
         if why := misfit(self._job.case, list(self.result.shape), dtype):
-            return Outcome("ok", why)
+            return Outcome("ok", defect=why)
         return Outcome("ok", output=self.result.reshape(self._job.product.shape))
 
     def close(self) -> None:

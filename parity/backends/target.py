@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from parity.core.arch import ARCHS, DEFAULT_ARCH, Arch
+from parity.core.config import BackendSpec
 from parity.core.errors import SetupError, bad_choice
 from parity.core.version import __version__
 from parity.worker import driver
@@ -22,10 +23,10 @@ class Target:
     def device(self) -> str:
         return "cuda" if self.gpu else "cpu"
 
-    def fidelity(self, kind: str) -> str:
+    def fidelity(self, spec: BackendSpec) -> str:
         if self.gpu:
             return "measured" if self.gpu == self.arch else "policy"
-        return "modelled" if kind == "kernel" else "host"
+        return spec.traits.cpu_fidelity
 
     def memory_budget(self) -> int:
         """A share of all memory, not of what is free, so that every run skips the same cases."""

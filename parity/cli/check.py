@@ -39,14 +39,14 @@ def check(
     formats = [parse_format(text) if text else None for text in (dtype, out_dtype)]
     target = parse_arch(arch) if arch else None
 
-    from parity.audit import check as audit
-    from parity.audit.tensor_files import read_tensor
     from parity.cli.status import exit_by_findings
     from parity.report import write_views
     from parity.report.check import summarize_check
     from parity.report.terminal import make_console, show_summary
     from parity.store import save_run
     from parity.store.files import INFO, refuse_overwriting
+    from parity.store.tensors import read_tensor
+    from parity.studies import check as audit
 
     if out:
         refuse_overwriting(out, (INFO,))

@@ -31,8 +31,8 @@ def compare(
     fail_on: FailOn = "wrong",
 ) -> None:
     """Ask whether PyTorch and Paddle agree once both have a GPU's cuBLAS workspace."""
-    from parity.audit.compare import compare_cases, compare_config
     from parity.core.formats import parse_format
+    from parity.studies.compare import compare_cases, compare_config
     from parity.sweep import parse_shape
 
     wanted = parse_arch(arch)

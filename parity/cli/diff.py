@@ -14,7 +14,7 @@ def diff(
     fail_on: FailOn = "wrong",
 ) -> None:
     """Show what is news in a run, given an earlier one."""
-    from parity.audit.diff import diff_runs
+    from parity.findings.diff import diff_runs
     from parity.report.terminal import make_console, show_diff
     from parity.store import read_run
 

@@ -9,10 +9,10 @@ _TONES = {"ok": "good", "warning": "warn", "broken": "bad"}
 
 def doctor(device: Device = "auto") -> None:
     """Check the GPU, the compilers and each backend, and name the fix for what is missing."""
-    from parity.audit.doctor import examine
     from parity.backends import find_target
     from parity.report.parts import Entry, Section, Summary, listed
     from parity.report.terminal import make_console, show_summary
+    from parity.studies.doctor import examine
 
     target = find_target(None, device)
     checks = examine(target)

@@ -19,11 +19,11 @@ def explain(
     budget: Budget = 120,
 ) -> None:
     """Find by experiment why backends differ, and the setting that makes them match."""
-    from parity.audit.explain.run import explain_run
     from parity.cli.progress import track
     from parity.report.explain import summarize_explanation, write_table
     from parity.report.terminal import make_console, show_summary
     from parity.store import read_run
+    from parity.studies.explain.run import explain_run
 
     explanation = explain_run(read_run(folder), case, budget, repro, track)
     try:

@@ -21,34 +21,25 @@ def invariance(
     backends: Backends = None,
 ) -> None:
     """Ask whether a row's result depends on its batch, its position, the call or the run."""
-    from parity.audit.budget import past_memory
-    from parity.audit.invariance import UNSPLIT, Experiment
-    from parity.audit.selection import with_backends
-    from parity.backends import Pool, find_target
+    from parity.backends import find_target
     from parity.cli.progress import track
     from parity.core.case import Case
     from parity.core.config import Config
-    from parity.core.errors import InputError
     from parity.core.formats import parse_format
     from parity.report import invariance as view
     from parity.report.terminal import make_console, show_summary
     from parity.store.files import refuse_overwriting
+    from parity.studies.invariance import UNSPLIT, study_invariance
+    from parity.sweep.selection import with_backends
 
     target = find_target(None, device)
     format = parse_format(dtype or ("bf16" if target.gpu else "fp32"))
     case = Case(1, n, k, format, format, layout=layout)
     config = with_backends(Config("invariance", (case,)), split_names(backends))
-    if why := past_memory(case, len(config.backends), target.memory_budget()):
-        raise InputError(f"a weight of {n} x {k} is {why}. Choose a smaller one.")
     if out:
         refuse_overwriting(out, view.FILES)
-    with Pool(target, config.timeout) as pool:
-        pool.start([UNSPLIT, *config.backends])
-        experiment = Experiment(case, pool)
-        readings = experiment.run(track)
-        fidelities = {name: backend.info["fidelity"] for name, backend in pool.backends.items()}
-    cost = experiment.cost_of_not_splitting(target.arch) if target.gpu else {}
-    summary = view.summarize_invariance(case, target, fidelities, readings, cost)
+    found = study_invariance(config, target, track)
+    summary, readings = view.summarize_invariance(found), found.readings
     if out:
         view.write_invariance(out, summary, readings)
     show_summary(summary, make_console())

@@ -15,7 +15,7 @@ def report(
     out: Out = None,
 ) -> None:
     """Show a stored run and rewrite its reports, or merge shards into one run."""
-    from parity.audit.findings import exit_status
+    from parity.findings.marks import exit_status
     from parity.report import write_views
     from parity.report.terminal import make_console, show_run
     from parity.store import merge_runs, read_run, save_run

@@ -42,9 +42,8 @@ def run(
     ] = None,
 ) -> None:
     """Audit the cases of a config in every backend."""
-    from parity.audit import selection
     from parity.core.errors import InputError
-    from parity.sweep import load_config
+    from parity.sweep import load_config, selection
 
     names = split_names(backends)
     chosen = selection.with_only(selection.with_backends(load_config(config), names), only)
@@ -59,10 +58,10 @@ def run(
         make_console().out("\n".join(dry_run_lines(chosen, [chosen.cases[i] for i in positions])))
         return
 
-    from parity.audit.diff import diff_runs
     from parity.audit.loop import Options, run_config
     from parity.cli.progress import track
     from parity.cli.status import exit_by_findings
+    from parity.findings.diff import diff_runs
     from parity.report import write_views
     from parity.report.terminal import make_console, show_diff, show_run
     from parity.store import read_run

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import typer
 
-from parity.audit.findings import exit_status
+from parity.findings.marks import exit_status
 from parity.store import Run
 
 

@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
+from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.errors import InputError, bad_choice
-from parity.core.formats import FP32, Format, parse_format
-
-Shape = tuple[int, ...]
+from parity.core.formats import Format, parse_format
+from parity.core.operand import Operand, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +48,11 @@ FAMILIES = (
     "nonfinite",
 )
 MAX_ELEMENTS = 2**62
+# The parts of a memory form that a and b each have. `pad` stands for `a_pad` and `b_pad` together.
+FORM_KEYS = ("pad", "step", "offset")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Case:
     """Shapes are logical: `a` is M x K and `b` is K x N, however they are stored.
 
@@ -73,9 +76,13 @@ class Case:
     grad: str = ""  # audit the gradient of a, b or c instead of the output
     out: bool = False  # the call writes into a tensor that it is given
     transpose: str = ""  # how a `t` operand reaches the call; empty for the backend's own way
-    pad: int = 0  # unused elements after each stored row of a and b
-    step: int = 1  # a and b take every step-th element of their stored rows
-    offset: int = 0  # elements by which the pointers of a and b are off alignment
+    # The memory forms of a and b. `Operand` says what each part means.
+    a_pad: int = 0
+    b_pad: int = 0
+    a_step: int = 1
+    b_step: int = 1
+    a_offset: int = 0
+    b_offset: int = 0
     addend_offset: int = 0
     expand: str = ""  # the operands whose batch has stride 0: a, b or ab
     operands: str = ""  # names stored operands, which replace generated ones
@@ -85,16 +92,22 @@ class Case:
         self._check_sizes()
         self._check_op()
 
-    @property
+    @cached_property
     def name(self) -> str:
-        """Stable and safe in a shell, like `addmm/8x8x8/fp64/nn/addend=8/alpha=0.1`."""
+        """It never changes, and is safe in a shell: `addmm/8x8x8/fp64/nn/addend=8/alpha=0.1`."""
         formats = self.dtype.name + (f":{self.out_dtype}" if self.out_dtype != self.dtype else "")
-        options = [
-            f"{key}={_spell(getattr(self, key))}"
-            for key in _OPTIONS
-            if getattr(self, key) != _DEFAULTS[key]
-        ]
+        options = [f"{key}={_spell(value)}" for key, value in self.options.items()]
         return "/".join([self.op, f"{self.m}x{self.n}x{self.k}", formats, self.layout, *options])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that a name lists after its layout: those that are not at their default."""
+        given = {key: v for key, usual in _DEFAULTS.items() if (v := getattr(self, key)) != usual}
+        for key in FORM_KEYS:
+            if f"a_{key}" in given and given[f"a_{key}"] == given.get(f"b_{key}"):
+                given[key] = given.pop(f"a_{key}")
+                del given[f"b_{key}"]
+        return {key: given[key] for key in _OPTIONS if key in given}
 
     @staticmethod
     def from_name(name: str) -> "Case":
@@ -103,7 +116,7 @@ class Case:
             m, n, k = _read_shape(shape)
             dtype, _, out_dtype = formats.partition(":")
             given = dict(option.split("=", 1) for option in options)
-            values = {key: _OPTIONS[key](value) for key, value in given.items()}
+            values = split_forms({key: _OPTIONS[key](value) for key, value in given.items()})
         except (ValueError, KeyError):
             raise InputError(
                 f"{name[:200]!r} is not a case name such as matmul/64x64x64/bf16/nn."
@@ -111,7 +124,7 @@ class Case:
         formats_in_out = parse_format(dtype), parse_format(out_dtype or dtype)
         return Case(m, n, k, *formats_in_out, op, layout, **values)
 
-    @property
+    @cached_property
     def batch(self) -> Shape:
         return broadcast(self.a_batch, self.b_batch)
 
@@ -130,18 +143,33 @@ class Case:
         return (*self.batch, *rows, *columns)
 
     @property
-    def shapes(self) -> dict[str, Shape]:
-        """The tensors that go in, by role. `g` is the gradient that flows into the output."""
-        shapes = {"a": self.a_shape, "b": self.b_shape}
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.dtype)
+
+    @cached_property
+    def roles(self) -> dict[str, Operand]:
+        """The tensors that go in. `g` is the gradient that flows into the output."""
+        roles = {
+            role: Operand(
+                self.dtype,
+                shape,
+                transposed=order == "t",
+                expanded=role in self.expand,
+                **{key: getattr(self, f"{role}_{key}") for key in FORM_KEYS},
+            )
+            for role, shape, order in zip(
+                "ab", (self.a_shape, self.b_shape), self.layout, strict=True
+            )
+        }
         if self.addend is not None:
-            shapes["c"] = self.addend
+            roles["c"] = Operand(self.out_dtype, self.addend, offset=self.addend_offset)
         if self.grad:
-            shapes["g"] = self.out_shape
-        return shapes
+            roles["g"] = Operand(self.dtype, self.out_shape)
+        return roles
 
     @property
     def result_shape(self) -> Shape:
-        return self.shapes[self.grad] if self.grad else self.out_shape
+        return self.roles[self.grad].shape if self.grad else self.out_shape
 
     @property
     def multiply_adds(self) -> int:
@@ -150,7 +178,9 @@ class Case:
     @property
     def cost(self) -> int:
         """Rough work in multiply-adds, the same on every machine. It balances shards."""
-        elements = sum(map(math.prod, (*self.shapes.values(), self.out_shape)))
+        shapes = [self.a_shape, self.b_shape, *[self.out_shape] * (2 if self.grad else 1)]
+        shapes += [] if self.addend is None else [self.addend]
+        elements = sum(map(math.prod, shapes))
         return self.multiply_adds * (2 if self.grad else 1) + 1000 * elements + 10**8
 
     def _check_choices(self) -> None:
@@ -165,7 +195,7 @@ class Case:
         ):
             if given not in choices:
                 raise bad_choice(what, given, choices)
-        if self.out_dtype != self.dtype and (self.dtype.size, self.out_dtype) != (2, FP32):
+        if self.out_dtype not in (self.dtype, self.arithmetic.accumulator):
             raise InputError(
                 f"{self.dtype} operands cannot give {self.out_dtype} results. "
                 "out_dtype is the same as dtype, or fp32 for fp16 and bf16."
@@ -177,7 +207,8 @@ class Case:
 
     def _check_sizes(self) -> None:
         sizes = (self.m, self.n, self.k, *self.a_batch, *self.b_batch, *(self.addend or ()))
-        if min(*sizes, self.pad, self.offset, self.addend_offset, self.step - 1) < 0:
+        gaps = self.a_pad, self.b_pad, self.a_offset, self.b_offset, self.addend_offset
+        if min(*sizes, *gaps, self.a_step - 1, self.b_step - 1) < 0:
             raise InputError("sizes, pad and offsets must be 0 or more, and step 1 or more.")
         for shape in (self.a_shape, self.b_shape, self.out_shape):
             if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
@@ -219,6 +250,14 @@ class Case:
             )
 
 
+def split_forms(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turns a `pad` for both operands into `a_pad` and `b_pad`, and the same for the other keys."""
+    shared = {
+        f"{role}_{key}": settings[key] for key in FORM_KEYS if key in settings for role in "ab"
+    }
+    return shared | {key: value for key, value in settings.items() if key not in FORM_KEYS}
+
+
 def broadcast(left: Shape, right: Shape) -> Shape:
     pairs = list(zip_longest(reversed(left), reversed(right), fillvalue=1))
     if any(x != y and 1 not in (x, y) for x, y in pairs):
@@ -254,9 +293,7 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "grad": str,
     "out": bool,
     "transpose": str,
-    "pad": int,
-    "step": int,
-    "offset": int,
+    **{prefix + key: int for key in FORM_KEYS for prefix in ("", "a_", "b_")},
     "addend_offset": int,
     "expand": str,
     "operands": str,

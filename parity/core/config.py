@@ -5,18 +5,9 @@ from pathlib import Path
 
 from parity.core.arch import Arch
 from parity.core.case import Case
+from parity.core.kinds import BackendKind, kind_of
 from parity.core.plan import Plan
 
-_FRAMEWORK_SETTINGS = ("workspace", "tf32", "transpose", "threads", "env", "python")
-_TORCH_SETTINGS = (*_FRAMEWORK_SETTINGS, "lt_workspace", "reduced_reduction", "blas")
-# The kinds of backend, and the settings that each one takes.
-KINDS = {
-    "kernel": ("workspace", "tf32", "plan"),
-    "torch": _TORCH_SETTINGS,
-    "paddle": (*_FRAMEWORK_SETTINGS, "flags"),
-    "python": (*_TORCH_SETTINGS, "function"),
-}
-FRAMEWORKS = ("torch", "paddle")
 BLAS_LIBRARIES = ("cublas", "cublaslt")
 
 
@@ -25,7 +16,7 @@ class BackendSpec:
     """A setting left at None keeps the backend's own default."""
 
     name: str
-    kind: str
+    kind: str  # a key of KINDS
     workspace: int | None = None  # bytes
     lt_workspace: int | None = None
     tf32: bool | None = None
@@ -38,6 +29,10 @@ class BackendSpec:
     python: str | None = None  # an absolute path, or a command on PATH
     function: str | None = None  # /absolute/file.py:name
     plan: Plan | None = None  # replaces the planner's choice
+
+    @property
+    def traits(self) -> BackendKind:
+        return kind_of(self.kind)
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,11 +38,6 @@ class Format:
     def smallest_subnormal(self) -> float:
         return math.ldexp(1.0, self.min_exponent - self.precision + 1)
 
-    @property
-    def accumulator(self) -> "Format":
-        """The format in which a full-precision GEMM keeps its sums."""
-        return FP64 if self.size == 8 else FP32
-
 
 FP64 = Format("fp64", "float64", 0, 8, 53, 1023)
 FP32 = Format("fp32", "float32", 1, 4, 24, 127)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parity.core.case import Case
+from parity.core.kinds import BackendKind, kind_of
+from parity.core.labels import NO_DETAIL, Detail
 
 STATUSES = ("ok", "unsupported", "skipped", "error", "crash", "timeout")
 FAULTS = ("error", "crash", "timeout")
@@ -38,7 +40,7 @@ class Result:
     device: str  # cuda or cpu
     fidelity: str
     verdict: str = ""
-    detail: str = ""
+    detail: Detail = NO_DETAIL
     metrics: Metrics | None = None
     effective_bits: float | None = None
     worst_index: str = ""  # like "[3, 17]"
@@ -63,7 +65,7 @@ class Pair:
     a: str
     b: str
     verdict: str
-    cause: str = ""
+    cause: Detail = NO_DETAIL
     metrics: Metrics | None = None
 
 
@@ -90,3 +92,6 @@ class RunInfo:
     notes: list[str] = field(default_factory=list)  # caveats that every view shows
     left_out: list[str] = field(default_factory=list)
     created: str = ""  # UTC, ISO 8601
+
+    def traits(self, backend: str) -> BackendKind:
+        return kind_of(self.backends[backend].get("kind"))

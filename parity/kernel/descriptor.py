@@ -22,9 +22,10 @@ def prepare(product: Product, plan: Plan, device_type: str) -> tuple[Product, Pl
     """
     a, b, c = product.a, product.b, product.c
     out_dtype, device = torch_dtype(product.out_dtype), a.device
+    accumulator = product.arithmetic.accumulator
     if a.ndim != 3 or b.ndim != 3 or b.shape[:2] != (a.shape[0], a.shape[2]):
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} as batches")
-    if b.dtype != a.dtype or out_dtype not in (a.dtype, torch_dtype(product.dtype.accumulator)):
+    if b.dtype != a.dtype or product.out_dtype not in (product.dtype, accumulator):
         raise ValueError(f"{a.dtype} times {b.dtype} cannot give {out_dtype}")
     shape = product.shape
     if c is not None and (c.shape != shape or c.dtype != out_dtype):

@@ -6,8 +6,9 @@ import struct
 
 import torch
 
+from parity.core.arithmetic import arithmetic_of
 from parity.core.plan import Plan
-from parity.kernel.descriptor import SOURCES, describe, prepare, uses_tf32
+from parity.kernel.descriptor import SOURCES, describe, prepare
 from parity.kernel.planner import workspace_needed
 from parity.kernel.tiles import PATHS, Tile, choose_tile
 from parity.native import build
@@ -48,7 +49,7 @@ def gemm(
     descriptor = describe(product, plan, out, workspace.data_ptr())
     capability, sm_count = _hardware(device.index)
     if tile is None:
-        if dtype.size > 2 and not uses_tf32(product, plan):
+        if not arithmetic_of(dtype, tf32=bool(plan.tf32)).on_tensor_cores:
             path = "fma"
         else:
             path = "wgmma" if capability == 90 and library().gpu_suits_wgmma(descriptor) else "mma"

@@ -4,6 +4,7 @@ import functools
 import math
 
 from parity.core.arch import Arch
+from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import Format
 from parity.core.plan import Plan
 from parity.kernel.tiles import BLOCK_K, estimate, tile_count, tiles_for
@@ -25,7 +26,7 @@ def choose_plan(
         return Plan()
     _, splits = min(
         (estimate(tile, shape, k, dtype, splits, arch.sm_count), splits)
-        for tile in tiles_for(usual_path(dtype, arch), dtype.size)
+        for tile in tiles_for(usual_path(dtype, arch), dtype)
         for filling in [arch.sm_count * tile.resident // tile_count(tile, shape)]
         for splits in {1, max(1, min(most, filling))}
     )
@@ -33,8 +34,10 @@ def choose_plan(
 
 
 def usual_path(dtype: Format, arch: Arch) -> str:
-    """Of aligned operands, without TF32."""
-    return "fma" if dtype.size > 2 else "wgmma" if arch.capability == (9, 0) else "mma"
+    """The path that aligned operands take when TF32 is off."""
+    if not arithmetic_of(dtype).on_tensor_cores:
+        return "fma"
+    return "wgmma" if arch.capability == (9, 0) else "mma"
 
 
 def even_plan(k: int, splits: int) -> Plan:
@@ -50,4 +53,4 @@ def workspace_needed(shape: tuple[int, int, int], k: int, dtype: Format, plan: P
 
 
 def _slice_bytes(shape: tuple[int, int, int], dtype: Format) -> int:
-    return math.prod(shape) * dtype.accumulator.size
+    return math.prod(shape) * arithmetic_of(dtype).accumulator.size

@@ -3,7 +3,8 @@
 import functools
 from dataclasses import dataclass
 
-from parity.core.formats import Format
+from parity.core.arithmetic import arithmetic_of
+from parity.core.formats import BF16, FP16, FP32, FP64, Format
 
 # In the order of `Path` in csrc/launch.h.
 PATHS = ("wgmma", "mma", "fma")
@@ -21,7 +22,7 @@ class Tile:
     """The part of the output that one thread block computes. It never changes a bit."""
 
     path: str
-    sizes: tuple[int, ...]  # the operand sizes that it takes, in bytes
+    formats: tuple[Format, ...]  # of the operands that it takes
     m: int
     n: int
     block_time: float  # for one block of K
@@ -35,32 +36,33 @@ class Tile:
         return f"{self.path}-{self.m}x{self.n}{stages}{'-paired' if self.paired else ''}"
 
 
+_HALVES = (FP16, BF16)
 TILES = (
-    Tile("wgmma", (2,), 128, 256, 0.645, 2.0, stages=4, paired=True),
-    Tile("wgmma", (2,), 128, 256, 0.665, 1.7, stages=3, paired=True),
-    Tile("wgmma", (2,), 128, 256, 0.69, 2.0, stages=4),
-    Tile("wgmma", (2,), 128, 192, 0.50, 1.6, stages=4, paired=True),
-    Tile("wgmma", (2,), 128, 192, 0.54, 1.6, stages=4),
-    Tile("wgmma", (2,), 128, 128, 0.36, 1.1, stages=6, paired=True),
-    Tile("wgmma", (2,), 128, 128, 0.39, 1.0, stages=6),
-    Tile("wgmma", (2,), 128, 64, 0.24, 0.8, stages=8, paired=True),
-    Tile("wgmma", (2,), 128, 64, 0.24, 0.7, stages=8),
-    Tile("wgmma", (2,), 64, 256, 0.36, 1.3, stages=5),
-    Tile("wgmma", (2,), 64, 128, 0.20, 0.8, stages=8),
-    Tile("wgmma", (2,), 64, 64, 0.14, 0.6, stages=12),
-    Tile("mma", (2, 4), 128, 128, 1.8, 5.0, resident=2),
-    Tile("mma", (2, 4), 64, 64, 1.4, 3.0, resident=4),
-    Tile("fma", (4,), 128, 256, 11.8, 8.0),
-    Tile("fma", (4,), 128, 128, 12.6, 8.0, resident=2),
-    Tile("fma", (4,), 64, 64, 4.8, 2.0, resident=2),
-    Tile("fma", (8,), 128, 128, 11.5, 6.0),
-    Tile("fma", (8,), 64, 64, 7.5, 2.0, resident=2),
+    Tile("wgmma", _HALVES, 128, 256, 0.645, 2.0, stages=4, paired=True),
+    Tile("wgmma", _HALVES, 128, 256, 0.665, 1.7, stages=3, paired=True),
+    Tile("wgmma", _HALVES, 128, 256, 0.69, 2.0, stages=4),
+    Tile("wgmma", _HALVES, 128, 192, 0.50, 1.6, stages=4, paired=True),
+    Tile("wgmma", _HALVES, 128, 192, 0.54, 1.6, stages=4),
+    Tile("wgmma", _HALVES, 128, 128, 0.36, 1.1, stages=6, paired=True),
+    Tile("wgmma", _HALVES, 128, 128, 0.39, 1.0, stages=6),
+    Tile("wgmma", _HALVES, 128, 64, 0.24, 0.8, stages=8, paired=True),
+    Tile("wgmma", _HALVES, 128, 64, 0.24, 0.7, stages=8),
+    Tile("wgmma", _HALVES, 64, 256, 0.36, 1.3, stages=5),
+    Tile("wgmma", _HALVES, 64, 128, 0.20, 0.8, stages=8),
+    Tile("wgmma", _HALVES, 64, 64, 0.14, 0.6, stages=12),
+    Tile("mma", (*_HALVES, FP32), 128, 128, 1.8, 5.0, resident=2),
+    Tile("mma", (*_HALVES, FP32), 64, 64, 1.4, 3.0, resident=4),
+    Tile("fma", (FP32,), 128, 256, 11.8, 8.0),
+    Tile("fma", (FP32,), 128, 128, 12.6, 8.0, resident=2),
+    Tile("fma", (FP32,), 64, 64, 4.8, 2.0, resident=2),
+    Tile("fma", (FP64,), 128, 128, 11.5, 6.0),
+    Tile("fma", (FP64,), 64, 64, 7.5, 2.0, resident=2),
 )
 
 
 @functools.cache
-def tiles_for(path: str, size: int) -> tuple[Tile, ...]:
-    return tuple(tile for tile in TILES if tile.path == path and size in tile.sizes)
+def tiles_for(path: str, dtype: Format) -> tuple[Tile, ...]:
+    return tuple(tile for tile in TILES if tile.path == path and dtype in tile.formats)
 
 
 def tile_count(tile: Tile, shape: tuple[int, int, int]) -> int:
@@ -83,7 +85,8 @@ def estimate(
     # The two never overlap perfectly, which also breaks ties in favour of busy SMs.
     time = max(sm_time, memory_time) + 0.1 * min(sm_time, memory_time)
     if splits > 1:
-        time += _MERGE_START + splits * batch * m * n * dtype.accumulator.size / _PARTIALS_RATE
+        sum_bytes = arithmetic_of(dtype).accumulator.size
+        time += _MERGE_START + splits * batch * m * n * sum_bytes / _PARTIALS_RATE
     return time
 
 
@@ -91,5 +94,5 @@ def estimate(
 def choose_tile(
     path: str, shape: tuple[int, int, int], k: int, dtype: Format, splits: int, sm_count: int
 ) -> Tile:
-    tiles = tiles_for(path, dtype.size)
+    tiles = tiles_for(path, dtype)
     return min(tiles, key=lambda tile: estimate(tile, shape, k, dtype, splits, sm_count))

@@ -31,7 +31,7 @@ def gemm(
     """
     product, plan, out = prepare(product, plan, "cpu")
     if start is not None:
-        accumulator = torch_dtype(product.dtype.accumulator)
+        accumulator = torch_dtype(product.arithmetic.accumulator)
         start = start.to("cpu", accumulator).expand(out.shape).contiguous()
     library().twin_gemm(
         describe(product, plan, out),

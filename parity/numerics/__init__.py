@@ -1,1 +1,1 @@
-"""Operands, the exact reference, metrics and verdicts: tensors in, values out, no I/O."""
+"""Operands, hashes, the exact reference and metrics: tensors in, values out, no I/O."""

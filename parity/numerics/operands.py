@@ -11,25 +11,18 @@ from parity.numerics.passes import run_pass
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
 
-Operands = dict[str, torch.Tensor]  # by role, in the shapes of `Case.shapes`
+Operands = dict[str, torch.Tensor]  # by role, in the shapes of `Case.roles`
 _ROLES = {"a": 0, "g": 0, "b": 1, "c": 2}  # `Role` in csrc/generate.h
 
 
 def make_operands(case: Case, seed: int, device: str) -> Operands:
-    return {role: make_operand(case, seed, device, role) for role in case.shapes}
+    return {role: make_operand(case, seed, device, role) for role in case.roles}
 
 
 def make_operand(case: Case, seed: int, device: str, role: str) -> torch.Tensor:
-    shape = case.shapes[role]
-    own = distinct_shape(case, role)
+    shape, own = case.roles[role].shape, case.roles[role].distinct_shape
     length, lines = (case.k, case.n) if role == "b" else (own[-1] if own else 1, 0)
     return _generate(case, seed, role, own, device, lines, length).expand(shape)
-
-
-def distinct_shape(case: Case, role: str) -> tuple[int, ...]:
-    """The operand's shape without the repeats of a stride-0 batch."""
-    shape = case.shapes[role]
-    return (*[min(size, 1) for size in shape[:-2]], *shape[-2:]) if role in case.expand else shape
 
 
 def make_part(case: Case, seed: int, part: Sequence[Sequence[int]]) -> Product:
@@ -37,7 +30,7 @@ def make_part(case: Case, seed: int, part: Sequence[Sequence[int]]) -> Product:
     matrices, rows, columns = map(torch.tensor, part)
 
     def lines_of(role: str, chosen: torch.Tensor, side: int) -> torch.Tensor:
-        batch = distinct_shape(case, role)[:-2]
+        batch = case.roles[role].distinct_shape[:-2]
         owners = torch.arange(math.prod(batch)).view(batch).expand(case.batch).flatten()[matrices]
         shape = [len(owners), case.k, case.k]
         shape[1 if role == "a" else 2] = len(chosen)
@@ -97,8 +90,7 @@ def _generate(
 ) -> torch.Tensor:
     digest = hashlib.blake2b(f"{seed} {case.name} {role}".encode(), digest_size=8).digest()
     key = int.from_bytes(digest, "little")
-    format = case.out_dtype if role == "c" else case.dtype
-    out = torch.empty(shape, dtype=torch_dtype(format), device=device)
+    out = torch.empty(shape, dtype=torch_dtype(case.roles[role].format), device=device)
     kind = FAMILIES.index(case.inputs), _ROLES[role], case.dtype.max_exponent
     run_pass("generate", out, out, line_ids, lines, length, key, *kind)
     return out

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.formats import Format
 from parity.numerics.tensors import format_of
 
@@ -23,6 +24,15 @@ class Product:
     @property
     def dtype(self) -> Format:
         return format_of(self.a)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.dtype)
+
+    @property
+    def narrow_output(self) -> bool:
+        """Whether the output has fewer bits than the sums, so that storing it rounds again."""
+        return self.arithmetic.narrows_to(self.out_dtype)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from parity.core.formats import FP32, FP64
 from parity.numerics.passes import address, run_pass
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
@@ -61,7 +62,7 @@ def widen(product: Product) -> Product:
 
     # Sums that the estimate leaves open walk down one column. On a GPU that is frequent only for
     # fp32; for fp64 every sum is open, and threads read neighbouring columns.
-    by_columns = not product.b.is_cuda or product.out_dtype.size == 4
+    by_columns = not product.b.is_cuda or product.out_dtype == FP32
     b = to_fp64(product.b.mT).mT if by_columns else to_fp64(product.b)
     c = None if product.c is None else to_fp64(product.c)
     return Product(to_fp64(product.a), b, product.out_dtype, c, product.alpha, product.beta)
@@ -82,7 +83,7 @@ def _parts(product: Product, outputs: int, operands: int) -> Iterator[tuple[slic
 
 def _round_exactly(part: tuple[slice, slice, slice], wide: Product) -> ExactBlock:
     a, b = wide.a, wide.b
-    estimated = wide.out_dtype.size < 8  # no fp64 estimate can decide an fp64 result
+    estimated = wide.out_dtype != FP64  # no fp64 estimate can decide an fp64 result
     value = torch.bmm(a, b) if estimated else a.new_empty(wide.shape)
     batch, m, n = value.shape
     enough, longest = STRIP_LIMITS[a.device.type]

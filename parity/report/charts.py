@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from parity.audit.findings import was_compared
 from parity.core.rows import RunInfo
+from parity.findings.marks import was_compared
 from parity.report.parts import formats, name_of, pair_order
 
 MAX_CHARTS = 48  # of each kind

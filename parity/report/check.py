@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pandas as pd
 
-from parity.audit.check import Checked
-from parity.audit.explain.run import Explanation
 from parity.report.explain import replayed, summarize_explanation
 from parity.report.parts import Entry, Section, Summary, Table, figure
 from parity.report.summary import summarize
+from parity.studies.check import Checked
+from parity.studies.explain.run import Explanation
 
 
 def summarize_check(checked: Checked, seconds: float) -> Summary:

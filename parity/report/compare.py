@@ -3,15 +3,16 @@
 import json
 from pathlib import Path
 
-from parity.audit.compare import sized_name
 from parity.core.arch import SMALL_WORKSPACE, Arch, parse_arch
-from parity.core.defaults import default_workspace
+from parity.core.kinds import KINDS
 from parity.core.sizes import show_size
+from parity.cublas.defaults import default_workspace
 from parity.store import Run
+from parity.studies.compare import sized_name
 
 # `measurement` of the run in reports/sample. A test keeps the two alike.
 HOPPER_MEASUREMENT = Path(__file__).with_name("hopper.json")
-_NAMES = {"torch": "PyTorch", "paddle": "Paddle"}
+_NAMES = {kind.name: kind.title for kind in KINDS.values() if kind.is_framework}
 
 
 def headline(run: Run) -> list[str]:

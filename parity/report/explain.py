@@ -6,19 +6,19 @@ from typing import Any
 
 import pandas as pd
 
-from parity.audit.explain.fixes import Change
-from parity.audit.explain.grouping import Cause
-from parity.audit.explain.plans import Replay
-from parity.audit.explain.run import Explanation
-from parity.audit.explain.study import Study
-from parity.audit.findings import find
 from parity.backends import launch
-from parity.core.config import FRAMEWORKS, BackendSpec
+from parity.core.config import BackendSpec
 from parity.core.rows import RunInfo
 from parity.core.sizes import show_size
+from parity.findings.marks import find
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed, name_of
 from parity.store.columns import to_csv
 from parity.store.files import replace_file, writing
+from parity.studies.explain.fixes import Change
+from parity.studies.explain.grouping import Cause
+from parity.studies.explain.plans import Replay
+from parity.studies.explain.run import Explanation
+from parity.studies.explain.study import Study
 
 TABLE = "explain.csv"
 _STEP = len("Reproduced ")
@@ -85,7 +85,7 @@ def _next_command(explanation: Explanation) -> str:
     if explanation.repro and explanation.repro.shown:
         return f"python {shlex.quote(str(explanation.repro.path))}"
     for cause in explanation.causes if run.folder and not explanation.repro else ():
-        if cause.study and all(spec.kind in FRAMEWORKS for spec in cause.study.sides):
+        if cause.study and all(spec.traits.is_framework for spec in cause.study.sides):
             folder = shlex.quote(str(run.folder))
             return f"parity explain {folder} {cause.example.case.name} --repro repro.py"
     return ""
@@ -106,7 +106,7 @@ def _section(info: RunInfo, cause: Cause) -> Section:
 
 def _verdicts(a: dict[str, Any], b: dict[str, Any]) -> str:
     flagged = [
-        f"{row['backend']} is {row['verdict']} ({row['detail'].partition(':')[0]})"
+        f"{row['backend']} is {row['verdict']} ({row['label']})"
         for row in (a, b)
         if row["verdict"] in ("reduced", "wrong")
     ]
@@ -115,8 +115,9 @@ def _verdicts(a: dict[str, Any], b: dict[str, Any]) -> str:
 
 def _observed(info: RunInfo, a: dict[str, Any], b: dict[str, Any]) -> Iterator[tuple[str, str]]:
     # Without a log, only our kernel's slices were seen. Any others come from a search.
-    kinds = {name: backend.get("kind") for name, backend in info.backends.items()}
-    recorded = [row for row in (a, b) if row["algorithm"] or kinds[row["backend"]] == "kernel"]
+    recorded = [
+        row for row in (a, b) if row["algorithm"] or info.traits(row["backend"]).follows_plans
+    ]
     said = [f"{row['backend']}: {record}" for row in recorded if (record := _record(row))]
     yield "Observed", "; ".join(said) + "." if said else "nothing: there is no cuBLAS log."
     versions = [info.backends[row["backend"]].get("cublas") for row in (a, b)]
@@ -145,7 +146,7 @@ def _experiments(found: Study) -> Iterator[tuple[str, str]]:
     if found.unstable:
         yield "Unstable", f"{listed(found.unstable)} gave other bits when run again."
     for spec, replay in zip(found.sides, found.replays, strict=False):
-        if spec.kind != "kernel" or found.sides[0].kind == found.sides[1].kind:
+        if not spec.traits.follows_plans or found.sides[0].kind == found.sides[1].kind:
             tag = "Reproduced" if replay.plans else "No replay"
             yield tag, replayed(spec.name, replay, found.elements, 0)
     specs = {spec.name: spec for spec in found.sides}
@@ -182,7 +183,7 @@ def _fix(change: Change, spec: BackendSpec) -> str:
     if change.setting == "plan":
         return f"the plan {change.value} for {change.backend}"
     bare = change.applied_to(BackendSpec(spec.name, spec.kind))
-    variables = launch.variables(bare) if spec.kind != "kernel" else {}
+    variables = launch.variables(bare) if spec.traits.in_worker else {}
     outside = " ".join(f"{name}={value}" for name, value in variables.items())
     if not outside or change.setting.startswith("FLAGS_"):
         return f"{outside or change.as_config()} for {change.backend}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from parity.audit.findings import mark
+from parity.findings.marks import mark
 from parity.report.charts import error_plots, histograms, shape_maps
 from parity.report.parts import FILE_LIMIT, Summary, figure, name_of, pair_order, printable, shorten
 from parity.store import Run

@@ -5,13 +5,11 @@ from dataclasses import astuple, fields
 from itertools import groupby
 from pathlib import Path
 
-from parity.audit.invariance import UNSPLIT, Reading
-from parity.backends import Target
-from parity.core.case import Case
 from parity.report.markdown import to_markdown
 from parity.report.parts import Entry, Section, Summary, Table, listed
 from parity.store.columns import to_csv
 from parity.store.files import MARKDOWN, replace_file, writing
+from parity.studies.invariance import UNSPLIT, Invariance, Reading
 
 _TABLE = "invariance.csv"
 FILES = (_TABLE, MARKDOWN)
@@ -19,15 +17,10 @@ _QUESTIONS = ["M", "position", "call", "run"]
 _RANGES_SHOWN = 24
 
 
-def summarize_invariance(
-    case: Case,
-    target: Target,
-    fidelities: dict[str, str],
-    readings: Sequence[Reading],
-    cost: dict[int, float],
-) -> Summary:
+def summarize_invariance(found: Invariance) -> Summary:
+    case, target, readings, cost = found.case, found.target, found.readings, found.cost
     rows, ranges, missing = [], [], []
-    for name, fidelity in fidelities.items():
+    for name, fidelity in found.fidelities.items():
         own = [each for each in readings if each.backend == name]
         ran = [each for each in own if each.status == "ok"]
         rows.append([name, fidelity, *_answers(ran)])

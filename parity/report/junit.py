@@ -7,9 +7,9 @@ from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from parity.audit.diff import Diff
-from parity.audit.findings import Finding, failing_kinds, mark
 from parity.core.rows import FAULTS
+from parity.findings.diff import Diff
+from parity.findings.marks import Finding, failing_kinds, mark
 from parity.report.parts import counted, entries_of, name_of, printable
 from parity.report.summary import unfinished
 from parity.store import Run

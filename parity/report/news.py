@@ -2,7 +2,7 @@
 
 import shlex
 
-from parity.audit.diff import BITS, NEWS, Diff
+from parity.findings.diff import BITS, NEWS, Diff
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed
 from parity.report.summary import unfinished
 

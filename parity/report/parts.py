@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from parity.audit.diff import NEWS
-from parity.audit.findings import Finding, has_kernel
 from parity.core.rows import FAULTS, RunInfo
+from parity.findings.diff import NEWS
+from parity.findings.marks import Finding, has_kernel
 from parity.store.info import scope
 
 FILE_LIMIT = 100  # entries of one section in a file; the CSVs have the rest
@@ -85,7 +85,7 @@ def entries_of(info: RunInfo, findings: Sequence[Finding]) -> list[Entry]:
                 tag=finding.kind,
                 tone="plain" if finding.known else _TONES.get(finding.kind, "plain"),
                 example=finding.example,
-                detail=shorten(finding.detail.partition(":")[2].strip()),
+                detail=shorten(finding.detail),
             )
         )
     return entries

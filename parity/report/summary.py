@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from parity.audit.findings import Finding, Marked, has_kernel, mark, was_compared
 from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
+from parity.findings.marks import Finding, Marked, has_kernel, mark, was_compared
 from parity.report.compare import headline
 from parity.report.parts import (
     Entry,

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from parity.audit.diff import Diff
+from parity.findings.diff import Diff
 from parity.report.news import summarize_diff
 from parity.report.parts import Section, Summary, Table, printable
 from parity.report.summary import summarize

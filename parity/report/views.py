@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from parity.audit.diff import Diff
+from parity.findings.diff import Diff
 from parity.report.html import to_html
 from parity.report.junit import to_junit
 from parity.report.markdown import to_markdown

@@ -20,6 +20,7 @@ class Table:
     who: tuple[str, ...]  # with `case`, these columns identify a row
     columns: dict[str, str]
     choices: dict[str, tuple[str, ...]]
+    reason: str  # the column that holds a row's `Detail`
 
     @property
     def header(self) -> bytes:
@@ -36,7 +37,6 @@ _METRICS = {
     "max_rel": FLOAT,
     "ulp_histogram": TEXT,
 }
-# `layout` ends every line: it has two letters, so a line cut at any byte shows it.
 _CASE = {
     "op": TEXT,
     "batch": COUNT,
@@ -49,6 +49,8 @@ _CASE = {
     "grad": TEXT,
     "layout": TEXT,
 }
+# A folder may lack these. They come last, so that the other columns keep their places.
+LATER = {"label": TEXT}
 RESULTS = Table(
     "results.csv",
     ("backend",),
@@ -67,14 +69,17 @@ RESULTS = Table(
         "input_hash": TEXT,
         "output_hash": TEXT,
         **_CASE,
+        **LATER,
     },
     {"status": STATUSES, "verdict": (*VERDICTS, ""), "fidelity": FIDELITIES, "layout": LAYOUTS},
+    "detail",
 )
 PAIRS = Table(
     "pairs.csv",
     ("a", "b"),
-    {**dict.fromkeys(("case", "a", "b", "verdict", "cause"), TEXT), **_METRICS, **_CASE},
+    {**dict.fromkeys(("case", "a", "b", "verdict", "cause"), TEXT), **_METRICS, **_CASE, **LATER},
     {"verdict": PAIR_VERDICTS, "layout": LAYOUTS},
+    "cause",
 )
 
 # Escaping control characters keeps each row on one line. A spreadsheet that splits at semicolons
@@ -111,6 +116,8 @@ def lines(table: Table, rows: Sequence[Result] | Sequence[Pair]) -> bytes:
 
 def _cells(table: Table, row: Result | Pair) -> list[object]:
     cells = {name: getattr(row.metrics, name, None) for name in _METRICS} | _case_cells(row.case)
+    reason = getattr(row, table.reason)
+    cells |= {table.reason: str(reason), "label": str(reason.label)}
     return [cells[name] if name in cells else getattr(row, name) for name in table.columns]
 
 

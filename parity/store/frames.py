@@ -11,7 +11,7 @@ import pandas as pd
 
 from parity.core.case import LAYOUTS
 from parity.core.errors import InputError
-from parity.store.columns import COUNT, FLOAT, TEXT, Table, to_csv, unescape
+from parity.store.columns import COUNT, FLOAT, LATER, TEXT, Table, to_csv, unescape
 
 _BLANKS = " \t\xa0"
 _HEADER = re.compile(r"^.*\bverdict\b.*", re.MULTILINE | re.IGNORECASE)
@@ -55,7 +55,7 @@ def _split(table: Table, data: bytes, place: str) -> tuple[pd.DataFrame, str]:
         raise InputError(f"{place} has no line of column names in UTF-8 text. {_RESTORE}")
     separator = max(",;\t|", key=header[0].count)
     body, _, tail = text.rpartition("\n")
-    if text.startswith(table.header.decode()) and not _is_whole(table, tail):
+    if _is_cut_short(table, text.partition("\n")[0].split(","), tail):
         text = body
     above = text.count("\n", 0, header.start())
     try:
@@ -73,17 +73,22 @@ def _split(table: Table, data: bytes, place: str) -> tuple[pd.DataFrame, str]:
     cells.index += above + 1
     names = [name.strip(_BLANKS).lower() for name in cells.iloc[0]]
     for name in table.columns:
-        if names.count(name) != 1:
+        if names.count(name) != 1 and (name in names or name not in LATER):
             problem = "repeats" if name in names else "lacks"
             raise InputError(f"{place} {problem} the column {name}. {_RESTORE}")
     cells = cells.set_axis(names, axis="columns").iloc[1:]
-    return cells[(cells.to_numpy() != "").any(axis=1)], separator
+    cells = cells[(cells.to_numpy() != "").any(axis=1)]
+    labels = [text.partition(":")[0] for text in cells[table.reason]]  # older folders have none
+    return cells.assign(label=labels), separator
 
 
-def _is_whole(table: Table, line: str) -> bool:
-    """Whether a last line with no newline has all its cells."""
-    unquoted = re.sub(r'"[^"]*("|$)', "", line).split(",")
-    return len(unquoted) == len(table.columns) and unquoted[-1] in LAYOUTS
+def _is_cut_short(table: Table, header: list[str], last_line: str) -> bool:
+    """Whether a file that we wrote stops in the middle of a row. Other files are not judged."""
+    if header not in (list(table.columns), [name for name in table.columns if name not in LATER]):
+        return False
+    cells = re.sub(r'"[^"]*("|$)', "", last_line).split(",")
+    # A cut within the last cell goes unseen, which is harmless: it is worked out again.
+    return len(cells) != len(header) or cells[header.index("layout")] not in LAYOUTS
 
 
 def _parser(table: Table, name: str, separator: str) -> Callable[[str], object]:

@@ -1,4 +1,4 @@
-"""What to run: YAML configs and the other case sources. Only `capture` imports a framework."""
+"""What to run: YAML configs, the other case sources, --only and shards."""
 
 from parity.sweep.config import load_config, shipped_configs
 from parity.sweep.values import parse_shape

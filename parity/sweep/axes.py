@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parity.core.case import FAMILIES, LAYOUTS, OPS, TRANSPOSES, Case, Shape, broadcast
+from parity.core.case import FAMILIES, LAYOUTS, OPS, TRANSPOSES, Case, broadcast, split_forms
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import FP32, Format, parse_format
+from parity.core.operand import Shape
 from parity.sweep.values import (
     choice,
     parse_count,
@@ -56,9 +57,9 @@ AXES: dict[str, Callable[[str], Any]] = {
     "beta": parse_number,
     "out": parse_switch,
     "transpose": _optional("transpose", TRANSPOSES, absent="default"),
-    "pad": parse_count,
-    "step": parse_positive,
-    "offset": parse_count,
+    **dict.fromkeys(("pad", "a_pad", "b_pad"), parse_count),
+    **dict.fromkeys(("step", "a_step", "b_step"), parse_positive),
+    **dict.fromkeys(("offset", "a_offset", "b_offset"), parse_count),
     "addend_offset": parse_count,
     "expand": _optional("expand", ("a", "b", "ab")),
     "grad": _optional("grad", ("a", "b", "c", "all")),
@@ -71,7 +72,7 @@ def make_cases(settings: Settings) -> list[Case]:
     A setting that would change nothing in this combination is dropped, so that equal calls get
     equal names. Case refuses what is left, if it is impossible.
     """
-    fields = dict(settings)
+    fields = split_forms(dict(settings))
     op = fields.setdefault("op", "matmul")
     dtype = fields.setdefault("dtype", FP32)
     fields["out_dtype"] = fields.get("out_dtype") or dtype

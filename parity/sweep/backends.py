@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from parity.core.case import TRANSPOSES
-from parity.core.config import BLAS_LIBRARIES, KINDS, KNOWN_FINDINGS, BackendSpec, Known
+from parity.core.config import BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Known
 from parity.core.errors import InputError, bad_choice
+from parity.core.kinds import KINDS, BackendKind
 from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
 from parity.core.sizes import parse_size
 from parity.sweep.files import existing_file, locate
@@ -62,24 +63,24 @@ def _backend(name: str, node: Node, folder: Path) -> BackendSpec:
     elif (kind := name.lower()) not in KINDS:
         raise node.error(f"{bad_choice('backend', name, KINDS)} Or keep the name and add `kind`.")
     for key, setting in given.items():
-        owners = [other for other, keys in KINDS.items() if key in keys]
+        owners = [other.name for other in KINDS.values() if key in other.settings]
         if owners and kind not in owners:
             raise setting.error(
                 f"this is a setting of {' and '.join(owners)} backends, not of {kind}. "
-                f"Remove it, or use one of: {', '.join(KINDS[kind])}."
+                f"Remove it, or use one of: {', '.join(KINDS[kind].settings)}."
             )
-    node.fields(("kind", *KINDS[kind]), required=["function"] if kind == "python" else [])
-    settings = {key: _setting(key, each, kind, folder) for key, each in given.items()}
+    node.fields(("kind", *KINDS[kind].settings), KINDS[kind].required)
+    settings = {key: _setting(key, each, KINDS[kind], folder) for key, each in given.items()}
     return BackendSpec(name, kind, **settings)
 
 
-def _setting(key: str, node: Node, kind: str, folder: Path) -> Any:
+def _setting(key: str, node: Node, kind: BackendKind, folder: Path) -> Any:
     if key == "plan":
         return Plan(**{name: each.read(_PLAN[name]) for name, each in node.fields(_PLAN).items()})
     if key in ("env", "flags"):
         return _variables(node, prefix="FLAGS_" if key == "flags" else "")
     parsers: dict[str, Callable[[str], Any]] = {
-        "workspace": parse_size if kind == "kernel" else _whole_kib,
+        "workspace": parse_size if kind.follows_plans else _whole_kib,
         "lt_workspace": _whole_kib,
         "tf32": parse_switch,
         "reduced_reduction": parse_switch,
@@ -101,9 +102,9 @@ def _whole_kib(text: str) -> int:
     return size
 
 
-def _transpose(text: str, kind: str) -> str:
+def _transpose(text: str, kind: BackendKind) -> str:
     way = choice("transpose", TRANSPOSES)(text)
-    if way == "flag" and kind != "paddle":
+    if way == "flag" and not kind.has_transpose_flags:
         raise InputError("only Paddle's matmul takes a transpose flag. Use view or copy.")
     return way
 

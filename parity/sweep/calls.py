@@ -1,11 +1,13 @@
 """Describes a call that someone made, given its tensors' shapes and strides, as sweep settings."""
 
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from parity.core.case import LAYOUTS, Shape
+from parity.core.case import LAYOUTS
 from parity.core.errors import InputError
-from parity.core.formats import FORMATS, Format
+from parity.core.formats import FORMATS, FP32, Format
+from parity.core.operand import Operand, Shape
 
 _FORMATS = {each.long_name: each for each in FORMATS.values()}
 
@@ -64,18 +66,31 @@ def order_of(tensor: Tensor) -> str:
 
 
 def memory_form(a: Tensor, b: Tensor) -> dict[str, Any] | None:
-    """The layout, pad, step and expand that give both operands their strides, if any do."""
+    """The layout, pad, step and expand that give the operands their strides, if any do."""
     if a.strides is None and b.strides is None:
         return {}
-    strides = {stride for x in (a, b) for stride in (x.strides or ())[-2:] if stride > 0}
-    sizes = {*a.shape[-2:], *b.shape[-2:]}
+    expand = "a" * _is_expanded(a) + "b" * _is_expanded(b)
+    # One form for both is tried first, because it gives the case its shorter name.
+    for (step, pad), layout in product(_gaps(a, b), LAYOUTS):
+        if _fits(a, layout[0], step, pad) and _fits(b, layout[1], step, pad):
+            return {"layout": layout, "pad": pad, "step": step, "expand": expand}
+    form: dict[str, Any] = {"layout": "", "expand": expand}
+    for role, tensor in (("a", a), ("b", b)):
+        options = ((order, *gaps) for gaps, order in product(_gaps(tensor), "nt"))
+        if not (found := next((each for each in options if _fits(tensor, *each)), None)):
+            return None
+        order, form[f"{role}_step"], form[f"{role}_pad"] = found
+        form["layout"] += order
+    return form
+
+
+def _gaps(*tensors: Tensor) -> Iterator[tuple[int, int]]:
+    """Each step and pad that could have led to these tensors' strides, the smallest first."""
+    strides = {stride for x in tensors for stride in (x.strides or ())[-2:] if stride > 0}
+    sizes = {size for x in tensors for size in x.shape[-2:]}
     for step in sorted({1, *strides}):
-        pads = {stride - size * step for stride in strides for size in sizes}
-        for pad, layout in product(sorted({0, *(pad for pad in pads if pad > 0)}), LAYOUTS):
-            if _fits(a, layout[0], step, pad) and _fits(b, layout[1], step, pad):
-                expand = "a" * _is_expanded(a) + "b" * _is_expanded(b)
-                return {"layout": layout, "pad": pad, "step": step, "expand": expand}
-    return None
+        pads = {max(stride - size * step, 0) for stride in strides for size in sizes}
+        yield from ((step, pad) for pad in sorted({0, *pads}))
 
 
 def _is_expanded(tensor: Tensor) -> bool:
@@ -86,20 +101,10 @@ def _is_expanded(tensor: Tensor) -> bool:
 def _fits(tensor: Tensor, order: str, step: int, pad: int) -> bool:
     if order == "t" and len(tensor.shape) < 2:
         return False
-    actual = tensor.strides or _strides(tensor.shape, "n", 1, 0, expanded=False)
-    wanted = _strides(tensor.shape, order, step, pad, _is_expanded(tensor))
+    dense = Operand(FP32, tensor.shape)  # strides count elements, so any format will do
+    actual = tensor.strides or dense.strides
+    wanted = Operand(FP32, tensor.shape, order == "t", pad, step, 0, _is_expanded(tensor)).strides
     # A stride that is never taken can be anything.
     return 0 in tensor.shape or all(
         size == 1 or x == y for size, x, y in zip(tensor.shape, actual, wanted, strict=True)
     )
-
-
-def _strides(shape: Shape, order: str, step: int, pad: int, expanded: bool) -> Shape:
-    fastest_first = list(reversed(range(len(shape))))
-    if order == "t":
-        fastest_first[:2] = fastest_first[1::-1]
-    strides, stride = [0] * len(shape), step
-    for place, dimension in enumerate(fastest_first[:2] if expanded else fastest_first):
-        strides[dimension] = stride
-        stride = stride * shape[dimension] + (pad if place == 0 else 0)
-    return tuple(strides)

@@ -169,7 +169,7 @@ def _flag(words: dict[str, str], name: str, tensor: Tensor) -> bool:
 def _form(a: Tensor, b: Tensor, layout: str) -> dict[str, Any]:
     form = memory_form(a, b)
     if form is None:
-        raise InputError("no layout, pad and step give both operands these strides")
+        raise InputError("no layout, pad and step give an operand these strides")
     if "t" not in form.get("layout", ""):
         return form | {"layout": layout}
     if "t" in layout:

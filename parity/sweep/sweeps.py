@@ -10,7 +10,7 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parity.core.case import Case
+from parity.core.case import FORM_KEYS, Case
 from parity.core.errors import InputError
 from parity.sweep.axes import AXES, Settings, make_cases
 from parity.sweep.files import existing_file, locate
@@ -22,7 +22,7 @@ from parity.sweep.values import parse_count, parse_positive, parse_shape
 
 MAX_CASES = 1_000_000
 
-_FOR_ANY_CALL = ("inputs", "grad", "transpose", "offset", "addend_offset")
+_FOR_ANY_CALL = ("inputs", "grad", "transpose", "offset", "a_offset", "b_offset", "addend_offset")
 # Each source, and the other keys that may stand beside it.
 _SOURCES = {
     "shapes": (*AXES, "operands"),
@@ -31,7 +31,11 @@ _SOURCES = {
     "paddle_api": ("dtype", *_FOR_ANY_CALL),
 }
 _KEYS = tuple(dict.fromkeys(chain(_SOURCES, *_SOURCES.values())))
-_RIVALS = (("batch", "a_batch"), ("batch", "b_batch"), ("bias", "addend"), ("inputs", "operands"))
+_RIVALS = (
+    *((key, f"{role}_{key}") for key in ("batch", *FORM_KEYS) for role in "ab"),
+    ("bias", "addend"),
+    ("inputs", "operands"),
+)
 
 
 class _Line(NamedTuple):

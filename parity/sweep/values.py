@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Callable, Collection
 from decimal import Decimal
 
-from parity.core.case import Shape
 from parity.core.errors import InputError, bad_choice
+from parity.core.operand import Shape
 
 MAX_INTEGER = 2**63 - 1
 MAX_RANK = 8

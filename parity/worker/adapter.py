@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from .spelling import Message
+
 Tensor = Any  # the framework's own; it has `shape`, `dtype` and `data_ptr()`
-Message = dict[str, Any]
 
 
 class Unsupported(Exception):
-    """This build lacks the capability. The text is `label: particulars`."""
+    """This build lacks the capability. The arguments are a label, and perhaps particulars."""
 
 
 class ChangedOperand(Exception):
@@ -22,12 +23,7 @@ class Adapter(Protocol):
 
     def empty(self, shape: list[int], dtype: str) -> Tensor: ...
 
-    def compute(self, request: Message, buffers: dict[str, Tensor]) -> Tensor:
+    def compute(self, call: Message, buffers: dict[str, Tensor]) -> Tensor:
         """Makes the call on the requested views of these flat buffers; returns it contiguous."""
 
     def release_memory(self) -> None: ...
-
-
-def transposition(request: Message, role: str, usual: str) -> str:
-    """How this operand's transpose reaches the call: flag, view, copy, or not at all."""
-    return (request["transpose"] or usual) if request["operands"][role]["transposed"] else ""

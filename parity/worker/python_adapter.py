@@ -6,10 +6,13 @@ import importlib.util
 import inspect
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from .adapter import ChangedOperand, Message, Unsupported
+from . import torch_call
+from .adapter import ChangedOperand, Unsupported
+from .spelling import Message, execute, widens
 from .torch_adapter import TorchAdapter
 
 
@@ -27,25 +30,32 @@ class PythonAdapter(TorchAdapter):
             raise ImportError(f"{file} has no function named {name}")
         self.function, self.signature = function, inspect.signature(function)
 
-    def call(
-        self, request: Message, tensors: dict[str, torch.Tensor], out: torch.Tensor | None
+    def multiply(self, call: Message, names: dict[str, Any]) -> None:
+        execute(torch_call.before(call), names)
+        tensors = {role: names[role] for role in call["operands"]}
+        result = self._call_function(call, tensors, names["out"])
+        names["result"] = names["out"] = result
+        execute(torch_call.after(call), names)
+
+    def _call_function(
+        self, call: Message, tensors: dict[str, torch.Tensor], out: torch.Tensor | None
     ) -> torch.Tensor:
-        options = {name: value for name, value in request["scalars"].items() if value != 1}
+        options = {name: value for name, value in call["scalars"].items() if value != 1}
         if "c" in tensors:
             options["c"] = tensors["c"]
-        if request["out_dtype"] != request["dtype"]:
-            options["out_dtype"] = getattr(torch, request["out_dtype"])
+        if widens(call):
+            options["out_dtype"] = getattr(torch, call["out_dtype"])
         if out is not None:
             options["out"] = out
         try:
             self.signature.bind(tensors["a"], tensors["b"], **options)
         except TypeError as error:
-            raise Unsupported(f"the function does not take these arguments: {error}") from None
+            raise Unsupported("the function does not take these arguments", error) from None
         before = {role: (each.shape, each.stride()) for role, each in tensors.items()}
         try:
             returned = self.function(tensors["a"], tensors["b"], **options)
         except NotImplementedError as error:
-            raise Unsupported(f"the function declined: {error}") from None
+            raise Unsupported("the function declined", error) from None
         for role, each in tensors.items():
             if (each.shape, each.stride()) != before[role]:
                 raise ChangedOperand(role)
@@ -54,7 +64,7 @@ class PythonAdapter(TorchAdapter):
             raise TypeError(f"the function returned {type(result).__name__}, not a tensor")
         if result.device.type != self.device:
             raise TypeError(f"the function returned a tensor on {result.device}, not {self.device}")
-        if request["grad"] and not result.requires_grad:
+        if call["grad"] and not result.requires_grad:
             raise Unsupported("the function has no gradient")
         return result.resolve_neg()
 

@@ -13,8 +13,9 @@ import sys
 from multiprocessing.connection import Connection
 
 from . import cublas, driver
-from .adapter import Adapter, ChangedOperand, Message, Tensor, Unsupported
+from .adapter import Adapter, ChangedOperand, Tensor, Unsupported
 from .memory import DeviceMemory, HostMemory
+from .spelling import Message
 
 _PR_SET_PDEATHSIG = 1
 _LARGE_CASE = 2**29  # bytes; after one, the framework's cache is handed back to the others
@@ -81,23 +82,23 @@ class Worker:
         try:
             return {"status": "ok", **getattr(self, request["do"])(request)}
         except Unsupported as error:
-            return {"status": "unsupported", "detail": _one_line(error)}
+            return _reply("unsupported", *error.args)
         except ChangedOperand as role:
-            return {"status": "ok", "detail": f"operand changed: the call reshaped {role}"}
+            return {"status": "ok", "reshaped": str(role)}
         except Exception as error:
             try:
                 self.memory.synchronize()
             except driver.DriverError as fault:  # every later call in this context would fail too
-                return {"status": "crash", "detail": f"CUDA context lost: {fault}"}
+                return _reply("crash", "CUDA context lost", fault)
             return _failure(error)
 
 
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error)[:5000].split())[:400]
+def _reply(status: str, label: str, particulars: object = "") -> Message:
+    return {"status": status, "detail": [label, " ".join(str(particulars)[:5000].split())[:400]]}
 
 
 def _failure(error: BaseException) -> Message:
-    return {"status": "error", "detail": f"{type(error).__name__}: {_one_line(error)}".rstrip(": ")}
+    return _reply("error", type(error).__name__, error)
 
 
 def main(socket: int, shared_file: int) -> None:

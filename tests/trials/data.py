@@ -9,7 +9,7 @@ from parity.core.case import FAMILIES, Case
 from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.numerics.operands import make_operands, to_product
 from parity.numerics.product import Product
-from parity.numerics.verdict import judge
+from parity.verdict.decision import judge
 
 FORMATS = [(FP64, FP64), (FP32, FP32), (FP16, FP16), (BF16, BF16), (FP16, FP32), (BF16, FP32)]
 

@@ -40,7 +40,7 @@ def faulty_trial(name, number, side, inputs=None, formats=None):
 def gemm(random, product):
     if product.dtype.size == 2 and random.random() < 0.5:
         return twin.gemm(product, Plan(), draw_arch(random, product.dtype).tensor_core)
-    wide = torch_dtype(product.dtype.accumulator)
+    wide = torch_dtype(product.arithmetic.accumulator)
     return finish(product, product.a.to(wide) @ product.b.to(wide))
 
 
@@ -69,7 +69,7 @@ def in_fp32(random, product):
 
 def running_total(product, step, narrow):
     total = torch.zeros(product.shape, dtype=narrow)
-    wide = torch_dtype(product.dtype.accumulator)
+    wide = torch_dtype(product.arithmetic.accumulator)
     for a, b in zip(
         product.a.to(wide).split(step, 2), product.b.to(wide).split(step, 1), strict=True
     ):

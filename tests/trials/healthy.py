@@ -84,7 +84,7 @@ def _sums():
 
 
 def simulate(product, order="rising k", lanes=1, fused=True, truncated=False):
-    wide = torch_dtype(product.dtype.accumulator)
+    wide = torch_dtype(product.arithmetic.accumulator)
     a, b = product.a.to(wide).contiguous(), product.b.mT.to(wide).contiguous()
     out = torch.empty(product.shape, dtype=wide)
     for tensors in zip(a, b, out, strict=True):

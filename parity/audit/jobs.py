@@ -1,0 +1,64 @@
+"""A case with its operands, which are generated or read from the file that its config names."""
+
+import math
+from pathlib import Path
+
+import torch
+
+from parity.audit import budget
+from parity.backends import Job, Partial
+from parity.core.case import Case
+from parity.core.config import Config
+from parity.core.errors import InputError
+from parity.core.labels import Detail
+from parity.numerics.operands import Operands, make_operand, make_part
+from parity.numerics.product import as_part, spread
+from parity.numerics.tensors import format_of
+from parity.store.tensors import read_tensor
+
+# A partial job has about this many outputs, in at most this many rows or columns.
+_PARTIAL_ELEMENTS, _PARTIAL_SIDE = 1024, 64
+
+
+def make_job(case: Case, config: Config, device: str) -> Job:
+    return Job.of(case, operands_of(case, config, device))
+
+
+def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
+    """Evenly spaced rows and columns, or None if even their operands are past the CPU's budget."""
+    is_plain = not (case.addend is not None or case.grad or case.operands)
+    elements = case.k * _PARTIAL_SIDE if is_plain else budget.operand_elements(case)
+    if max(elements, math.prod(case.batch)) > max(config.cpu_budget // 4, 2**20):
+        return None
+    if is_plain:
+        whole = math.prod(case.batch), case.m, case.n
+        chosen = spread(whole, _PARTIAL_ELEMENTS, _PARTIAL_SIDE)
+        return Partial(case, make_part(case, config.seed, chosen), whole, chosen, why)
+    if budget.outputs(case) > config.cpu_budget and case.grad:
+        return None
+    product = make_job(case, config, "cpu").product
+    chosen = spread(product.shape, _PARTIAL_ELEMENTS, _PARTIAL_SIDE)
+    return Partial(case, product.select(as_part(chosen, product)), product.shape, chosen, why)
+
+
+def operands_of(case: Case, config: Config, device: str) -> Operands:
+    file = config.operand_files.get(case.operands)
+    if case.operands and not file:
+        raise InputError(f"the operands of {case.name} were not saved with the run.")
+    return {
+        role: _stored(case, role, file).to(device)
+        if file and role != "g"
+        else make_operand(case, config.seed, device, role)
+        for role in case.roles
+    }
+
+
+def _stored(case: Case, role: str, file: Path) -> torch.Tensor:
+    tensor = read_tensor(f"{file}:{role}")
+    wanted = case.roles[role].shape, case.roles[role].format
+    if (tensor.shape, format_of(tensor)) != wanted:
+        raise InputError(
+            f"{file}: {role} is {list(tensor.shape)} in {format_of(tensor)}, but {case.name} needs "
+            f"{list(wanted[0])} in {wanted[1]}. Correct the sweep's shape or dtype."
+        )
+    return tensor

@@ -1,0 +1,72 @@
+"""The kinds of backend: the settings that each takes, and what it can do. To add one, add a row."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class BackendKind:
+    name: str
+    title: str  # as a sentence calls it
+    settings: tuple[str, ...] = ()  # the fields of BackendSpec that a config may set
+    required: tuple[str, ...] = ()
+    cpu_fidelity: str = "host"
+    in_worker: bool = False  # it runs worker/<name>_adapter.py in a process of its own
+    # Its calls are spelled in worker/<name>_call.py, so a script can make them without parity.
+    is_framework: bool = False
+    follows_plans: bool = False  # it is our kernel, which can compute any part under any plan
+    has_transpose_flags: bool = False  # its matmul takes them, in place of transposed views
+    without_tf32: dict[str, str] = field(default_factory=dict)  # variables that turn TF32 off
+    python_variable: str = ""  # it may have an interpreter of its own, which this names
+    how_to_mend: str = ""  # a backend that cannot start
+
+
+_WORKER_SETTINGS = ("workspace", "tf32", "transpose", "threads", "env", "python")
+_TORCH_SETTINGS = (*_WORKER_SETTINGS, "lt_workspace", "reduced_reduction", "blas")
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        BackendKind(
+            "kernel",
+            "our kernel",
+            ("workspace", "tf32", "plan"),
+            cpu_fidelity="modelled",
+            follows_plans=True,
+        ),
+        BackendKind(
+            "torch",
+            "PyTorch",
+            _TORCH_SETTINGS,
+            in_worker=True,
+            is_framework=True,
+            how_to_mend="Install PyTorch for that interpreter",
+        ),
+        BackendKind(
+            "paddle",
+            "Paddle",
+            (*_WORKER_SETTINGS, "flags"),
+            in_worker=True,
+            is_framework=True,
+            has_transpose_flags=True,
+            without_tf32={"NVIDIA_TF32_OVERRIDE": "0"},  # the one switch that every release obeys
+            python_variable="PARITY_PADDLE_PYTHON",
+            how_to_mend="Install Paddle (`make setup`, or `pip install paddlepaddle` for a CPU), "
+            "or point PARITY_PADDLE_PYTHON at an interpreter that has it",
+        ),
+        BackendKind(
+            "python",
+            "the function",
+            (*_TORCH_SETTINGS, "function"),
+            required=("function",),
+            in_worker=True,
+            how_to_mend="Correct its `function`",
+        ),
+    )
+}
+# A result that was computed elsewhere. No config can name this kind.
+SUPPLIED = BackendKind("supplied", "a saved result", cpu_fidelity="supplied")
+
+
+def kind_of(name: object) -> BackendKind:
+    """Of a run folder's backend too, where a kind that we cannot start counts as supplied."""
+    return KINDS.get(str(name), SUPPLIED)

@@ -1,0 +1,64 @@
+"""What a row says beside its status and verdict."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Label(str, Enum):
+    """A kind of finding in a result, and the verdict that follows from it."""
+
+    verdict: str
+
+    def __new__(cls, text: str, verdict: str) -> "Label":
+        label = str.__new__(cls, text)
+        label._value_, label.verdict = text, verdict
+        return label
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    OVERFLOW = "overflow", "rounding"
+    ROUNDED_TWICE = "rounded twice", "rounding"
+    SORTED_SUM = "sorted sum", "rounding"
+    ZERO_TIMES_NAN = "zero times NaN", "rounding"
+
+    TF32 = "TF32", "reduced"
+    FP32_OPERANDS = "fp32 operands", "reduced"
+    FP16_OPERANDS = "fp16 operands", "reduced"
+    BF16_OPERANDS = "bf16 operands", "reduced"
+    NARROW_SUMS = "narrow sums", "reduced"
+    NARROWED_SCALAR = "narrowed scalar", "reduced"
+    FLUSHED_SUBNORMALS = "flushed subnormals", "reduced"
+    TRUNCATED_OUTPUT = "truncated output", "reduced"
+
+    DROPPED_TERMS = "dropped terms", "wrong"
+    DROPPED_ADDEND = "dropped addend", "wrong"
+    NOT_FINITE = "NaN or infinity", "wrong"
+    LARGE_ERRORS = "large errors", "wrong"
+    ANOTHER_SHAPE = "another shape", "wrong"
+    ANOTHER_FORMAT = "another format", "wrong"
+    OPERAND_CHANGED = "operand changed", "wrong"
+
+
+class Detail(NamedTuple):
+    """Rows are grouped by `label`, and `text` holds what is particular to one row.
+
+    Beside a verdict the label is a `Label`. Elsewhere it is any short heading, such as the name of
+    an exception.
+    """
+
+    label: str = ""
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.text}" if self.text else str(self.label)
+
+    @property
+    def verdict(self) -> str:
+        return self.label.verdict if isinstance(self.label, Label) else ""
+
+    def __bool__(self) -> bool:
+        return bool(self.label)
+
+
+NO_DETAIL = Detail()

@@ -1,0 +1,1 @@
+"""What is known of cuBLAS: its log, its choices as plans, and its default workspaces."""

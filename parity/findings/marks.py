@@ -1,0 +1,165 @@
+"""Turns thousands of rows into a few findings, and findings into an exit status."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import translate
+
+import pandas as pd
+
+from parity.core.config import Known
+from parity.core.errors import bad_choice
+from parity.core.rows import FAIL_LEVELS, RunInfo
+from parity.store import Run
+from parity.store.info import scope
+
+KINDS = ("wrong", "crash", "error", "timeout", "reduced", "different")  # gravest first
+_FAILING = {"wrong": KINDS[:4], "reduced": KINDS[:5], "different": KINDS, "never": ()}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Rows of one kind, on one backend or pair, that have the same label."""
+
+    kind: str
+    who: tuple[str, ...]  # a backend, or a pair
+    label: str
+    count: int
+    example: str  # the smallest case
+    detail: str  # the example's, without its label
+    known: str = ""  # the reason why it is accepted
+
+
+@dataclass(frozen=True, slots=True)
+class Marked:
+    """A run's frames, with the columns `finding` (one of KINDS, or "") and `known` (a reason).
+
+    Pairs also get `counted`, and `detail` for their cause.
+    """
+
+    results: pd.DataFrame
+    pairs: pd.DataFrame
+    stale: list[Known]  # their cases ran, and the finding did not occur
+
+    def findings(self) -> list[Finding]:
+        found = [
+            finding
+            for rows in (self.results, self.pairs)
+            for finding in group(rows[rows["finding"] != ""], "finding")
+        ]
+        return sorted(found, key=lambda each: (bool(each.known), KINDS.index(each.kind)))
+
+    def not_run(self) -> list[Finding]:
+        return group(
+            self.results[self.results["status"].isin(["unsupported", "skipped"])], "status"
+        )
+
+
+def mark(run: Run) -> Marked:
+    results, pairs = run.results, run.pairs
+    ran = results["status"] == "ok"
+    outcome = results["verdict"].where(ran, results["status"])
+    results = results.assign(finding=outcome.where(outcome.isin(KINDS), ""), known="")
+
+    # The twin stands for a GPU and a framework on the CPU does not, so they are expected to differ.
+    counted = pd.Series(True, index=pairs.index)
+    modelled, host = (
+        results.loc[results["fidelity"] == fidelity, "backend"].unique()
+        for fidelity in ("modelled", "host")
+    )
+    for one, other in (("a", "b"), ("b", "a")):
+        counted &= ~(pairs[one].isin(modelled) & pairs[other].isin(host))
+    differs = counted & (pairs["verdict"] == "different")
+    pairs = pairs.assign(
+        finding=pairs["verdict"].where(differs, ""),
+        known="",
+        counted=counted,
+        detail=pairs["cause"],
+    )
+
+    stale = []
+    for known in scope(run.info).known:
+        if known.pair or known.finding == "different":
+            rows, judged = pairs, was_compared(pairs)
+        else:
+            rows, judged = results, ran
+        covered = _covered(known, rows)
+        hits = covered & rows["finding"].isin([known.finding] if known.finding else KINDS)
+        rows.loc[hits & (rows["known"] == ""), "known"] = known.reason or "no reason given"
+        if not hits.any() and (covered & judged).any():
+            stale.append(known)
+    return Marked(results, pairs, stale)
+
+
+def was_compared(pairs: pd.DataFrame) -> "pd.Series[bool]":
+    """The marked pairs that count, and of which both sides ran."""
+    return pairs["counted"] & (pairs["verdict"] != "not_compared")
+
+
+def has_kernel(info: RunInfo, who: Sequence[str]) -> bool:
+    return any(info.traits(name).follows_plans for name in who)
+
+
+def _covered(known: Known, rows: pd.DataFrame) -> "pd.Series[bool]":
+    pattern = re.compile(translate(known.case))
+    covered = rows["case"].isin(list(filter(pattern.match, rows["case"].unique().tolist())))
+    for name in known.pair or [known.backend]:
+        covered &= (rows[who_columns(rows)] == name).any(axis="columns")
+    return covered
+
+
+def who_columns(rows: pd.DataFrame) -> list[str]:
+    return ["backend"] if "backend" in rows else ["a", "b"]
+
+
+def particulars(rows: pd.DataFrame) -> "pd.Series[str]":
+    """Each row's detail without its label."""
+    pairs = zip(rows["label"].tolist(), rows["detail"].tolist(), strict=True)
+    texts = [detail[len(label) + 1 :].strip() for label, detail in pairs]
+    return pd.Series(texts, index=rows.index, dtype=str)
+
+
+def group(rows: pd.DataFrame, kind_column: str) -> list[Finding]:
+    """Groups marked rows by kind, backend or pair, and label; the largest group comes first."""
+    if rows.empty:
+        return []
+    who = who_columns(rows)
+    # A label should hold no figures. Where one does, they must not split the group.
+    shapes = {label: re.sub(r"\b\d[\d.,x]*\b", "#", label) for label in rows["label"].unique()}
+    work = rows[["batch", "m", "n", "k"]].astype(float).prod(axis="columns")
+    rows = rows.assign(shape=rows["label"].map(shapes), work=work)
+    groups = rows.sort_values(["work", "case"]).groupby([kind_column, *who, "shape", "known"])
+    examples = groups.head(1).assign(size=groups["case"].transform("size"), text=particulars)
+    found = [
+        Finding(
+            kind=row[kind_column],
+            who=tuple(row[column] for column in who),
+            label=row["label"],
+            count=row["size"],
+            example=row["case"],
+            detail=row["text"],
+            known=row["known"],
+        )
+        for row in examples.to_dict("records")
+    ]
+    return sorted(found, key=lambda each: (-each.count, each.who, each.label))
+
+
+def find(run: Run) -> list[Finding]:
+    """The gravest come first, and the known ones last."""
+    return mark(run).findings()
+
+
+def failing_kinds(fail_on: str) -> tuple[str, ...]:
+    if fail_on not in FAIL_LEVELS:
+        raise bad_choice("--fail-on level", fail_on, FAIL_LEVELS)
+    return _FAILING[fail_on]
+
+
+def exit_status(run: Run, fail_on: str = "wrong") -> int:
+    failing, marked = failing_kinds(fail_on), mark(run)
+    if any(each.kind in failing and not each.known for each in marked.findings()):
+        return 1
+    if fail_on == "different" and not was_compared(marked.pairs).any():
+        return 3
+    return 0 if (run.results["status"] == "ok").any() else 3

@@ -1,0 +1,1 @@
+"""One question each: check, compare, doctor, explain and invariance."""

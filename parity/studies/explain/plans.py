@@ -1,0 +1,145 @@
+"""Finds the plans under which our kernel gives another backend's bits."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from parity.backends import Target
+from parity.backends.own_kernel import lacks, replay
+from parity.core.arithmetic import arithmetic_of
+from parity.core.formats import FP32
+from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
+from parity.kernel.planner import workspace_needed
+from parity.numerics.product import Part, Product, take
+from parity.numerics.reference import widen
+from parity.numerics.tensors import bits
+
+_MOST_SLICES = 300
+_PROBES = 16
+_WINDOW = 128  # rows and columns in which probes are sought
+_WHOLE_WORK = {"cpu": 2**31, "cuda": 2**42}  # multiply-adds for checking all that still fit
+_MOST_WORKSPACE = 2**31
+# CPU libraries and batch-invariant kernels cut K at fixed depths, not into equal slices.
+_FIXED_WIDTHS = (128, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192)
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    plans: tuple[Plan, ...]  # all that fit; more than one where the output cannot tell them apart
+    checked: int  # elements on which each gave the same bits
+
+
+def reproduce(product: Product, output: torch.Tensor, target: Target, hint: Plan | None) -> Replay:
+    """`hint` is the plan that a log or our planner names; if it fits, there is no search."""
+    if not output.numel() or lacks(target, product.arithmetic):
+        return Replay((), 0)
+    if hint and (found := _confirm([simplest(hint, product)], product, output, target)).plans:
+        return found
+    matrix, rows, columns = _probes(product, output)
+    few = _on_cpu(product, output, (matrix, rows, columns))
+    telling = _PROBES if product.narrow_output else 2  # enough to rule out most plans
+    one_row = _on_cpu(product, output, (matrix, rows[:1], columns[:telling]))
+    plans = [plan for plan in _candidates(*few, target) if _fits(plan, *one_row, target)]
+    return _confirm([plan for plan in plans if _fits(plan, *few, target)], product, output, target)
+
+
+def simplest(plan: Plan, product: Product) -> Plan:
+    """The same arithmetic, without the parts of the plan that change nothing in this product."""
+    k, splits = product.k, plan.splits(product.k)
+    arithmetic = arithmetic_of(product.dtype, tf32=bool(plan.tf32))
+    width = plan.width if splits > 1 else 0
+    dealt = plan.dealt if width and splits < -(-k // width) else 0
+    merge = plan.merge if width and product.narrow_output else "wide"
+    if not arithmetic.on_tensor_cores:
+        return Plan(width, merge, dealt=dealt)
+    step = arithmetic.step // (1 + plan.half_step)
+
+    def leftovers(lead: int) -> list[int]:
+        lengths = (width, k - (splits - 1) * width) if width else (k,)
+        # A leftover of whole steps, or one that is the whole slice, moves no step.
+        return [n % lead if lead and n > lead and n % step else 0 for n in lengths]
+
+    lead = min(n for n in (0, 16, 32, 64, plan.lead) if leftovers(n) == leftovers(plan.lead))
+    return Plan(width, merge, lead, plan.half_step, plan.tf32, dealt)
+
+
+def _candidates(product: Product, output: torch.Tensor, target: Target) -> Iterable[Plan]:
+    return dict.fromkeys(simplest(plan, product) for plan in _variants(product, output, target))
+
+
+def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterator[Plan]:
+    k, on_tensor_cores = product.k, product.arithmetic.on_tensor_cores
+    counts = range(2, min(_MOST_SLICES, k // 4) + 1)
+    grains = {16 // product.dtype.size, 8, 32, 64, 128}  # the first is 16 bytes
+    widths = {-(-k // (count * grain)) * grain for count in counts for grain in grains}
+    roundings = _plausible_roundings(product, output, target)
+    # Merges in 16 bits change most elements; merges in fp32 change few.
+    changed = (replay(product, Plan(), target) != output).double().mean()
+    narrow = product.narrow_output and (changed > 1 / 16 or output.numel() < 64)
+    merges = MERGES if narrow else ("wide",)
+    halving_matters = (target.gpu or target.arch).tensor_core.products > 8
+    for width, merge in itertools.product([0, *sorted({*widths, *_FIXED_WIDTHS})[::-1]], merges):
+        if on_tensor_cores:
+            yield from (Plan(width, merge, lead) for lead in (0, 32, 64, 128))
+            yield Plan(width, merge, 32, half_step=halving_matters)
+            continue
+        for rounding, lead in itertools.product(roundings, (0, 16, 32)):
+            yield Plan(width, lead=lead, tf32=rounding)
+    if not on_tensor_cores and "" in roundings:
+        yield from (Plan(8 if product.dtype == FP32 else 32, dealt=count) for count in counts)
+
+
+def _plausible_roundings(product: Product, output: torch.Tensor, target: Target) -> list[str]:
+    """How the operands were cut, if at all, shows even under the wrong plan."""
+    if product.dtype != FP32 or lacks(target, arithmetic_of(FP32, tf32=True)):
+        return [""]
+    errors = {}
+    for rounding in ("", *TF32_ROUNDINGS):
+        error = (replay(product, Plan(256, tf32=rounding), target) - output).abs().nanmedian()
+        errors[rounding] = float(error.nan_to_num())
+    return [rounding for rounding in errors if errors[rounding] <= 2 * min(errors.values())]
+
+
+def _probes(product: Product, output: torch.Tensor) -> tuple[slice, torch.Tensor, torch.Tensor]:
+    """The elements nearest a rounding tie, where the least change in the sum flips a bit."""
+    window = slice(1), slice(_WINDOW), slice(_WINDOW)
+    wide, seen = widen(product.select(window)), take(output, window)[0]
+    value = torch.bmm(wide.a, wide.b)[0] * wide.alpha
+    value += 0 if wide.c is None else wide.c[0] * wide.beta
+    beyond = torch.where(value > seen, torch.inf, -torch.inf).to(seen.dtype)
+    tie = (seen.double() + torch.nextafter(seen, beyond).double()) / 2
+    distance = (value - tie).abs().nan_to_num(torch.inf).masked_fill(value == 0, torch.inf)
+    rows = distance.amin(1).argsort()[:_PROBES]
+    # Half of the columns serve the first row, on which every candidate is tried.
+    ranked = [*distance[rows[0]].argsort()[: _PROBES // 2].tolist()]
+    ranked += distance.amin(0).argsort().tolist()
+    return slice(1), rows, rows.new_tensor(list(dict.fromkeys(ranked))[:_PROBES])
+
+
+def _on_cpu(product: Product, output: torch.Tensor, part: Part) -> tuple[Product, torch.Tensor]:
+    chosen = product.select(part)
+    c = None if chosen.c is None else chosen.c.cpu()
+    return replace(chosen, a=chosen.a.cpu(), b=chosen.b.cpu(), c=c), take(output, part).cpu()
+
+
+def _fits(plan: Plan, product: Product, output: torch.Tensor, target: Target) -> bool:
+    ours = replay(product, plan, target)
+    return bool(((bits(ours) == bits(output)) | (ours.isnan() & output.isnan())).all())
+
+
+def _confirm(plans: list[Plan], product: Product, output: torch.Tensor, target: Target) -> Replay:
+    """On the whole output, or on as many of its rows as the work allows."""
+    batch, m, n = product.shape
+    row_work = batch * n * max(product.k, 1) * max(len(plans), 1)
+    rows = min(m, max(1, _WHOLE_WORK[output.device.type] // row_work))
+    fitting = []
+    for plan in plans:
+        row_bytes = workspace_needed((batch, 1, n), product.k, product.dtype, plan)
+        step = max(1, _MOST_WORKSPACE // max(row_bytes, 1))
+        cuts = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+        parts = [(slice(None), cut, slice(None)) for cut in cuts]
+        if all(_fits(plan, product.select(part), take(output, part), target) for part in parts):
+            fitting.append(plan)
+    return Replay(tuple(fitting), batch * rows * n if fitting else 0)

@@ -1,0 +1,68 @@
+"""The experiments on one case and one pair of backends."""
+
+from dataclasses import dataclass, replace
+
+from parity.backends import Outcome
+from parity.core.case import Case
+from parity.core.config import BackendSpec
+from parity.studies.explain.fixes import Search, Sides, find_fix
+from parity.studies.explain.lab import Lab, Trial, hash_of
+from parity.studies.explain.plans import Replay, reproduce
+
+_REPEATS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    case: Case
+    sides: Sides
+    # fixed, reproduced (both sides, but no setting joins them), unstable, gone, unexplained,
+    # malformed (one side gave no output to compare), or untested when the time ran out
+    outcome: str
+    search: Search
+    replays: tuple[Replay, ...] = ()
+    elements: int = 0
+    unstable: tuple[str, ...] = ()  # backends that differ from themselves
+
+
+def study(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> Study:
+    lab.start(sides)
+    hashes = [lab.hash(trial, spec) for spec in sides]
+    unstable = tuple(
+        spec.name
+        for spec, first in zip(sides, hashes, strict=True)
+        if any(hash_of(lab.run(trial, spec)) != first for _ in range(_REPEATS))
+    )
+    if unstable:
+        return Study(trial.case, sides, "unstable", Search(), unstable=unstable)
+    if hashes.count(None) == 1:
+        return Study(trial.case, sides, "malformed", Search())
+    if hashes[0] == hashes[1]:
+        return Study(trial.case, sides, "gone", Search())
+
+    ours = [spec.traits.follows_plans for spec in sides]
+    plans = _replay(lab, trial, sides[1 - ours.index(True)]).plans if any(ours) else ()
+    search = find_fix(lab, trial, sides, deadline, plans[0] if plans else None)
+    outcome = "fixed" if search.fix else "untested" if search.out_of_time else "unexplained"
+    found = Study(trial.case, sides, outcome, search)
+    if outcome != "unexplained" or (any(ours) and not plans):
+        return found
+    found = with_replays(lab, trial, found)
+    return replace(found, outcome="reproduced") if all(r.plans for r in found.replays) else found
+
+
+def with_replays(lab: Lab, trial: Trial, found: Study) -> Study:
+    if found.replays or found.outcome in ("unstable", "gone", "malformed", "untested"):
+        return found
+    batch, m, n = trial.given.product.shape
+    replays = tuple(_replay(lab, trial, spec) for spec in found.sides)
+    return replace(found, replays=replays, elements=batch * m * n)
+
+
+def _replay(lab: Lab, trial: Trial, spec: BackendSpec) -> Replay:
+    outcome: Outcome = lab.run(trial, spec)
+    if outcome.output is None:
+        return Replay((), 0)
+    logged = outcome.observed.plan if outcome.observed else None
+    hint = outcome.plans[0] if outcome.plans else logged
+    return reproduce(trial.given.product, outcome.output, lab.target, hint)

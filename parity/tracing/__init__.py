@@ -1,0 +1,1 @@
+"""The matmuls that a running program makes."""

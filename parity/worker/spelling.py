@@ -1,0 +1,75 @@
+"""Framework calls as Python source, which the worker runs and a repro script prints.
+
+Each `<kind>_call.py` has `setup` and `lines`, and imports no framework. Its lines start from the
+tensors a, b, c, g and out as they are stored, and leave their answer in `result`.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+Message = dict[str, Any]
+
+# Each op's function within either framework, and its positional arguments.
+_FUNCTIONS = {
+    "matmul": ("matmul", "ab"),
+    "bmm": ("bmm", "ab"),
+    "addmm": ("addmm", "cab"),
+    "baddbmm": ("baddbmm", "cab"),
+    "linear": ("nn.functional.linear", "abc"),
+}
+
+
+def widens(call: Message) -> bool:
+    return bool(call["out_dtype"] != call["dtype"])
+
+
+def function_name(call: Message) -> str:
+    # Both frameworks give `out_dtype` to mm, and not to matmul.
+    if call["op"] == "matmul" and widens(call) and has_matrices(call):
+        return "mm"
+    return _FUNCTIONS[call["op"]][0]
+
+
+def has_matrices(call: Message) -> bool:
+    return all(len(call["operands"][role]["shape"]) == 2 for role in "ab")
+
+
+def invocation(call: Message, module: str, b: str = "b", flags: tuple[str, ...] = ()) -> str:
+    roles = [role for role in _FUNCTIONS[call["op"]][1] if role in call["operands"]]
+    arguments = [b if role == "b" else role for role in roles]
+    arguments += [f"{name}={value!r}" for name, value in call["scalars"].items()]
+    arguments += [f"{flag}=True" for flag in flags]
+    if widens(call):
+        arguments.append(f"out_dtype={module}.{call['out_dtype']}")
+    if call["out"]:
+        arguments.append("out=out")
+    target = "" if call["out"] else "result = "
+    return f"{target}{module}.{function_name(call)}({', '.join(arguments)})"
+
+
+def transposition(call: Message, role: str, usual: str) -> str:
+    """How this operand's transpose reaches the call: flag, view, copy, or "" if it has none."""
+    return (call["transpose"] or usual) if call["operands"][role]["transposed"] else ""
+
+
+def stored_geometry(form: Message) -> tuple[list[int], list[int]]:
+    """The shape and strides of an operand before it is transposed."""
+    shape, strides = list(form["shape"]), list(form["strides"])
+    return (swapped(shape), swapped(strides)) if form["transposed"] else (shape, strides)
+
+
+def swapped(axes: list[int]) -> list[int]:
+    return [*axes[:-2], axes[-1], axes[-2]]
+
+
+def execute(lines: list[str], names: dict[str, Any]) -> None:
+    if lines:
+        exec(_compiled("\n".join(lines)), names)
+
+
+@lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<framework call>", "exec")

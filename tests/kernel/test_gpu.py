@@ -1,0 +1,347 @@
+"""The CUDA kernel against its twin, on raw bits. A failure says which cases differ, and where."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from parity.core.arch import parse_arch
+from parity.core.arithmetic import arithmetic_of
+from parity.core.case import LAYOUTS
+from parity.core.formats import BF16, FP16, FP32, FP64, Format
+from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
+from parity.kernel import gpu, twin
+from parity.kernel.planner import choose_plan, workspace_needed
+from parity.kernel.tiles import Tile, tiles_for
+from parity.numerics.product import Product
+from parity.numerics.tensors import bits, torch_dtype
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+GUARD = 256  # bytes after the workspace that must stay as they are
+FAMILIES = ("wide", "subnormal", "underflow", "overflow", "zeros", "nonfinite")
+# Each path with its operand formats; the mma path takes fp32 as TF32.
+KINDS = {
+    "wgmma": ("wgmma", (BF16, FP16)),
+    "mma": ("mma", (BF16, FP16)),
+    "tf32": ("mma", (FP32,)),
+    "fp32": ("fma", (FP32,)),
+    "fp64": ("fma", (FP64,)),
+}
+FORCED = [
+    pytest.param(kind, tile, id=f"{kind}-{tile}")
+    for kind, (path, formats) in KINDS.items()
+    for tile in tiles_for(path, formats[0])
+]
+
+
+@dataclass(frozen=True)
+class Trial:
+    shape: tuple[int, int, int]
+    k: int
+    dtype: Format
+    out_dtype: Format
+    layout: str = "nn"
+    plan: Plan = Plan()  # noqa: RUF009 (frozen)
+    tile: Tile | None = None
+    family: str = "normal"
+    storage: str = "aligned"  # or packed, offset, stepped
+    expand: str = ""
+    c: str = ""  # or full, row, transposed
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def __str__(self):
+        return (
+            f"{self.shape} k={self.k} {self.dtype}:{self.out_dtype} {self.layout} [{self.plan}] "
+            f"{self.tile} {self.family} {self.storage} expand={self.expand} c={self.c} "
+            f"{self.alpha},{self.beta}"
+        )
+
+
+def attached_arch():
+    return parse_arch("sm{}{}".format(*torch.cuda.get_device_capability()))
+
+
+def draw(shape, format, family, generator):
+    values = torch.randn(
+        shape, generator=generator, dtype=torch_dtype(arithmetic_of(format).accumulator)
+    )
+    low, high = format.min_exponent, format.max_exponent
+    spans = {
+        "wide": (low - format.precision, high // 2 - 3),
+        "subnormal": (low - format.precision, low + 1),
+        "underflow": (low // 2 - format.precision - 16, low // 2 - 2),
+        "overflow": (high // 2 - 5, high // 2),
+    }
+    if family in spans:
+        exponents = torch.randint(*spans[family], shape, generator=generator)
+        values = values.double() * torch.exp2(exponents.double())
+    elif family == "zeros":
+        values *= torch.rand(shape, generator=generator) < 0.05
+    elif family == "nonfinite" and values.numel():
+        for special in (math.inf, -math.inf, math.nan, 0.0) * 2:
+            values.view(-1)[torch.randint(values.numel(), (), generator=generator)] = special
+    return values.to(torch_dtype(format))
+
+
+def place(values, transposed, storage, batch):
+    """The same view on the CPU and on the GPU, with NaN in every gap."""
+    layers, rows, columns = (values.mT if transposed else values).shape
+    step = 2 if storage == "stepped" else 1
+    pitch = columns * step if storage in ("packed", "stepped") else columns // 8 * 8 + 8
+    offset = int(storage == "offset")
+    size = offset + max(layers * rows * pitch, 1)
+    buffer = torch.full((size,), math.nan, dtype=values.dtype)
+
+    def view(flat):
+        stored = flat.as_strided((layers, rows, columns), (rows * pitch, pitch, step), offset)
+        return stored.mT if transposed else stored
+
+    view(buffer).copy_(values)
+    return [view(flat).expand(batch, -1, -1) for flat in (buffer, buffer.to(DEVICE))]
+
+
+def products(trial, seed):
+    generator = torch.Generator().manual_seed(seed)
+    batch, m, n = trial.shape
+    operands = []
+    for role, sides, order in zip("ab", ((m, trial.k), (trial.k, n)), trial.layout, strict=True):
+        family = "normal" if (trial.family, role) == ("subnormal", "b") else trial.family
+        values = draw(
+            (1 if role in trial.expand else batch, *sides), trial.dtype, family, generator
+        )
+        operands.append(place(values, order == "t", trial.storage, batch))
+    addends = [None, None]
+    if trial.c:
+        shape = (1, 1, n) if trial.c == "row" else trial.shape
+        values = draw(shape, trial.out_dtype, trial.family, generator)
+        placed = place(values, trial.c == "transposed", "offset", batch)
+        addends = [each.expand(trial.shape) for each in placed]
+    return [
+        Product(a, b, trial.out_dtype, c, trial.alpha, trial.beta)
+        for a, b, c in zip(*operands, addends, strict=True)
+    ]
+
+
+def describe_difference(got, expected):
+    wrong = (bits(got) != bits(expected)).nonzero()
+    first = tuple(wrong[0].tolist())
+    spans = [
+        f"{name} {axis.min()}..{axis.max()} ({len(axis.unique())})"
+        for name, axis in zip(("batch", "rows", "columns"), wrong.T, strict=True)
+    ]
+    mask = (1 << 8 * got.element_size()) - 1
+    return (
+        f"{len(wrong) / got.numel():.2%} differ, {', '.join(spans)}; at {first} "
+        f"got {got[first].item():.9g} ({bits(got)[first].item() & mask:#x}), "
+        f"twin {expected[first].item():.9g} ({bits(expected)[first].item() & mask:#x})"
+    )
+
+
+def check(trials):
+    failures = []
+    for seed, trial in enumerate(trials):
+        on_cpu, on_gpu = products(trial, seed)
+        needed = workspace_needed(trial.shape, trial.k, trial.dtype, trial.plan)
+        workspace = torch.full((needed + GUARD,), 0xEE, dtype=torch.uint8, device=DEVICE)
+        expected = twin.gemm(on_cpu, trial.plan, attached_arch().tensor_core)
+        # The allocator hands this block out again, so an unwritten element shows as 1234.
+        torch.full_like(expected, 1234, device=DEVICE)
+        try:
+            got = gpu.gemm(on_gpu, trial.plan, workspace[:needed], tile=trial.tile).cpu()
+        except RuntimeError as error:
+            pytest.fail("\n".join([f"{trial}: {error}", *failures[:3]]), pytrace=False)
+        if not torch.equal(bits(got), bits(expected)):
+            failures.append(f"{trial}\n    {describe_difference(got, expected)}")
+        elif not (workspace[needed:] == 0xEE).all():
+            failures.append(f"{trial}\n    wrote past the workspace")
+    if failures:
+        summary = f"{len(failures)} of {len(trials)} cases differ"
+        pytest.fail("\n".join([summary, *failures[:6]]), pytrace=False)
+
+
+def plain_trial(kind, rng, shape, k, **changes):
+    """On the kind's own path, whatever the dispatcher would choose."""
+    path, formats = KINDS[kind]
+    if path == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("wgmma needs Hopper")
+    dtype = changes.pop("dtype", None) or rng.choice(formats)
+    trial = Trial(
+        shape, k, dtype, rng.choice((dtype, arithmetic_of(dtype).accumulator)), rng.choice(LAYOUTS)
+    )
+    trial = replace(trial, **{"tile": rng.choice(tiles_for(path, dtype)), **changes})
+    tf32 = rng.choice(TF32_ROUNDINGS) if kind == "tf32" else ""
+    return replace(trial, plan=replace(trial.plan, tf32=tf32))
+
+
+def random_trial(kind, rng, **changes):
+    sides = (1, 2, 7, 8, 16, 33, 64, 72, 100, 129, 200, 264)
+    shape = (rng.choice((1, 1, 2, 3)), rng.choice(sides), rng.choice(sides))
+    k = rng.choice((1, 3, 8, 17, 64, 100, 192, 255, 333, 1000))
+    plan = Plan(rng.choice((0, 0, 64, 128)), rng.choice(MERGES))
+    storage = "aligned"
+    if kind != "wgmma":
+        width = rng.choice((0, 0, 0, 7, 24, 50, 128, 1 if k < 200 else 2000))
+        plan = Plan(width, plan.merge, rng.choice((0, 0, 8, 32, 64)), rng.random() < 0.25)
+        storage = rng.choice(("aligned", "aligned", "packed", "offset", "stepped"))
+    return plain_trial(
+        kind,
+        rng,
+        shape,
+        k,
+        plan=plan,
+        storage=storage,
+        expand=rng.choice(("", "", "a", "b")),
+        c=rng.choice(("", "", "", "full", "row", "transposed")),
+        alpha=rng.choice((1.0, 1.0, -0.3)),
+        beta=rng.choice((1.0, 0.7, 0.0)),
+        **changes,
+    )
+
+
+@pytest.mark.parametrize(("kind", "tile"), FORCED)
+def test_each_tile_in_each_layout(kind, tile):
+    rng = random.Random(str(tile))
+    check(
+        [
+            plain_trial(kind, rng, shape, k, tile=tile, dtype=dtype, layout=layout, plan=plan)
+            for shape, k, plan in (((1, 256, 256), 64, Plan()), ((2, 300, 328), 1000, Plan(576)))
+            for dtype in KINDS[kind][1]
+            for layout in LAYOUTS
+        ]
+    )
+
+
+@pytest.mark.parametrize(("kind", "tile"), FORCED)
+def test_each_tile_on_more_tiles_than_sms(kind, tile):
+    rng = random.Random(str(tile))
+    check([plain_trial(kind, rng, (1, 2500, 2056), 136, tile=tile)])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shapes_strides_plans_and_epilogues(kind):
+    rng = random.Random(kind)
+    check([random_trial(kind, rng) for _ in range(100)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_special_values(kind, family):
+    rng = random.Random(kind + family)
+    plain = [
+        plain_trial(
+            kind,
+            rng,
+            (1, 40, 48),
+            k,
+            family=family,
+            dtype=each,
+            out_dtype=arithmetic_of(each).accumulator,
+        )
+        for k, each in itertools.product((3, 70), KINDS[kind][1])
+    ]
+    check(plain + [random_trial(kind, rng, family=family) for _ in range(6)])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32, FP64], ids=str)
+def test_the_dispatcher_with_any_plan(dtype):
+    rng = random.Random(str(dtype))
+    kind = dtype.name if dtype.size > 2 else "mma"
+    trials = [random_trial(kind, rng, dtype=dtype, tile=None) for _ in range(30)]
+    for shape, k in ((1, 1, 4096), 4096), ((1, 128, 256), 8192), ((1, 16, 16), 32768):
+        plan = choose_plan(shape, k, dtype, attached_arch(), 2**25)
+        trials.append(Trial(shape, k, dtype, dtype, "nt", plan, storage="packed"))
+    for plan in Plan(lead=32), Plan(lead=64), Plan(128, lead=48), Plan(128, lead=40):
+        trials += [
+            Trial((1, 64, 64), k, dtype, arithmetic_of(dtype).accumulator, plan=plan)
+            for k in (24, 208)
+        ]
+    check(trials)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32, FP64], ids=str)
+def test_empty_sides_and_huge_batches(dtype):
+    trials = [
+        Trial((batch, m, n), k, dtype, dtype, c=c, alpha=-1.0, plan=Plan(2))
+        for batch, m, n, k in ((0, 2, 3, 4), (1, 0, 3, 4), (1, 2, 0, 4), (2, 70, 9, 0))
+        for c in ("", "full")
+    ]
+    for storage, plan in ("aligned", Plan()), ("packed", Plan(3)):
+        trials.append(Trial((66000, 2, 8), 5, dtype, dtype, plan=plan, storage=storage))
+    check(trials)
+
+
+@pytest.mark.parametrize("kind", ["wgmma", "mma", "fp32"])
+def test_more_than_2_to_the_31_output_elements(kind):
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    path, (dtype, *_) = KINDS[kind]
+    tile = tiles_for(path, dtype)[0]
+    shape = (1, 2**16 + 200, 2**15 + 8)
+    trial = plain_trial(kind, random.Random(0), shape, 16, dtype=dtype, out_dtype=dtype, tile=tile)
+    on_cpu, on_gpu = products(trial, 0)
+    rows = [0, 2**15, 2**16 - 1, 2**16, shape[1] - 1]
+    got = gpu.gemm(on_gpu, Plan(), torch.empty(0), tile=tile)[:, rows].cpu()
+    torch.cuda.empty_cache()
+    expected = twin.gemm(replace(on_cpu, a=on_cpu.a[:, rows]), Plan(), attached_arch().tensor_core)
+    assert torch.equal(bits(got), bits(expected)), describe_difference(got, expected)
+
+
+def test_partial_sums_live_in_the_workspace():
+    on_cpu, on_gpu = products(Trial((1, 8, 8), 128, BF16, FP32), 0)
+    workspace = torch.zeros(2 * 64 * 4, dtype=torch.uint8, device=DEVICE)
+    gpu.gemm(on_gpu, Plan(64), workspace)
+    second_half = Product(on_cpu.a[:, :, 64:], on_cpu.b[:, 64:], FP32)
+    expected = twin.gemm(second_half, Plan(), attached_arch().tensor_core)
+    assert torch.equal(workspace.view(torch.float32)[64:].cpu(), expected.flatten())
+    with pytest.raises(ValueError, match="512 bytes"):
+        gpu.gemm(on_gpu, Plan(64), workspace[:-1])
+
+
+def test_a_refused_launch_is_an_error():
+    _, on_gpu = products(Trial((1, 8, 8), 8, FP32, FP32), 0)
+    with pytest.raises(RuntimeError, match="invalid configuration"):
+        gpu.gemm(on_gpu, Plan(), torch.empty(0), tile=replace(tiles_for("fma", FP32)[0], m=32))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_a_chain_of_products_in_a_graph(dtype):
+    """Each product reads the last one's output and reuses its workspace, with no pause between."""
+    plan = Plan(128)
+
+    def chain(product, multiply):
+        for _ in range(6):
+            product = replace(product, a=multiply(product))
+        return product.a
+
+    on_cpu, on_gpu = products(Trial((1, 200, 512), 512, dtype, dtype, alpha=0.05), 0)
+    workspace = torch.empty(2**21, dtype=torch.uint8, device=DEVICE)
+    expected = chain(on_cpu, lambda each: twin.gemm(each, plan, attached_arch().tensor_core))
+    eager = chain(on_gpu, lambda each: gpu.gemm(each, plan, workspace))
+    serial = chain(on_gpu, lambda each: gpu.gemm(each, plan, workspace, overlap=False))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = chain(on_gpu, lambda each: gpu.gemm(each, plan, workspace))
+    graph.replay()
+    for name, result in {"serial": serial, "eager": eager, "graph": replayed}.items():
+        got = result.cpu()
+        assert torch.equal(bits(got), bits(expected)), (name, describe_difference(got, expected))
+
+
+def test_every_path_for_the_sanitizer():
+    rng = random.Random(0)
+    trials = []
+    for kind, (path, formats) in KINDS.items():
+        if path == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+            continue
+        for i, tile in enumerate(tiles_for(path, formats[0])):
+            shape, k, plan = (1, 136, 136), 200, Plan(128 * (i % 2))
+            trials.append(plain_trial(kind, rng, shape, k, tile=tile, plan=plan))
+        storage = "aligned" if path == "wgmma" else "packed"
+        trials.append(plain_trial(kind, rng, (2, 9, 35), 900, c="full", storage=storage))
+    check(trials)

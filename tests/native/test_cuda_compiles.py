@@ -1,0 +1,74 @@
+"""The CUDA sources compile for each target. CUDA_HOME and NVCC_CCBIN choose the toolchain."""
+
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from parity.core.arch import ARCHS
+from parity.native import toolchain
+
+pytestmark = pytest.mark.nvcc
+
+PACKAGE = Path(__file__).parents[2] / "parity"
+DEVICE_SOURCES = sorted(PACKAGE.rglob("*.cu"))
+# The host files of the libraries that have device code.
+HOST_SOURCES = sorted({path for each in DEVICE_SOURCES for path in each.parent.glob("*.cpp")})
+# torch.utils.cpp_extension adds these to every device build.
+TORCH_FLAGS = [
+    "--expt-relaxed-constexpr",
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+]
+
+
+def nvcc(source, *flags):
+    command = [toolchain.nvcc(), f"-I{toolchain.INCLUDE}", *flags, source]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, f"{source.name}: {done.stdout}{done.stderr}"
+    return done.stdout + done.stderr
+
+
+def compile_all(sources, folder, *flags):
+    def compile_one(source):
+        output = folder / f"{source.parents[1].name}-{source.stem}.o"
+        return nvcc(source, *flags, "-c", "-o", output)
+
+    assert sources
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(sources, pool.map(compile_one, sources), strict=True))
+
+
+def device_flags(arch):
+    return [*TORCH_FLAGS, *toolchain.device_flags(ARCHS[arch].capability)]
+
+
+@pytest.mark.parametrize(
+    ("arch", "standard"),
+    [*((arch, 20) for arch in ("sm80", "sm89", "sm90", "sm100", "sm120")), ("sm75", 17)],
+)
+def test_device_code_compiles(arch, standard, tmp_path):
+    flags = [*device_flags(arch), f"-std=c++{standard}", "-Xptxas=-v"]
+    reports = compile_all(DEVICE_SOURCES, tmp_path, *flags)
+    if arch == "sm90":
+        report = reports[PACKAGE / "kernel/csrc/wgmma.cu"]
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+        assert "serialized" not in report
+
+
+def test_hopper_uses_wgmma_and_tma(tmp_path):
+    ptx = tmp_path / "wgmma.ptx"
+    nvcc(PACKAGE / "kernel/csrc/wgmma.cu", *device_flags("sm90"), "-std=c++17", "-ptx", "-o", ptx)
+    assert "wgmma.mma_async" in ptx.read_text()
+    assert "cp.async.bulk.tensor" in ptx.read_text()
+
+
+@pytest.mark.parametrize("standard", [17, 20])
+def test_host_code_compiles(standard, tmp_path):
+    # Given a .cpp file, nvcc only calls its host compiler, with the toolkit's include paths.
+    compile_all(HOST_SOURCES, tmp_path, f"-std=c++{standard}", "-Xcompiler=-fsyntax-only")

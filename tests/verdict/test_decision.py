@@ -1,0 +1,195 @@
+import math
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from trials.data import FORMATS, INPUTS, Trial, make_product
+from trials.faults import FAULTS, NARROW_OUTPUTS, faulty_trial
+from trials.healthy import finish, healthy_trial, simulate, split, torch_gemm
+
+from parity.core.arch import ARCHS
+from parity.core.formats import BF16, FP16, FP32, FP64
+from parity.core.plan import TF32_ROUNDINGS, Plan
+from parity.kernel import twin
+from parity.numerics import reference as blocks
+from parity.numerics.product import Product
+from parity.numerics.reference import reference
+from parity.numerics.tensors import cut_to_tf32
+from parity.verdict import decision as verdict
+
+HOPPER = ARCHS["sm90"].tensor_core
+HEALTHY = ("exact", "rounding")
+every_format = pytest.mark.parametrize("formats", FORMATS, ids=lambda pair: "{}-{}".format(*pair))
+
+
+def made(m, n, k, formats=(FP32, FP32), inputs="normal", batch=1, **epilogue):
+    return make_product(Random(0), (batch, m, n, k), formats, inputs, **epilogue)[1]
+
+
+def judged(product, result, device):
+    return Trial("", "", product, result).judge(device)
+
+
+def outcome(product, result, device):
+    judgement = judged(product, result, device)
+    return judgement.verdict, judgement.detail.label
+
+
+@pytest.mark.parametrize("start", range(0, 500, 100))
+def test_no_false_alarms(device, start):
+    for trial in map(healthy_trial, range(start, start + 100)):
+        judgement = trial.judge(device)
+        # On some CPUs, PyTorch really does flush bf16.
+        flushes = trial.source == "torch" and "/bf16/" in trial.name and "subnormal" in trial.name
+        if not (flushes and judgement.detail.label == "flushed subnormals"):
+            assert judgement.verdict in HEALTHY, (trial.name, judgement.detail)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_planted_faults_get_the_right_verdict(device, name):
+    for number in range(4):
+        trial = faulty_trial(name, number, 64)
+        judgement = trial.judge(device)
+        assert judgement.verdict == FAULTS[name].verdict, (trial.name, judgement.detail)
+        assert judgement.detail.label and judgement.detail.text
+
+
+@pytest.mark.parametrize("inputs", INPUTS)
+def test_frameworks_defaults_are_never_wrong(device, inputs):
+    for name, formats in (("TF32", None), ("16-bit partial sums", NARROW_OUTPUTS)):
+        for side in (1, 4, 20):
+            trial = faulty_trial(name, INPUTS.index(inputs), side, inputs, formats)
+            assert trial.judge(device).verdict != "wrong", trial.name
+
+
+@pytest.mark.parametrize(
+    ("number", "side", "inputs"), [(370, 16, "duplicate rows"), (499, 64, "arange")]
+)
+def test_narrow_merges_do_not_pass_for_dropped_terms(device, number, side, inputs):
+    trial = faulty_trial("16-bit partial sums", number, side, inputs, NARROW_OUTPUTS)
+    assert trial.judge(device).verdict in ("rounding", "reduced")
+
+
+@pytest.mark.parametrize("k", [64, 1000, 65_536])
+def test_a_corner_shows_tf32_and_narrow_merges(device, k):
+    product = made(16, 16, k)
+    for rounding in TF32_ROUNDINGS:
+        result = twin.gemm(product, Plan(tf32=rounding), HOPPER)
+        assert outcome(product, result, device) == ("reduced", "TF32")
+    for formats in NARROW_OUTPUTS:
+        product = made(16, 16, k, formats)
+        for plan in (split(k, 64, merge="narrow"), split(k, 4, merge="serial")):
+            result = twin.gemm(product, plan, HOPPER)
+            assert outcome(product, result, device) == ("reduced", "narrow sums")
+
+
+def test_tf32_shows_in_one_product(device):
+    product = made(1, 1, 1)
+    result = cut_to_tf32(product.a, "even") * cut_to_tf32(product.b, "even")
+    assert outcome(product, result, device) == ("reduced", "TF32")
+
+
+@every_format
+def test_one_dropped_term_of_65536_is_named(device, formats):
+    product = made(16, 16, 65_536, formats)
+    short = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
+    judgement = judged(product, twin.gemm(short, Plan(), HOPPER), device)
+    assert judgement.verdict == "wrong"
+    assert str(judgement.detail) == "dropped terms: the sum lacks k at about 65535"
+
+
+@every_format
+def test_healthy_results_need_no_sample(device, monkeypatch, formats):
+    monkeypatch.delattr(verdict, "Sample")
+    for k in (7, 100, 4096):
+        product = made(48, 48, k, formats)
+        for arch in ("sm80", "sm90"):
+            result = twin.gemm(product, Plan(), ARCHS[arch].tensor_core)
+            assert judged(product, result, device).verdict in HEALTHY
+
+
+def test_the_worst_element_is_found_in_any_block(device, monkeypatch):
+    monkeypatch.setitem(blocks.BLOCK_LIMITS, device, (2000, 10**6))
+    product = made(130, 90, 20, batch=3)
+    result, truth = torch_gemm(product), reference(product)
+    result[1, 77, 31] += 0.5
+    judgement = judged(product, result, device)
+    assert (judgement.verdict, judgement.worst) == ("wrong", (130 + 77) * 90 + 31)
+    assert (judgement.worst_value, judgement.worst_exact) == (result[1, 77, 31], truth[1, 77, 31])
+
+
+def test_effective_bits_set_the_last_rounding_aside(device):
+    product = made(64, 64, 256)
+    assert judged(product, reference(product), device).effective_bits == 24
+    tf32 = twin.gemm(product, Plan(tf32="even"), HOPPER)
+    assert 11 < judged(product, tf32, device).effective_bits < 12.5
+    product = made(64, 64, 256, (BF16, BF16))
+    assert judged(product, twin.gemm(product, Plan(), HOPPER), device).effective_bits > 18
+
+
+@every_format
+@pytest.mark.parametrize("shape", [(0, 4, 4), (4, 0, 4), (4, 4, 0)], ids=str)
+def test_a_size_may_be_zero(device, formats, shape):
+    product = made(*shape, formats)
+    assert outcome(product, reference(product), device) == ("exact", "")
+
+
+def test_the_least_garbage_at_k_0_is_wrong(device):
+    result = torch.zeros(1, 4, 4)
+    result[0, 1, 2] = FP32.smallest_subnormal
+    assert judged(made(4, 4, 0), result, device).verdict == "wrong"
+
+
+def test_a_bias_after_rounding_is_noted(device):
+    product = made(32, 32, 64, (BF16, BF16), addend=(32,))
+    result = finish(product, reference(replace(product, c=None)))
+    assert outcome(product, result, device) == ("rounding", "rounded twice")
+
+
+def test_a_bias_may_vanish_after_rounding(device):
+    product = made(16, 32, 3507, (BF16, BF16), "positive", addend=(16, 32))
+    result = finish(product, reference(replace(product, c=None)))
+    assert judged(product, result, device).verdict == "rounding"
+
+
+def test_either_convention_for_zero_times_nan(device):
+    product = made(16, 16, 8, addend=(16, 16), beta=0.0)
+    product.c[0, 3, 5] = math.nan
+    result = reference(product)
+    assert outcome(product, result, device) == ("exact", "")
+    result[0, 3, 5] = math.nan
+    assert outcome(product, result, device) == ("rounding", "zero times NaN")
+    result[0, 3, 6] = math.nan
+    assert outcome(product, result, device) == ("wrong", "NaN or infinity")
+
+
+@pytest.mark.parametrize("format", [FP64, FP32], ids=str)
+def test_overflow_may_depend_on_the_order(device, format):
+    a = made(1, 1, 3, (format, format)).a.copy_(torch.tensor([1, 1, -1])) * format.largest
+    product = Product(a, torch.ones_like(a).mT, format)
+    assert outcome(product, simulate(product), device) == ("rounding", "overflow")
+    assert outcome(product, simulate(product, "falling k"), device) == ("exact", "")
+
+
+@pytest.mark.parametrize("inputs", ["positive", "arange"])
+def test_a_long_truncated_climb_is_no_dropped_tail(device, inputs):
+    product = made(16, 33, 50_967, (FP16, FP16), inputs)
+    assert judged(product, twin.gemm(product, Plan(), HOPPER), device).verdict == "rounding"
+
+
+def test_a_sum_sorted_by_value_is_replayed(device):
+    product = made(8, 8, 65_536, (FP16, FP16))
+    assert outcome(product, simulate(product, "by value"), device) == ("rounding", "sorted sum")
+
+
+def test_an_operand_scaled_into_subnormals_is_rounding(device):
+    product = replace(made(16, 16, 1, inputs="subnormal"), alpha=0.1)
+    assert judged(product, (product.a * 0.1) @ product.b, device).verdict == "rounding"
+
+
+def test_flushing_before_the_bias_is_reduced(device):
+    product = made(16, 16, 64, (BF16, BF16), "subnormal", addend=(16,))
+    a = product.a.masked_fill(product.a.abs() < BF16.smallest_normal, 0)
+    result = finish(product, reference(replace(product, a=a, c=None)))
+    assert outcome(product, result, device) == ("reduced", "flushed subnormals")
