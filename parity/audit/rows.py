@@ -88,6 +88,9 @@ def _judged(row: Result, judgement: Judgement, output_hash: str, job: Job | Part
         worst_value=judgement.worst_value,
         worst_exact=judgement.worst_exact,
         output_hash=output_hash,
+        evidence=judgement.evidence,
+        region=judgement.place.region,
+        error_map=judgement.place.error_map,
     )
 
 

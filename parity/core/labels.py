@@ -32,6 +32,7 @@ class Label(str, Enum):
     TRUNCATED_OUTPUT = "truncated output", "reduced"
 
     DROPPED_TERMS = "dropped terms", "wrong"
+    REPEATED_TERMS = "repeated terms", "wrong"
     DROPPED_ADDEND = "dropped addend", "wrong"
     NOT_FINITE = "NaN or infinity", "wrong"
     LARGE_ERRORS = "large errors", "wrong"

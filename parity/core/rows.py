@@ -11,6 +11,7 @@ STATUSES = ("ok", "unsupported", "skipped", "error", "crash", "timeout")
 FAULTS = ("error", "crash", "timeout")
 FIDELITIES = ("measured", "policy", "host", "modelled", "supplied")
 VERDICTS = ("exact", "rounding", "reduced", "wrong")
+EVIDENCES = ("probed", "statistical", "weak")
 PAIR_VERDICTS = ("identical", "different", "not_compared")
 FAIL_LEVELS = ("wrong", "reduced", "different", "never")
 
@@ -57,6 +58,12 @@ class Result:
     workspace_used: int | None = None
     input_hash: str = ""
     output_hash: str = ""  # starts with "partial:" where the twin computed only a spread
+    evidence: str = ""  # one of EVIDENCES: how well a fault could have been seen
+    region: str = ""  # where the bad elements of a wrong result lie
+    error_map: str = ""  # a coarse picture of those elements; see verdict/region.py
+    call: int | None = None  # in a trace: the call's place, from 0
+    layer: str = ""  # in a trace: the module that made the call
+    known: str = ""  # the reason of the `known` entry that covers the row
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +74,7 @@ class Pair:
     verdict: str
     cause: Detail = NO_DETAIL
     metrics: Metrics | None = None
+    known: str = ""
 
 
 @dataclass(frozen=True, slots=True)

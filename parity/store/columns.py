@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from parity.core.case import LAYOUTS, Case
-from parity.core.rows import FIDELITIES, PAIR_VERDICTS, STATUSES, VERDICTS, Pair, Result
+from parity.core.rows import EVIDENCES, FIDELITIES, PAIR_VERDICTS, STATUSES, VERDICTS, Pair, Result
 
 TEXT, COUNT, ULP, FLOAT = "str", "Int64", "UInt64", "float64"  # as pandas spells them
 
@@ -50,7 +50,15 @@ _CASE = {
     "layout": TEXT,
 }
 # A folder may lack these. They come last, so that the other columns keep their places.
-LATER = {"label": TEXT}
+LATER = {
+    "label": TEXT,
+    "evidence": TEXT,
+    "region": TEXT,
+    "error_map": TEXT,
+    "call": COUNT,
+    "layer": TEXT,
+    "known": TEXT,
+}
 RESULTS = Table(
     "results.csv",
     ("backend",),
@@ -71,13 +79,25 @@ RESULTS = Table(
         **_CASE,
         **LATER,
     },
-    {"status": STATUSES, "verdict": (*VERDICTS, ""), "fidelity": FIDELITIES, "layout": LAYOUTS},
+    {
+        "status": STATUSES,
+        "verdict": (*VERDICTS, ""),
+        "fidelity": FIDELITIES,
+        "layout": LAYOUTS,
+        "evidence": (*EVIDENCES, ""),
+    },
     "detail",
 )
 PAIRS = Table(
     "pairs.csv",
     ("a", "b"),
-    {**dict.fromkeys(("case", "a", "b", "verdict", "cause"), TEXT), **_METRICS, **_CASE, **LATER},
+    {
+        **dict.fromkeys(("case", "a", "b", "verdict", "cause"), TEXT),
+        **_METRICS,
+        **_CASE,
+        "label": TEXT,
+        "known": TEXT,
+    },
     {"verdict": PAIR_VERDICTS, "layout": LAYOUTS},
     "cause",
 )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -78,8 +79,10 @@ def _split(table: Table, data: bytes, place: str) -> tuple[pd.DataFrame, str]:
             raise InputError(f"{place} {problem} the column {name}. {_RESTORE}")
     cells = cells.set_axis(names, axis="columns").iloc[1:]
     cells = cells[(cells.to_numpy() != "").any(axis=1)]
-    labels = [text.partition(":")[0] for text in cells[table.reason]]  # older folders have none
-    return cells.assign(label=labels), separator
+    absent: dict[str, Any] = {name: "" for name in table.columns if name not in names}
+    if "label" in absent:  # a detail starts with its label
+        absent["label"] = [text.partition(":")[0] for text in cells[table.reason]]
+    return cells.assign(**absent), separator
 
 
 def _is_cut_short(table: Table, header: list[str], last_line: str) -> bool:
@@ -87,7 +90,7 @@ def _is_cut_short(table: Table, header: list[str], last_line: str) -> bool:
     if header not in (list(table.columns), [name for name in table.columns if name not in LATER]):
         return False
     cells = re.sub(r'"[^"]*("|$)', "", last_line).split(",")
-    # A cut within the last cell goes unseen, which is harmless: it is worked out again.
+    # A cut within `known` goes unseen, which is harmless: that cell is worked out again.
     return len(cells) != len(header) or cells[header.index("layout")] not in LAYOUTS
 
 

@@ -14,6 +14,7 @@ from parity.numerics.metrics import measure
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
 from parity.verdict import losses, sums
+from parity.verdict.region import Place
 from parity.verdict.sample import Fit, Sample, rms
 from parity.verdict.scan import Scan, growth, scan_results
 
@@ -31,10 +32,17 @@ class Judgement:
     worst: int | None = None  # a flat index
     worst_value: float | None = None
     worst_exact: float | None = None
+    evidence: str = "statistical"
+    place: Place = Place()  # noqa: RUF009
 
 
-def judge(product: Product, results: Sequence[torch.Tensor]) -> list[Judgement]:
-    """Each result has the product's shape and output format."""
+def judge(
+    product: Product, results: Sequence[torch.Tensor], probed: Sequence[bool] = ()
+) -> list[Judgement]:
+    """Each result has the product's shape and output format.
+
+    `probed` says, for each result, whether its backend passed the probe. By default none did.
+    """
     excused = [_excuse_zero_times_nan(product, result) for result in results]
     read = product.without_ignored_terms()
     truth, scans = scan_results(read, [result for result, _ in excused])
