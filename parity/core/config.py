@@ -28,6 +28,7 @@ class BackendSpec:
     env: dict[str, str] = field(default_factory=dict)
     python: str | None = None  # an absolute path, or a command on PATH
     function: str | None = None  # /absolute/file.py:name
+    arrays: str | None = None  # the library whose arrays the function takes; None: torch
     plan: Plan | None = None  # replaces the planner's choice
 
     @property
@@ -44,6 +45,8 @@ class Known:
     backend: str | None = None
     pair: tuple[str, str] | None = None  # exactly one of backend and pair is set
     finding: str | None = None  # one of KNOWN_FINDINGS; None accepts any
+    cublas: str | None = None  # the cuBLAS version that it holds for; None: every version
+    label: str | None = None  # the kind of finding, as in the `label` column; None accepts any
 
 
 KNOWN_FINDINGS = ("wrong", "reduced", "error", "crash", "timeout", "different")
@@ -59,6 +62,7 @@ class Config:
     arch: Arch | None = None  # None: the attached GPU, else sm90
     seed: int = 0
     known: tuple[Known, ...] = ()
+    probe: bool = True  # repeat each call on operands that have one right answer
     timeout: float = 300.0  # seconds for one backend on one case
     cpu_budget: int = 2**28  # multiply-adds for one backend on one case, on a CPU
     memory_budget: int | None = None  # bytes; None: most of what the device has

@@ -56,7 +56,7 @@ KINDS = {
         BackendKind(
             "python",
             "the function",
-            (*_TORCH_SETTINGS, "function"),
+            (*_TORCH_SETTINGS, "function", "arrays"),
             required=("function",),
             in_worker=True,
             how_to_mend="Correct its `function`",
