@@ -1,11 +1,32 @@
-import pytest
-import torch
+import contextlib
+import os
 
-from parity.core.errors import SetupError
-from parity.native import toolchain
+import pytest
+import warm
+from program import PYTHONPATH
+
+# torch is imported late here, so that the process that only hands out tests does without it.
+
+
+def pytest_configure(config):
+    # Idle threads sleep instead of spinning on the cores that other tests need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if not hasattr(config, "workerinput"):  # xdist's workers share their controller's servers
+        servers = contextlib.ExitStack()
+        servers.enter_context(warm.serving(PYTHONPATH=PYTHONPATH))
+        config.add_cleanup(servers.close)
+
+
+def pytest_collection_finish():
+    warm.share_work()
 
 
 def pytest_runtest_setup(item):
+    import torch
+
+    from parity.core.errors import SetupError
+    from parity.native import toolchain
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU and a CUDA build of PyTorch")
     if item.get_closest_marker("nvcc"):

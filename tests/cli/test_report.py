@@ -2,8 +2,8 @@
 
 import os
 import subprocess
-import sys
 
+import warm
 from stored_runs import cases, make_info, write_run
 
 from parity.store import read_run
@@ -13,7 +13,7 @@ VIEWS = {"summary.md", "junit.xml", "report.html"}
 
 def parity(*arguments, **environment):
     return subprocess.run(
-        [sys.executable, "-m", "parity", *map(str, arguments)],
+        [warm.python("parity"), "-m", "parity", *map(str, arguments)],
         capture_output=True,
         text=True,
         env={**os.environ, **environment},

@@ -6,7 +6,8 @@ import xml.etree.ElementTree as ET
 
 import pandas as pd
 import pytest
-from program import COMMAND, ROOT, call, environment
+import warm
+from program import ROOT, call, environment
 
 from parity import read_run
 from parity.report.compare import HOPPER_MEASUREMENT, measurement
@@ -18,7 +19,8 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smoke")
-    call("run", "smoke", "--out", folder, *CPU)
+    # Forks share their hash seed and their addresses, so later runs are compared with a fresh one.
+    call("run", "smoke", "--out", folder, *CPU, fresh=True)
     return folder
 
 
@@ -100,7 +102,17 @@ def test_a_known_finding_that_matches_no_case_is_named(tmp_path):
 
 @pytest.mark.parametrize("more", [[], ["--dry-run"]])
 def test_a_closed_pipe_is_no_finding(tmp_path, more):
-    command = [*COMMAND, "run", "smoke", "--backends", "kernel", *CPU, *more]
+    command = [
+        warm.python("parity"),
+        "-m",
+        "parity",
+        "run",
+        "smoke",
+        "--backends",
+        "kernel",
+        *CPU,
+        *more,
+    ]
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE) as run:
         run.stdout.close()
     assert run.returncode == 0

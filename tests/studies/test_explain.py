@@ -8,6 +8,7 @@ import sys
 
 import pandas as pd
 import pytest
+import warm
 from program import ROOT, call
 
 import parity
@@ -120,9 +121,12 @@ def test_different_cublas_builds_are_noticed(tmp_path):
         {"op": "addmm", "shapes": "64x96x512", "alpha": 0.1, "layout": "tn", "grad": "a", "pad": 3},
     ],
 )
-def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep):
+def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep, monkeypatch):
     run = run_of(["torch", "paddle"], sweep)
-    repro = explain_run(run, None, 300, tmp_path / "repro.py").repro
+    with monkeypatch.context() as patch:  # explain's own tries of the script can be forks
+        for kind in ("torch", "paddle"):
+            patch.setenv(f"{kind.upper()}_PYTHON", warm.python(kind))
+        repro = explain_run(run, None, 300, tmp_path / "repro.py").repro
     assert repro.shown and repro.case.multiply_adds < 64 * 64 * 512
     (tmp_path / "parity.py").write_text("raise ImportError('parity is not installed here')")
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
