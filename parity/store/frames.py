@@ -3,16 +3,18 @@
 import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from parity.core.case import LAYOUTS
 from parity.core.errors import InputError
-from parity.store.columns import COUNT, FLOAT, LATER, TEXT, Table, to_csv, unescape
+from parity.core.rows import Pair, Result
+from parity.store.columns import COUNT, FLOAT, LATER, TEXT, Table, lines, to_csv, unescape
 
 _BLANKS = " \t\xa0"
 _HEADER = re.compile(r"^.*\bverdict\b.*", re.MULTILINE | re.IGNORECASE)
@@ -24,21 +26,45 @@ _RESTORE = "Restore the file, or save it as CSV UTF-8 with unformatted cells."
 def to_frame(table: Table, data: bytes, place: str) -> pd.DataFrame:
     """The index is each row's line number."""
     cells, separator = _split(table, data, place)
+    texts = {name: cells[name].to_numpy() for name in table.columns}
+    return _parse(table, texts, cells.index, separator, place)
+
+
+def rows_to_frame(table: Table, rows: Sequence[Result] | Sequence[Pair]) -> pd.DataFrame:
+    """Through the stored form, so that a run is the same whether or not it was saved."""
+    # Our own lines need none of `_split`'s care, which costs more than a small audit does.
+    cells = np.empty((0, len(table.columns)), object)
+    if rows:
+        text = io.StringIO(lines(table, rows).decode())
+        cells = np.loadtxt(text, object, comments=None, delimiter=",", quotechar='"', ndmin=2)
+    texts = dict(zip(table.columns, cells.T, strict=True))
+    return _parse(table, texts, pd.RangeIndex(len(rows)), ",", table.file)
+
+
+def _parse(
+    table: Table, texts: Mapping[str, np.ndarray], index: pd.Index, separator: str, place: str
+) -> pd.DataFrame:
     columns = {}
     for name, dtype in table.columns.items():
         parse = _parser(table, name, separator)
-        codes, spellings = pd.factorize(cells[name].to_numpy())  # most columns have few values
+        codes, spellings = pd.factorize(texts[name])  # most columns have few values
         values = []
         for code, spelling in enumerate(spellings):
             try:
                 values.append(parse(spelling.strip(_BLANKS)))
             except ValueError as error:
-                line = cells.index[(codes == code).argmax()]
+                line = index[(codes == code).argmax()]
                 raise InputError(
                     f"{place}, line {line}: {name} is {spelling[:40]!r}, {error}. {_RESTORE}"
                 ) from None
-        columns[name] = pd.Series(values, dtype=dtype).array.take(codes)
-    return pd.DataFrame(columns, index=cells.index)
+        columns[name] = pd.array(values, dtype=_dtype(dtype)).take(codes)
+    return pd.DataFrame(columns, index=index, copy=False)
+
+
+@cache
+def _dtype(spelling: str) -> Any:
+    """As a Series takes it: text is `object` before pandas 3. Looking it up is slow."""
+    return pd.Series([], dtype=spelling).dtype
 
 
 def from_frame(table: Table, frame: pd.DataFrame) -> bytes:

@@ -8,9 +8,9 @@ import pandas as pd
 
 from parity.core.errors import InputError
 from parity.core.rows import Pair, Result, RunInfo
-from parity.store.columns import PAIRS, RESULTS, Table, lines
+from parity.store.columns import PAIRS, RESULTS, Table
 from parity.store.files import read_file
-from parity.store.frames import to_frame
+from parity.store.frames import rows_to_frame, to_frame
 from parity.store.info import read_info, scope
 
 
@@ -25,12 +25,7 @@ class Run:
 
     @staticmethod
     def from_rows(info: RunInfo, results: Sequence[Result], pairs: Sequence[Pair]) -> "Run":
-        # Through the stored form, so that a run is the same whether or not it was saved.
-        frames = (
-            to_frame(table, table.header + lines(table, rows), table.file).reset_index(drop=True)
-            for table, rows in ((RESULTS, results), (PAIRS, pairs))
-        )
-        return Run(info, next(frames), next(frames))
+        return Run(info, rows_to_frame(RESULTS, results), rows_to_frame(PAIRS, pairs))
 
     @property
     def cases(self) -> list[str]:
