@@ -1,17 +1,21 @@
-"""`parity.run` and `parity.check`. Bad input is a ValueError; a broken set-up, a RuntimeError."""
+"""The Python functions. Bad input is a ValueError; a broken set-up, a RuntimeError."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from parity.audit.loop import Options, run_config
 from parity.core.arch import parse_arch
-from parity.core.errors import InputError
+from parity.core.errors import InputError, bad_choice
 from parity.core.formats import FP64, Format, parse_format
+from parity.core.rows import VERDICTS
 from parity.report import write_views
-from parity.store import Run
+from parity.report.check import describe_failure, describe_weakness
+from parity.runs import Run
 from parity.store.tensors import as_tensor
 from parity.studies import check as audit
+from parity.studies.given import Given
 from parity.sweep import load_config
 
 
@@ -23,7 +27,7 @@ def run(
     finished = run_config(load_config(config), options)
     if finished.folder:
         write_views(finished)
-    return finished
+    return Run.of(finished)
 
 
 def check(
@@ -34,16 +38,83 @@ def check(
     out_dtype: object = None,
     arch: str | None = None,
     explain: bool = False,
+    *,
+    addend: object = None,
+    alpha: float = 1,
+    beta: float = 1,
 ) -> Run:
-    """Audits arrays or tensors. With no `results`, the usual backends multiply `a` and `b`."""
+    """Audits arrays or tensors that should be `alpha * a @ b + beta * addend`.
+
+    With no `results`, the usual backends compute it.
+    """
     if not isinstance(results, Mapping | None):
         raise InputError('results maps names to arrays, as in results={"mine": c}.')
-    saved = {str(name): as_tensor(value, str(name)) for name, value in (results or {}).items()}
-    if len(saved) != len(results or {}):
+    checked = _check(a, b, results or {}, dtype, out_dtype, arch, explain, addend, alpha, beta)
+    return Run.of(checked.run)
+
+
+def assert_matmul(
+    result: object,
+    a: object,
+    b: object,
+    allow: str = "rounding",
+    *,
+    dtype: object = None,
+    out_dtype: object = None,
+    arch: str | None = None,
+    explain: bool = False,
+    addend: object = None,
+    alpha: float = 1,
+    beta: float = 1,
+) -> None:
+    """Raises AssertionError unless `result` is `alpha * a @ b + beta * addend`.
+
+    `allow` is the worst verdict that passes. A pass on weak evidence gives a warning.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    if allow not in VERDICTS:
+        raise bad_choice("verdict to allow", str(allow), VERDICTS)
+    checked = _check(a, b, {"result": result}, dtype, out_dtype, arch, explain, addend, alpha, beta)
+    (row,), _ = checked.rows
+    if VERDICTS.index(row.verdict) > VERDICTS.index(allow):
+        raise AssertionError(describe_failure(row, allow, checked.info.notes))
+    if row.evidence == "weak":
+        warnings.warn(describe_weakness(row), stacklevel=2)
+
+
+def _check(
+    a: object,
+    b: object,
+    results: Mapping[str, object],
+    dtype: object,
+    out_dtype: object,
+    arch: str | None,
+    explain: bool,
+    addend: object,
+    alpha: float,
+    beta: float,
+) -> audit.Checked:
+    saved = {str(name): as_tensor(value, str(name)) for name, value in results.items()}
+    if len(saved) != len(results):
         raise InputError("two results have the same name. Rename one.")
-    target = parse_arch(str(arch)) if arch else None
-    settings = _format(dtype), _format(out_dtype), target, explain
-    return audit.check(audit.Request(as_tensor(a, "a"), as_tensor(b, "b"), saved, *settings)).run
+    given = Given(
+        as_tensor(a, "a"),
+        as_tensor(b, "b"),
+        saved,
+        _format(dtype),
+        _format(out_dtype),
+        None if addend is None else as_tensor(addend, "addend"),
+        _number(alpha, "alpha"),
+        _number(beta, "beta"),
+    )
+    return audit.check(audit.Request(given, parse_arch(str(arch)) if arch else None, explain))
+
+
+def _number(value: float, name: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} must be one number, not {str(value)[:80]!r}.") from None
 
 
 def _format(dtype: object) -> Format | None:

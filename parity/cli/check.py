@@ -6,7 +6,7 @@ import typer
 
 from parity.cli.options import Backends, Budget, Device, FailOn, Out, OutDtype, split_names
 
-_FILE = "A .npy, .safetensors[:key] or .pt file."
+_FILE = "FILE[:key], as NumPy, safetensors, PyTorch or Paddle saved it."
 
 
 def check(
@@ -14,10 +14,18 @@ def check(
     b: Annotated[str, typer.Argument(metavar="B", help="K x N.")],
     results: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RESULT]...", help="Saved products. With none, the backends run."),
+        typer.Argument(
+            metavar="[RESULT]...",
+            help="Saved results, as [NAME=]FILE[:key]. With none, the backends run.",
+        ),
     ] = None,
+    addend: Annotated[
+        str | None, typer.Option(metavar="C", help="A file: the bias, or other term added.")
+    ] = None,
+    alpha: Annotated[float, typer.Option(metavar="X", help="Multiplies A @ B.")] = 1,
+    beta: Annotated[float, typer.Option(metavar="X", help="Multiplies the addend.")] = 1,
     dtype: Annotated[
-        str | None, typer.Option(metavar="T", help="What operands stored wider really are.")
+        str | None, typer.Option(metavar="T", help="What operands stored wider, or as bits, are.")
     ] = None,
     out_dtype: OutDtype = None,
     arch: Annotated[
@@ -32,7 +40,7 @@ def check(
     backends: Backends = None,
     budget: Budget = 120,
 ) -> None:
-    """Audit your own saved operands and results."""
+    """Audit your own saved results of alpha * A @ B + beta * C."""
     from parity.core.arch import parse_arch
     from parity.core.formats import parse_format
 
@@ -45,15 +53,25 @@ def check(
     from parity.report.terminal import make_console, show_summary
     from parity.store import save_run
     from parity.store.files import INFO, refuse_overwriting
-    from parity.store.tensors import read_tensor
+    from parity.store.tensors import read_as_stored
     from parity.studies import check as audit
+    from parity.studies.given import Given
 
     if out:
         refuse_overwriting(out, (INFO,))
-    names = audit.result_names(results or [])
-    saved = {name: read_tensor(source) for name, source in zip(names, results or [], strict=True)}
-    settings = formats[0], formats[1], target, explain, device, split_names(backends), budget
-    checked = audit.check(audit.Request(read_tensor(a), read_tensor(b), saved, *settings))
+    sources = audit.named_sources(results or [])
+    given = Given(
+        read_as_stored(a),
+        read_as_stored(b),
+        {name: read_as_stored(source) for name, source in sources.items()},
+        dtype=formats[0],
+        out_dtype=formats[1],
+        addend=None if addend is None else read_as_stored(addend),
+        alpha=alpha,
+        beta=beta,
+    )
+    request = audit.Request(given, target, explain, device, split_names(backends), budget)
+    checked = audit.check(request)
     if out:
         write_views(save_run(checked.run, out), fail_on=fail_on)
     show_summary(summarize_check(checked, budget), make_console())

@@ -1,10 +1,13 @@
 """What `parity check` found. With one case, each result can be shown whole."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pandas as pd
 
+from parity.core.case import Case
+from parity.core.rows import Result
 from parity.report.explain import replayed, summarize_explanation
 from parity.report.parts import Entry, Section, Summary, Table, figure
 from parity.report.summary import summarize
@@ -28,11 +31,10 @@ def summarize_check(checked: Checked, seconds: float) -> Summary:
         "Against the exact result", labels, ["bits", *figures], rows, caption, len(rows)
     )
     worst = [
-        Entry(f"{row['backend']}: {row['worst_index']} is {row['worst_value']!r}, "
-              f"not {row['worst_exact']!r}")
-        for row in ran
-        if row["verdict"] in ("reduced", "wrong") and row["worst_index"]
-    ]  # fmt: skip
+        Entry(f"{row.backend}: {_worst_element(row)}{_region(row)}")
+        for row in checked.rows[0]
+        if row.verdict in ("reduced", "wrong") and row.worst_index
+    ]
     elements = math.prod(case.out_shape)
     plans = [
         Entry(replayed(name, each, elements, case.k)) for name, each in checked.replays.items()
@@ -46,10 +48,45 @@ def summarize_check(checked: Checked, seconds: float) -> Summary:
     ]
     return replace(
         summary,
-        title=case.name.removesuffix("/operands=supplied"),
+        title=_title(case),
         tables=[results, *(table for table in summary.tables if table.title == "Pairs")],
         sections=[section for section in sections if section.entries],
     )
+
+
+def describe_failure(row: Result, allow: str, notes: Sequence[str]) -> str:
+    """The message of a failed `assert_matmul`."""
+    verdict = row.verdict if row.verdict == "wrong" else f"{row.verdict}, and only {allow} passes"
+    facts = {
+        "why": str(row.detail),
+        "region": row.region,
+        "worst element": _worst_element(row) if row.worst_index else "",
+        "plan": row.plan,
+    }
+    lines = [f"{name}: {text}" for name, text in facts.items() if text]
+    if row.verdict == "reduced":
+        lines.append('If that loss of precision is intended, pass allow="reduced".')
+    return "\n  ".join([f"{_title(row.case)} is {verdict}", *lines, *notes])
+
+
+def describe_weakness(row: Result) -> str:
+    return (
+        f"{_title(row.case)} passed on weak evidence: a term lost from every sum would not have "
+        "shown. Try a larger output or a shorter K, or give the function to parity.run, which "
+        "probes it."
+    )
+
+
+def _title(case: Case) -> str:
+    return case.name.removesuffix("/operands=supplied")
+
+
+def _worst_element(row: Result) -> str:
+    return f"{row.worst_index} is {row.worst_value!r}, not {row.worst_exact!r}"
+
+
+def _region(row: Result) -> str:
+    return row.region and f". The bad elements: {row.region}."
 
 
 def _bits(value: float) -> str:

@@ -1,36 +1,38 @@
 """The audit of the user's own operands, and of results that were computed elsewhere."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+import numpy as np
 import torch
 
 from parity.audit.auditor import auditing
 from parity.audit.record import describe_run
-from parity.backends import Job, Pool, Target, find_target
+from parity.audit.rows import Outcomes, Rows
+from parity.backends import Job, Outcome, Pool, Target, find_target
+from parity.backends.base import misfit
 from parity.core.arch import Arch
-from parity.core.arithmetic import arithmetic_of
 from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
-from parity.core.errors import InputError
-from parity.core.formats import FP32, Format
+from parity.core.errors import InputError, SetupError
 from parity.core.kinds import SUPPLIED
+from parity.core.rows import Result, RunInfo
+from parity.numerics import passes
 from parity.numerics.tensors import format_of
 from parity.store import Run
-from parity.store.tensors import fits, in_format, split_source
+from parity.store.readers import split_source
 from parity.studies.explain.grouping import Cause, differences, find_causes
 from parity.studies.explain.lab import Lab, Trial
 from parity.studies.explain.plans import Replay, reproduce
+from parity.studies.given import Given, Interpretation, interpret
 from parity.sweep.selection import with_backends
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    a: torch.Tensor
-    b: torch.Tensor
-    results: Mapping[str, torch.Tensor]  # with none, the backends compute them
-    dtype: Format | None = None
-    out_dtype: Format | None = None
+    given: Given
     arch: Arch | None = None
     explain: bool = False
     device: str = "auto"
@@ -38,132 +40,119 @@ class Request:
     seconds: float = 120
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Checked:
-    run: Run
     case: Case
+    info: RunInfo
+    rows: Rows
     replays: dict[str, Replay] = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
 
+    @cached_property
+    def run(self) -> Run:
+        return Run.from_rows(self.info, *self.rows)
+
 
 def check(request: Request) -> Checked:
-    if request.results and request.backends:
+    given = request.given
+    if given.results and request.backends:
         raise InputError("--backends chooses who multiplies when no RESULT is given. Drop one.")
-    case, operands, results = _interpret(request)
-    supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in results)
-    config = with_backends(Config("check", (case,), supplied or DEFAULT_BACKENDS), request.backends)
+    if not given.results:
+        return _audit(request, find_target(request.arch, request.device), [])
+    holder = next((each for each in given.tensors if each.is_cuda), given.a)
+    with torch.cuda.device_of(holder):
+        return _audit(request, *_where_to_judge(request, holder.is_cuda))
+
+
+def _where_to_judge(request: Request, held_on_gpu: bool) -> tuple[Target, list[str]]:
+    """Saved results get the same verdict on any device, so they are judged where they are."""
     target = find_target(request.arch, request.device)
-    if results:
-        # On the CPU: a replay needs the target's arithmetic, which only the twin has.
-        target = Target(target.arch, None)
-    job = Job.of(case, {role: tensor.to(target.device) for role, tensor in operands.items()})
+    on_cpu = Target(target.arch, None)
+    # A replay needs the target's arithmetic, which only the twin has.
+    if request.explain or not target.gpu or not (held_on_gpu or request.device == target.device):
+        return on_cpu, []
+    try:
+        passes.library(target.device)
+    except SetupError as error:
+        return on_cpu, [f"Judged on the CPU, which is slower: {error}"]
+    return target, []
+
+
+def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
+    read = interpret(request.given)
+    case, device = read.case, target.device
+    supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in read.results)
+    config = with_backends(Config("check", (case,), supplied or DEFAULT_BACKENDS), request.backends)
+    job = Job.of(case, {role: tensor.to(device) for role, tensor in read.operands.items()})
+    misfits = _misfits(read)
+    saved = {
+        name: result if name in misfits else result.to(device).reshape(case.out_shape)
+        for name, result in read.results.items()
+    }
 
     replays = {}
-    with auditing(config, target, results) as auditor:
-        outcomes = auditor.pool.compute(job)
+    with auditing(config, target, saved) as auditor:
+        outcomes = auditor.pool.compute(job) | misfits
         for name, outcome in outcomes.items():
             if request.explain and outcome.output is not None and not outcome.plans:
                 logged = outcome.observed.plan if outcome.observed else None
                 replays[name] = reproduce(job.product, outcome.output, target, logged)
                 outcomes[name] = replace(outcome, plans=replays[name].plans)
-        rows = auditor.rows(job, outcomes)
+        results, pairs = auditor.rows(job, outcomes)
         info = describe_run("check", config, auditor.pool)
-        hints = [] if request.out_dtype else _hints(results, case.dtype)
-        run = Run.from_rows(replace(info, notes=[*info.notes, *hints]), *rows)
-    if results or not request.explain:
-        return Checked(run, case, replays)
+    info = replace(info, notes=[*info.notes, *read.notes, *notes])
+    results = [_indexed_as_given(row, read.plain) for row in results]
+    checked = Checked(case, info, (results, pairs), replays)
+    if read.results or not request.explain:
+        return checked
     with Pool(target, config.timeout) as pool:
         trial = Trial(job)
         causes = find_causes(
-            Lab(config, pool), differences(run), request.seconds, iter, lambda _: trial
+            Lab(config, pool), differences(checked.run), request.seconds, iter, lambda _: trial
         )
-    return Checked(run, case, replays, causes)
+    return replace(checked, causes=causes)
 
 
-def result_names(sources: Sequence[str]) -> list[str]:
-    """Each file's stem; with its key, or else its whole path, where stems are alike."""
+def _misfits(read: Interpretation) -> Outcomes:
+    """A result is held to the shape that the user's own operands give."""
+    defects = {
+        name: misfit(read.plain, list(result.shape), format_of(result).long_name)
+        for name, result in read.results.items()
+    }
+    return {name: Outcome("ok", defect=defect) for name, defect in defects.items() if defect}
+
+
+def _indexed_as_given(row: Result, plain: Case) -> Result:
+    if not row.worst_index or row.case.out_shape == plain.out_shape:
+        return row
+    flat = np.ravel_multi_index(json.loads(row.worst_index), row.case.out_shape)
+    return replace(row, worst_index=str([int(i) for i in np.unravel_index(flat, plain.out_shape)]))
+
+
+def named_sources(arguments: Sequence[str]) -> dict[str, str]:
+    """From arguments like `[NAME=]FILE[:key]`, each result's name and `FILE[:key]`.
+
+    The usual name is the file's stem. Where names would clash it gains the key, or is the path.
+    """
+    split = [_split_name(argument) for argument in arguments]
+    sources = [source for _, source in split]
     parts = [split_source(source) for source in sources]
-    for names in (
+    for usual in (
         [path.stem for path, _ in parts],
         [f"{path.stem}:{key}" if key else path.stem for path, key in parts],
-        list(sources),
+        sources,
     ):
+        names = [name or default for (name, _), default in zip(split, usual, strict=True)]
         if len(set(names)) == len(names):
-            return names
-    raise InputError("a result is named twice. Give each once.")
+            return dict(zip(names, sources, strict=True))
+    raise InputError("a result is named twice. Give each once, under a name of its own.")
 
 
-def _interpret(request: Request) -> tuple[Case, dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-    a, b = request.a, request.b
-    if request.dtype is None and a.dtype != b.dtype:
-        raise InputError(
-            f"A is {format_of(a)} and B is {format_of(b)}. Say with --dtype which they really are."
-        )
-    dtype = request.dtype or format_of(a)
-    out_dtype = request.out_dtype or _usual_out_dtype(request, dtype)
-    a, b = in_format(a, dtype, "A", "--dtype"), in_format(b, dtype, "B", "--dtype")
-    results = dict(request.results)
-    for name, result in results.items():
-        if (request.dtype or request.out_dtype) and _is_wider(result, out_dtype):
-            results[name] = in_format(result, out_dtype, name, "--out-dtype")
-
-    k = a.shape[-1] if a.ndim else None
-    if k is None or not b.ndim or k != b.shape[-2 if b.ndim > 1 else 0]:
-        transposed = b.ndim > 1 and k == b.shape[-1]
-        fix = (
-            "B looks like [N, K]: save it transposed." if transposed else "A is M x K, B is K x N."
-        )
-        raise InputError(f"cannot multiply A {list(a.shape)} by B {list(b.shape)}. {fix}")
-    case = Case(
-        m=a.shape[-2] if a.ndim > 1 else 1,
-        n=b.shape[-1] if b.ndim > 1 else 1,
-        k=k,
-        dtype=dtype,
-        out_dtype=out_dtype,
-        layout=_order(a) + _order(b),
-        a_batch=tuple(a.shape[:-2]),
-        b_batch=tuple(b.shape[:-2]),
-        vector="a" * (a.ndim == 1) + "b" * (b.ndim == 1),
-        operands="supplied",
-    )
-    return case, {"a": a, "b": b}, results
-
-
-def _usual_out_dtype(request: Request, dtype: Format) -> Format:
-    """As the operands, unless 16-bit operands come with results that can only be fp32."""
-    results = request.results.values()
-    formats = {format_of(result) for result in results}
-    narrows = arithmetic_of(dtype).narrows_to
-    if narrows(dtype) and {dtype, FP32} <= formats and not request.dtype:
-        raise InputError(
-            f"some results are {dtype} and some are fp32, and one check has one output format. "
-            f"Check them separately, or add --out-dtype {dtype} if the fp32 ones were widened."
-        )
-    if not narrows(dtype) or not formats or any(map(narrows, formats)):
-        return dtype
-    # Zeros fit any format, and say nothing.
-    fitting = {fits(result, dtype) for result in results if result.any()}
-    if request.dtype and len(fitting) > 1:
-        raise InputError(
-            f"some results fit {dtype} and some do not. Say with --out-dtype which they should be."
-        )
-    return dtype if request.dtype and False not in fitting else FP32
-
-
-def _hints(results: Mapping[str, torch.Tensor], dtype: Format) -> list[str]:
-    return [
-        f"Every value of {name} fits {dtype}. If it was widened, add --out-dtype {dtype}."
-        for name, result in results.items()
-        if _is_wider(result, dtype) and fits(result, dtype)
-    ]
-
-
-def _is_wider(tensor: torch.Tensor, format: Format) -> bool:
-    """Whether the tensor's format holds every value of this one, and more."""
-    own = format_of(tensor)
-    return own.precision > format.precision and own.max_exponent >= format.max_exponent
-
-
-def _order(tensor: torch.Tensor) -> str:
-    stored_transposed = tensor.ndim > 1 and tensor.mT.is_contiguous() and not tensor.is_contiguous()
-    return "t" if stored_transposed else "n"
+def _split_name(argument: str) -> tuple[str, str]:
+    name, equals, source = argument.partition("=")
+    # A path may hold `=` too, as in lr=0.1/c.npy.
+    if not equals or "/" in name or split_source(argument)[0].exists():
+        return "", argument
+    if not (name.strip() and source):
+        raise InputError(f"{argument[:200]!r} lacks a name or a file. Write NAME=FILE[:key].")
+    return name.strip(), source

@@ -1,13 +1,10 @@
 """`parity check` and `parity.check`, on tensors as people save them."""
 
-import pickle
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from program import call
-from safetensors.torch import save_file
 
 import parity
 from parity.core.arch import ARCHS
@@ -16,8 +13,7 @@ from parity.core.plan import Plan
 from parity.kernel import twin
 from parity.numerics.product import Product
 from parity.numerics.tensors import cut_to_tf32
-from parity.store.tensors import read_tensor
-from parity.studies.check import result_names
+from parity.studies.check import named_sources
 
 RANDOM = np.random.default_rng(0)
 A, B = (RANDOM.standard_normal(shape, np.float32) for shape in ((32, 2048), (2048, 24)))
@@ -82,71 +78,6 @@ def test_explain_reports_a_set_that_holds_the_plan_of_a_16_bit_output(plan):
     assert str(plan) in run.results["plan"][0].split(" | ")
 
 
-def test_every_kind_of_file_gives_the_same_tensor(tmp_path):
-    as_numpy = A16.view(torch.int16).numpy()
-    np.save(tmp_path / "ml_dtypes.npy", as_numpy.view(ml_dtypes.bfloat16))
-    np.save(tmp_path / "paddle.npy", as_numpy.view(np.uint16))
-    torch.save(torch.nn.Parameter(A16), tmp_path / "bare.pt")
-    torch.save({"x": A16, "y": B16}, tmp_path / "named.pt")
-    save_file({"x": A16}, tmp_path / "one.safetensors")
-    save_file({"x": A16, "y": B16}, tmp_path / "two.safetensors")
-    names = "ml_dtypes.npy paddle.npy bare.pt named.pt:x one.safetensors two.safetensors:x"
-    for name in names.split():
-        assert torch.equal(read_tensor(f"{tmp_path}/{name}"), A16), name
-    np.save(tmp_path / "big.npy", A.astype(">f4"))
-    assert np.array_equal(read_tensor(f"{tmp_path}/big.npy"), A)
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return open, (str(self.path), "w")
-
-
-def test_bad_files_get_a_clear_error_and_run_nothing(tmp_path, recwarn):
-    trap = Trap(tmp_path / "sprung")
-    np.save(tmp_path / "objects.npy", np.array([trap]))
-    torch.save(trap, tmp_path / "object.pt")
-    (tmp_path / "x.pkl").write_bytes(pickle.dumps(trap))
-    np.save(tmp_path / "ints.npy", np.arange(4))
-    save_file({"x": A16, "y": B16}, tmp_path / "two.safetensors")
-    np.save(tmp_path / "cut.npy", A)
-    torch.save(A16, tmp_path / "cut.pt")
-    save_file({"x": A16}, tmp_path / "cut.safetensors")
-    for path in tmp_path.glob("cut.*"):
-        path.write_bytes(path.read_bytes()[:-5000])
-    messages = {
-        **dict.fromkeys(["objects.npy", "object.pt", "x.pkl"], "pickle"),
-        **dict.fromkeys(["cut.npy", "cut.pt", "cut.safetensors"], "cut short"),
-        "ints.npy": "int64",
-        "two.safetensors": "KEY, from: x, y",
-        "two.safetensors:z": "unknown key",
-        "missing.npy": "No such file",
-    }
-    for name, message in messages.items():
-        with pytest.raises(ValueError, match=message):
-            read_tensor(f"{tmp_path}/{name}")
-    (tmp_path / "plain.pt").write_bytes(pickle.dumps(trap))
-    with pytest.raises(ValueError, match="pickled object"):
-        read_tensor(f"{tmp_path}/plain.pt")
-    assert not trap.path.exists() and not recwarn
-
-
-@pytest.mark.parametrize("suffix", ["npy", "pt", "safetensors"])
-def test_a_file_cut_anywhere_is_called_damaged(tmp_path, suffix):
-    path = tmp_path / f"x.{suffix}"
-    np.save(tmp_path / "x.npy", A)
-    torch.save(torch.from_numpy(A), tmp_path / "x.pt")
-    save_file({"x": torch.from_numpy(A)}, tmp_path / "x.safetensors")
-    whole = path.read_bytes()
-    for size in (0, 3, 100, 3000, 9000, 60_000, 100_000, len(whole) - 1):
-        path.write_bytes(whole[:size])
-        with pytest.raises(ValueError, match=r"cut short|damaged"):
-            read_tensor(str(path))
-
-
 @pytest.mark.parametrize(
     ("a", "b", "options", "message"),
     [
@@ -156,20 +87,12 @@ def test_a_file_cut_anywhere_is_called_damaged(tmp_path, suffix):
         (A, B, {"dtype": "bf16"}, "do not fit --dtype bf16"),
         (A, B16, {}, "A is fp32 and B is bf16"),
         ("a.npy", B, {}, "not a path"),
+        ([A16, B16], B16, {}, "not one tensor"),
     ],
 )
 def test_bad_operands_get_a_clear_error(a, b, options, message):
     with pytest.raises(ValueError, match=message):
         parity.check(a, b, {"c": A @ B}, **options)
-
-
-def test_tensors_are_found_inside_lists_and_nested_keys(tmp_path):
-    torch.save({"step": 3, "layers": [{"w": A16}, B16]}, tmp_path / "x.pt")
-    assert torch.equal(read_tensor(f"{tmp_path}/x.pt:layers.0.w"), A16)
-    with pytest.raises(ValueError, match=r"from: layers\.0\.w, layers\.1"):
-        read_tensor(f"{tmp_path}/x.pt")
-    with pytest.raises(ValueError, match="not one tensor"):
-        parity.check([A16, B16], B16)
 
 
 def test_a_widened_result_is_recognised_or_hinted_at():
@@ -217,9 +140,41 @@ def test_one_narrowed_operand_is_named(dtype, k):
 
 
 def test_results_are_named_by_their_stems():
-    assert result_names(["x/old.npy", "new.safetensors:c"]) == ["old", "new"]
-    assert result_names(["f.safetensors:c", "f.safetensors:d"]) == ["f:c", "f:d"]
-    assert result_names(["x/c.npy", "y/c.npy"]) == ["x/c.npy", "y/c.npy"]
+    assert list(named_sources(["x/old.npy", "new.safetensors:c"])) == ["old", "new"]
+    assert list(named_sources(["f.safetensors:c", "f.safetensors:d"])) == ["f:c", "f:d"]
+    assert list(named_sources(["x/c.npy", "y/c.npy"])) == ["x/c.npy", "y/c.npy"]
+
+
+def test_a_result_can_be_given_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lr=0.1.npy").touch()
+    arguments = ["new=c.pt:k=1", "c.npy", "lr=0.1.npy", "low=lr=0.1.npy", "x/lr=2/d.npy"]
+    assert named_sources(arguments) == {
+        "new": "c.pt:k=1",
+        "c": "c.npy",
+        "lr=0.1": "lr=0.1.npy",
+        "low": "lr=0.1.npy",
+        "d": "x/lr=2/d.npy",
+    }
+    assert list(named_sources(["c=a.npy", "c.npy"])) == ["c", "c.npy"]
+    for bad, message in [(["x=a.npy", "x=b.npy"], "named twice"), (["=a.npy"], "NAME=FILE")]:
+        with pytest.raises(ValueError, match=message):
+            named_sources(bad)
+
+
+@pytest.mark.parametrize("integers", [np.int16, np.uint16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_raw_bits_are_read_in_the_format_that_is_named(dtype, integers):
+    a, b, c = (torch.from_numpy(each).to(dtype) for each in (A, B, B[0]))
+    result = (a.double() @ b.double() + c).to(dtype)
+    expected = parity.check(a, b, {"c": result}, addend=c)
+    raw = [each.view(torch.int16).numpy().view(integers) for each in (a, b, result, c)]
+    named = parity.check(*raw[:2], {"c": raw[2]}, dtype=dtype, addend=raw[3])
+    implied = parity.check(a, b, {"c": raw[2]}, addend=raw[3])
+    assert expected.ok and not named.info.notes
+    assert named.results.equals(expected.results) and implied.results.equals(expected.results)
+    unnamed = parity.check(*raw[:2], {"c": raw[2]}, addend=raw[3])
+    assert unnamed.ok == (dtype == torch.bfloat16) and "--dtype fp16" in unnamed.info.notes[0]
 
 
 def test_the_command_exits_by_the_level(tmp_path):

@@ -1,0 +1,219 @@
+"""The tensors that a user gives to `check`, and the case that they amount to."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from parity.core.arithmetic import arithmetic_of
+from parity.core.case import Case
+from parity.core.errors import InputError
+from parity.core.formats import FP32, Format
+from parity.numerics.operands import Operands
+from parity.numerics.tensors import format_of, torch_dtype
+from parity.store.tensors import RAW_BITS, fits, from_bits, in_format
+
+Results = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    """Each result claims to be `alpha * a @ b + beta * addend`."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    results: Results  # with none, the backends compute them
+    dtype: Format | None = None
+    out_dtype: Format | None = None
+    addend: torch.Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        addends = [] if self.addend is None else [self.addend]
+        return [*self.results.values(), self.a, self.b, *addends]
+
+
+@dataclass(frozen=True, slots=True)
+class Interpretation:
+    case: Case
+    operands: Operands
+    results: Results
+    # `a @ b` alone, in the user's shapes. Those of `case` differ where no op takes the user's.
+    plain: Case
+    notes: list[str]
+
+
+def interpret(stored: Given) -> Interpretation:
+    given = _without_raw_bits(stored)
+    if given.dtype is None and given.a.dtype != given.b.dtype:
+        raise InputError(
+            f"A is {format_of(given.a)} and B is {format_of(given.b)}. Say with --dtype which they "
+            "really are."
+        )
+    dtype = given.dtype or format_of(given.a)
+    out_dtype = given.out_dtype or _usual_out_dtype(given, dtype)
+    a, b = in_format(given.a, dtype, "A", "--dtype"), in_format(given.b, dtype, "B", "--dtype")
+    results = dict(given.results)
+    for name, result in results.items():
+        if (given.dtype or given.out_dtype) and _is_wider(result, out_dtype):
+            results[name] = in_format(result, out_dtype, name, "--out-dtype")
+
+    plain = _plain_case(a, b, out_dtype)
+    case, operands = _with_addend_and_scalars(plain, a, b, given)
+    notes = _raw_bits_note(stored, dtype) + ([] if given.out_dtype else _hints(results, dtype))
+    return Interpretation(case, operands, results, plain, notes)
+
+
+def _without_raw_bits(given: Given) -> Given:
+    a, b = from_bits(given.a, given.dtype), from_bits(given.b, given.dtype)
+    # A 16-bit result or addend can only be in the operands' format.
+    dtype = given.dtype or format_of(a)
+    results = {name: from_bits(result, dtype) for name, result in given.results.items()}
+    addend = None if given.addend is None else from_bits(given.addend, dtype)
+    return replace(given, a=a, b=b, results=results, addend=addend)
+
+
+def _raw_bits_note(stored: Given, dtype: Format) -> list[str]:
+    if stored.dtype or RAW_BITS not in (stored.a.dtype, stored.b.dtype):
+        return []
+    return [f"16-bit integers were read as the bits of {dtype}. For fp16, add --dtype fp16."]
+
+
+def _usual_out_dtype(given: Given, dtype: Format) -> Format:
+    """As the operands, unless 16-bit operands come with results that can only be fp32."""
+    results = given.results.values()
+    formats = {format_of(result) for result in results}
+    narrows = arithmetic_of(dtype).narrows_to
+    if narrows(dtype) and {dtype, FP32} <= formats and not given.dtype:
+        raise InputError(
+            f"some results are {dtype} and some are fp32, and one check has one output format. "
+            f"Check them separately, or add --out-dtype {dtype} if the fp32 ones were widened."
+        )
+    if not narrows(dtype) or not formats or any(map(narrows, formats)):
+        return dtype
+    if not given.dtype:
+        return FP32
+    # Zeros fit any format, and say nothing.
+    fitting = {fits(result, dtype) for result in results if result.any()}
+    if len(fitting) > 1:
+        raise InputError(
+            f"some results fit {dtype} and some do not. Say with --out-dtype which they should be."
+        )
+    return FP32 if False in fitting else dtype
+
+
+def _hints(results: Results, dtype: Format) -> list[str]:
+    return [
+        f"Every value of {name} fits {dtype}. If it was widened, add --out-dtype {dtype}."
+        for name, result in results.items()
+        if _is_wider(result, dtype) and fits(result, dtype)
+    ]
+
+
+def _is_wider(tensor: torch.Tensor, format: Format) -> bool:
+    """Whether the tensor's format holds every value of this one, and more."""
+    own = format_of(tensor)
+    return own.precision > format.precision and own.max_exponent >= format.max_exponent
+
+
+def _plain_case(a: torch.Tensor, b: torch.Tensor, out_dtype: Format) -> Case:
+    k = a.shape[-1] if a.ndim else None
+    if k is None or not b.ndim or k != b.shape[-2 if b.ndim > 1 else 0]:
+        transposed = b.ndim > 1 and k == b.shape[-1]
+        fix = (
+            "B looks like [N, K]: save it transposed." if transposed else "A is M x K, B is K x N."
+        )
+        raise InputError(f"cannot multiply A {list(a.shape)} by B {list(b.shape)}. {fix}")
+    return Case(
+        m=a.shape[-2] if a.ndim > 1 else 1,
+        n=b.shape[-1] if b.ndim > 1 else 1,
+        k=k,
+        dtype=format_of(a),
+        out_dtype=out_dtype,
+        layout=_order(a) + _order(b),
+        a_batch=tuple(a.shape[:-2]),
+        b_batch=tuple(b.shape[:-2]),
+        vector="a" * (a.ndim == 1) + "b" * (b.ndim == 1),
+        operands="supplied",
+    )
+
+
+def _order(tensor: torch.Tensor) -> str:
+    stored_transposed = tensor.ndim > 1 and tensor.mT.is_contiguous() and not tensor.is_contiguous()
+    return "t" if stored_transposed else "n"
+
+
+def _with_addend_and_scalars(
+    plain: Case, a: torch.Tensor, b: torch.Tensor, given: Given
+) -> tuple[Case, Operands]:
+    """The op that a framework's user would call on these shapes."""
+    alpha, beta = given.alpha, given.beta
+    if given.addend is not None:
+        c = _checked_addend(given.addend, plain)
+    elif beta not in (0, 1):
+        raise InputError("beta multiplies the addend, and there is none. Give it with --addend.")
+    elif alpha == 1:
+        return plain, {"a": a, "b": b}
+    else:  # every op that takes alpha needs an addend, which it does not read when beta is 0
+        c, beta = a.new_zeros([1] * len(plain.out_shape), dtype=torch_dtype(plain.out_dtype)), 0.0
+
+    if a.ndim == b.ndim == 2:
+        op = "addmm"
+    elif a.ndim == b.ndim == 3 and plain.a_batch == plain.b_batch:
+        op = "baddbmm"
+    elif b.ndim == 2 and c.shape == (plain.n,) and alpha == beta == 1:
+        op = "linear"
+    else:
+        case, operands = _as_matrices(plain, a, b, c)
+        return replace(case, alpha=alpha, beta=beta), operands
+    case = replace(plain, op=op, addend=tuple(c.shape), alpha=alpha, beta=beta)
+    return case, {"a": a, "b": b, "c": c}
+
+
+def _checked_addend(addend: torch.Tensor, plain: Case) -> torch.Tensor:
+    shape, out_shape = list(addend.shape), list(plain.out_shape)
+    sizes = zip(reversed(shape), reversed(out_shape), strict=False)
+    if len(shape) > len(out_shape) or any(own not in (1, wanted) for own, wanted in sizes):
+        per_row = shape == [plain.m] and not plain.vector
+        fix = f"For one value in each row, save it as [{plain.m}, 1]." if per_row else ""
+        raise InputError(
+            f"the addend {shape} does not broadcast to the product {out_shape}. "
+            + (fix or "Counting from the last, each of its sizes must be the product's, or 1.")
+        )
+    if not fits(addend, plain.out_dtype):
+        raise InputError(
+            f"the addend is {format_of(addend)}, and has values that do not fit {plain.out_dtype}. "
+            f"It must be in the results' format: round it to {plain.out_dtype} before the call."
+        )
+    return addend.to(torch_dtype(plain.out_dtype))
+
+
+def _as_matrices(
+    plain: Case, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor
+) -> tuple[Case, Operands]:
+    """For shapes that no op with an addend takes: vectors become matrices, and batches one axis."""
+    batch = (math.prod(plain.batch),) if plain.batch else ()
+
+    def stacked(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
+        return tensor.reshape(shape).expand(*plain.batch, -1, -1).reshape(*batch, *shape[-2:])
+
+    operands = {
+        "a": stacked(a, *plain.a_batch, plain.m, plain.k),
+        "b": stacked(b, *plain.b_batch, plain.k, plain.n),
+        "c": stacked(c.expand(plain.out_shape), *plain.batch, plain.m, plain.n),
+    }
+    # One matrix that serves the whole batch is not copied for each.
+    shared = [role for role in "ab" if batch and not operands[role].stride(0)]
+    case = replace(
+        plain,
+        op="baddbmm" if batch else "addmm",
+        a_batch=batch,
+        b_batch=batch,
+        vector="",
+        addend=tuple(operands["c"].shape),
+        expand="".join(shared),
+    )
+    return case, operands
