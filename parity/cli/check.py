@@ -1,5 +1,6 @@
 """`parity check`"""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -49,10 +50,10 @@ def check(
 
     from parity.cli.status import exit_by_findings
     from parity.report import write_views
-    from parity.report.check import summarize_check
+    from parity.report.check import next_command, summarize_check
     from parity.report.terminal import make_console, show_summary
     from parity.store import save_run
-    from parity.store.files import INFO, refuse_overwriting
+    from parity.store.files import HTML, INFO, refuse_overwriting
     from parity.store.tensors import read_as_stored
     from parity.studies import check as audit
     from parity.studies.given import Given
@@ -74,5 +75,6 @@ def check(
     checked = audit.check(request)
     if out:
         write_views(save_run(checked.run, out), fail_on=fail_on)
-    show_summary(summarize_check(checked, budget), make_console())
+    summary = summarize_check(checked, budget, next_command(checked, sys.argv[1:], explain, out))
+    show_summary(summary, make_console(), f"Report: {out / HTML}" if out else "")
     exit_by_findings(checked.run, fail_on)

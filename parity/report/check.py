@@ -1,8 +1,10 @@
 """What `parity check` found. With one case, each result can be shown whole."""
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -15,7 +17,7 @@ from parity.studies.check import Checked
 from parity.studies.explain.run import Explanation
 
 
-def summarize_check(checked: Checked, seconds: float) -> Summary:
+def summarize_check(checked: Checked, seconds: float, command: str = "") -> Summary:
     run, case = checked.run, checked.case
     summary = summarize(run)
     ran = run.results[run.results["status"] == "ok"].to_dict("records")
@@ -51,7 +53,21 @@ def summarize_check(checked: Checked, seconds: float) -> Summary:
         title=_title(case),
         tables=[results, *(table for table in summary.tables if table.title == "Pairs")],
         sections=[section for section in sections if section.entries],
+        command=command,
     )
+
+
+def next_command(checked: Checked, typed: Sequence[str], explained: bool, out: Path | None) -> str:
+    """What was typed, with the flag that would say more of this finding."""
+    if out:  # a second run could not write there
+        return ""
+    results, pairs = checked.rows
+    verdicts = {row.verdict for row in results} | {pair.verdict for pair in pairs}
+    if any(row.error_map for row in results):
+        return shlex.join(["parity", *typed, "--out", "reports/check"])
+    if verdicts & {"reduced", "different"} and "wrong" not in verdicts and not explained:
+        return shlex.join(["parity", *typed, "--explain"])
+    return ""
 
 
 def describe_failure(row: Result, allow: str, notes: Sequence[str]) -> str:

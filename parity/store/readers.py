@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,6 +19,8 @@ from parity.core.errors import InputError
 from parity.store import paddle_pickle
 
 _LISTED_KEYS = 20
+# One dict may be saved under several keys, but the walk of a list that holds itself must end.
+_MOST_VISITS = 16
 _ZIP = b"PK\x03\x04"
 # Before its zip format, torch.save began a file with a pickle of this number.
 _OLD_TORCH = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -163,19 +166,20 @@ def _pick(path: Path, key: str | None, stored: object, leaf: type) -> Any:
     if isinstance(stored, leaf):
         _refuse_key(path, key)
         return stored
-    named = dict(_leaves(stored, "", leaf, set()))
+    named = dict(_leaves(stored, "", leaf, Counter()))
     return named[_choose(path, key, named)]
 
 
-def _leaves(stored: object, name: str, leaf: type, seen: set[int]) -> Iterator[tuple[str, object]]:
+def _leaves(
+    stored: object, name: str, leaf: type, visits: Counter[int]
+) -> Iterator[tuple[str, object]]:
     """Nested keys and list positions are joined with dots."""
     if isinstance(stored, leaf):
         yield name.removeprefix("."), stored
-    # A pickle's list can hold itself, or the same list many times over.
-    elif isinstance(stored, Mapping | list | tuple) and id(stored) not in seen:
-        seen.add(id(stored))
+    elif isinstance(stored, Mapping | list | tuple) and visits[id(stored)] < _MOST_VISITS:
+        visits[id(stored)] += 1
         for key, value in stored.items() if isinstance(stored, Mapping) else enumerate(stored):
-            yield from _leaves(value, f"{name}.{key}", leaf, seen)
+            yield from _leaves(value, f"{name}.{key}", leaf, visits)
 
 
 def _refuse_key(path: Path, key: str | None) -> None:

@@ -72,7 +72,8 @@ def _held_by_torch_or_numpy(value: Any) -> torch.Tensor | np.ndarray:
 def _from_numpy(array: np.ndarray, name: str) -> torch.Tensor:
     # NumPy has no bf16 of its own, and saves that of ml_dtypes as two bytes with no type.
     is_bf16 = array.dtype.name in ("bfloat16", "void16")
-    if not is_bf16 and (array.dtype.kind not in "fiu" or array.itemsize > 8):
+    is_float = array.dtype.kind == "f" and array.itemsize <= 8
+    if not (is_bf16 or is_float or array.dtype.name in ("int16", "uint16")):
         raise _not_a_format(name, array.dtype)
     native = array.astype(array.dtype.newbyteorder("="), order="K")
     if is_bf16:

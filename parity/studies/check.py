@@ -1,6 +1,7 @@
 """The audit of the user's own operands, and of results that were computed elsewhere."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -151,7 +152,7 @@ def named_sources(arguments: Sequence[str]) -> dict[str, str]:
 def _split_name(argument: str) -> tuple[str, str]:
     name, equals, source = argument.partition("=")
     # A path may hold `=` too, as in lr=0.1/c.npy.
-    if not equals or "/" in name or split_source(argument)[0].exists():
+    if not equals or "/" in name or os.path.lexists(split_source(argument)[0]):
         return "", argument
     if not (name.strip() and source):
         raise InputError(f"{argument[:200]!r} lacks a name or a file. Write NAME=FILE[:key].")

@@ -64,7 +64,7 @@ def save_every_way(folder, tensors):
     torch.save(tensors, folder / "x.pth")
     torch.save(tensors, folder / "x.bin")
     torch.save(tensors, folder / "old.bin", _use_new_zipfile_serialization=False)
-    torch.save({"epoch": 3, "state_dict": tensors}, folder / "x.ckpt")
+    torch.save({"epoch": 3, "ema": tensors, "state_dict": tensors}, folder / "x.ckpt")
     save_file(tensors, folder / "x.safetensors")
 
 
@@ -174,7 +174,7 @@ def test_each_mistake_is_named(saved, tmp_path):
         "missing.npy": "No such file",
         saved / "fp32/x.safetensors": "KEY, from: a, b, c",
         saved / "fp32/x.pdparams:z": "unknown key 'z'",
-        saved / "fp32/x.ckpt:b": "Did you mean 'state_dict.b'",
+        saved / "fp32/x.ckpt:b": "Did you mean 'ema.b'",
         saved / "fp32/x.bin.index.json:d": r"cannot read .*d\.bin",
         saved / "fp32/a.npy:a": "Remove :a",
         saved / "fp32/binary.pdtensor": "use_binary_format",

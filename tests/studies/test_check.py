@@ -187,5 +187,6 @@ def test_the_command_exits_by_the_level(tmp_path):
     assert parity.read_run(tmp_path / "run").results["splits"][1] == 8
     output = call(*arguments, "--fail-on", "reduced", status=1, cwd=tmp_path)
     assert output.count("narrow sums") == 1
+    assert output.endswith(f"Next: parity {' '.join(arguments)} --fail-on reduced --explain")
     assert "no pair" in call(*arguments[:4], "--fail-on", "different", status=3, cwd=tmp_path)
     assert "no RESULT" in call(*arguments, "--backends", "torch", status=2, cwd=tmp_path)

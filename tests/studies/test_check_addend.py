@@ -60,6 +60,12 @@ def test_alpha_needs_no_addend(shapes):
     assert passes(run) == [True, False]
 
 
+@pytest.mark.parametrize("shapes", [((2, 3, 4, 0), (0, 5)), ((2, 0, 4, K), (K, 5))])
+def test_empty_sides_work(shapes):
+    a, b, c = draw(*shapes, (5,))
+    parity.assert_matmul(a @ b + 2 * c, a, b, "exact", addend=c, beta=2)
+
+
 def test_a_zero_beta_ignores_the_addend():
     a, b = draw((20, K), (K, 24))
     parity.assert_matmul(a @ b, a, b, addend=torch.full([24], torch.nan), beta=0)
