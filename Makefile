@@ -2,13 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONFIG ?= configs/hopper.yaml
 
-# "13.0" or the like where a GPU's driver answers, else empty.
-DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9.]*\).*/\1/p')
-TORCH ?= torch==2.13.0
+# `cpu`, a build like `cu130`, or the reason why none fits this machine.
+ifndef CUDA_BUILD
+CUDA_BUILD := $(shell PARITY_PADDLE_PYTHON='$(PARITY_PADDLE_PYTHON)' $(PYTHON) tools/choose_build.py)
+endif
+ifneq ($(words $(CUDA_BUILD)) $(filter cpu cu1%,$(CUDA_BUILD)),1 $(CUDA_BUILD))
+$(error $(or $(CUDA_BUILD),$(PYTHON) did not run.) To choose yourself, set CUDA_BUILD to cpu, cu126, cu129 or cu130)
+endif
+GPU_BUILD := $(filter-out cpu,$(CUDA_BUILD))
+
+# The suffix, such as +cu126, makes pip replace a PyTorch that was built for another CUDA.
+TORCH ?= torch==2.13.0$(if $(TORCH_INDEX),,$(GPU_BUILD:%=+%))
 # PyTorch's own CPU build is at https://download.pytorch.org/whl/cpu
 TORCH_INDEX ?=
-PADDLE_CUDA ?= $(if $(filter 13.%,$(DRIVER)),cu130,$(if $(filter 12.9,$(DRIVER)),cu129,cu126))
+TORCH_FROM := $(or $(TORCH_INDEX),$(GPU_BUILD:%=https://download.pytorch.org/whl/%))
+PADDLE_CUDA ?= $(GPU_BUILD)
 PADDLE_INDEX ?= https://www.paddlepaddle.org.cn/packages/stable/$(PADDLE_CUDA)/
+# These files name their build, so that a new driver or GPU brings a new installation.
+INSTALLED := .venv/installed$(GPU_BUILD:%=-%)
+PADDLE_INSTALLED := .venv/paddle/installed-$(PADDLE_CUDA)
 
 OUT ?= reports/nightly/$(shell date -u +%Y%m%d-%H%M%S)
 # The last night whose summary does not call it unfinished.
@@ -16,19 +28,20 @@ BASELINE ?= $(dir $(lastword $(shell grep -sL '^\*\*Unfinished' reports/nightly/
 
 .PHONY: setup run test lint nightly bench cuda129
 
-setup: .venv/installed $(if $(DRIVER),$(if $(PARITY_PADDLE_PYTHON),,.venv/paddle/installed))
+setup: $(INSTALLED) $(if $(GPU_BUILD),$(if $(PARITY_PADDLE_PYTHON),,$(PADDLE_INSTALLED)))
 
-.venv/installed: pyproject.toml
+$(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install '$(TORCH)' $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
-	$(BIN)/pip install -e '.[dev$(if $(DRIVER),,$(comma)cpu)]'
+	$(BIN)/pip install '$(TORCH)' $(if $(TORCH_FROM),--index-url $(TORCH_FROM))
+	$(BIN)/pip install -e '.[dev$(if $(GPU_BUILD),,$(comma)cpu)]'
+	rm -f .venv/installed*
 	touch $@
 
 comma := ,
 
 # Paddle's GPU wheels pin other NVIDIA libraries than PyTorch's, so it lives apart.
-.venv/paddle/installed: | .venv/installed
-	$(PYTHON) -m venv .venv/paddle
+$(PADDLE_INSTALLED): | $(INSTALLED)
+	$(PYTHON) -m venv --clear .venv/paddle
 	.venv/paddle/bin/pip install setuptools 'paddlepaddle-gpu>=3' --extra-index-url $(PADDLE_INDEX) \
 		|| { rm -rf .venv/paddle; exit 1; }
 	touch $@
@@ -52,11 +65,11 @@ bench: setup
 	$(BIN)/pip install --quiet mmasim
 	$(BIN)/python benchmarks/twin.py
 	$(BIN)/python benchmarks/audit.py
-	$(if $(DRIVER),$(BIN)/python benchmarks/kernel.py)
+	$(if $(GPU_BUILD),$(BIN)/python benchmarks/kernel.py)
 
 # The toolchain on which host code in .cu files crashed nvcc, in Paddle's PR 79656.
 CUDA129 ?= $(CURDIR)/.venv/cuda129
-$(CUDA129)/bin/nvcc: | .venv/installed
+$(CUDA129)/bin/nvcc: | $(INSTALLED)
 	micromamba create --yes --prefix $(CUDA129) --channel conda-forge cuda-nvcc=12.9 gxx_linux-64=13
 
 cuda129: setup $(CUDA129)/bin/nvcc
