@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from parity.core.config import BackendSpec
 
@@ -22,6 +24,10 @@ NUMERIC_VARIABLES = (
     "FLAGS_use_legacy_linear",
 )
 
+# Paddle builds that size cuBLAS's workspace themselves read CUBLAS_WORKSPACE_CONFIG only under
+# these flags. The flags change how Paddle calls cuBLAS too, so `workspace` never turns them on.
+_WORKSPACE_FLAGS = ("FLAGS_use_legacy_gemm",)
+
 
 def interpreter(spec: BackendSpec) -> str:
     if spec.python or not spec.traits.python_variable:
@@ -37,8 +43,7 @@ def variables(spec: BackendSpec) -> dict[str, str]:
     """The settings that are read once, as the process starts."""
     env = {**spec.env, **spec.flags}
     if spec.workspace is not None:
-        # One buffer: PyTorch sums the pairs, but cuBLAS reads them as separate buffers.
-        env["CUBLAS_WORKSPACE_CONFIG"] = f":{spec.workspace // 1024}:1"
+        env |= workspace_variable(spec.workspace)
     if spec.lt_workspace is not None:
         env["CUBLASLT_WORKSPACE_SIZE"] = str(spec.lt_workspace // 1024)
     if spec.tf32 is False:
@@ -46,6 +51,19 @@ def variables(spec: BackendSpec) -> dict[str, str]:
     if spec.threads:
         env["OMP_NUM_THREADS"] = env["MKL_NUM_THREADS"] = str(spec.threads)
     return env
+
+
+def workspace_variable(size: int) -> dict[str, str]:
+    # One buffer: PyTorch sums the pairs, but cuBLAS reads them as separate buffers.
+    return {"CUBLAS_WORKSPACE_CONFIG": f":{size // 1024}:1"}
+
+
+def workspace_flags(settings: Mapping[str, Any]) -> dict[str, str]:
+    """What to try where a backend with these measured settings ignores the workspace variable.
+
+    Having such a flag does not show that a build needs it. Only a measurement does.
+    """
+    return {flag: "1" for flag in _WORKSPACE_FLAGS if settings.get(flag) is False}
 
 
 def environment(spec: BackendSpec) -> dict[str, str]:

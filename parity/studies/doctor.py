@@ -6,22 +6,29 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from parity.audit.auditor import auditing
-from parity.backends import Target
+from parity.backends import Pool, Target, launch
+from parity.backends.framework import START_SECONDS
 from parity.backends.target import why_no_gpu
 from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import SetupError
 from parity.core.formats import FP32
+from parity.core.kinds import KINDS
 from parity.core.rows import FAULTS
 from parity.core.sizes import show_size
 from parity.core.version import __version__
 from parity.native import toolchain
 
 _PRODUCT = Case(96, 80, 512, FP32, FP32)
+_FRAMEWORKS = ("torch", "paddle")
+Settings = dict[str, Any]  # as a worker measured them
+Variables = dict[str, str]
+Measure = Callable[[Variables], list[Settings]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +50,8 @@ def examine(target: Target) -> list[Check]:
             checks.append(check)
         except SetupError as error:
             checks.append(Check("broken", spec.name, str(error).replace("\n", " ")))
-    if {"torch", "paddle"} <= infos.keys():
-        checks += _disagreements(infos["torch"], infos["paddle"])
+    if set(_FRAMEWORKS) <= infos.keys():
+        checks += _disagreements(infos["torch"], infos["paddle"], target)
     return checks
 
 
@@ -93,21 +100,68 @@ def _backend(spec: BackendSpec, target: Target) -> tuple[Check, dict[str, Any]]:
     return Check("ok", spec.name, text), info
 
 
-def _disagreements(torch: dict[str, Any], paddle: dict[str, Any]) -> Iterator[Check]:
-    ours, theirs = torch["settings"], paddle["settings"]
-    if theirs.get("own_kernels") is False:
+def settings_under(target: Target, variables: Variables) -> list[Settings]:
+    """What takes effect in each framework, in fresh workers that have these variables."""
+    with Pool(target, START_SECONDS) as pool:
+        pool.start(BackendSpec(kind, kind, env=variables) for kind in _FRAMEWORKS)
+        return [pool.backends[kind].info["settings"] for kind in _FRAMEWORKS]
+
+
+def _disagreements(
+    torch: dict[str, Any], paddle: dict[str, Any], target: Target
+) -> Iterator[Check]:
+    if paddle["settings"].get("own_kernels") is False:
         yield Check(
             "warning",
             "paddle",
             "this build has no kernels for this GPU, so only plain products run. Install 3.x from "
             "https://www.paddlepaddle.org.cn/packages/stable/ (`make setup` does).",
         )
-    sizes = ours.get("workspace"), theirs.get("workspace")
-    if None not in sizes and sizes[0] != sizes[1]:
-        fix = f"CUBLAS_WORKSPACE_CONFIG=:{max(sizes) // 1024}:1"
-        yield Check("warning", "workspace", f"PyTorch and Paddle disagree. Set {fix} for both.")
-    if ours.get("tf32") != theirs.get("tf32"):
-        fix = "NVIDIA_TF32_OVERRIDE=0"
-        yield Check("warning", "TF32", f"PyTorch and Paddle disagree. {fix} turns it off in both.")
+    yield from advise(torch["settings"], paddle["settings"], partial(settings_under, target))
     if torch["cublas"] != paddle["cublas"]:
         yield Check("warning", "cuBLAS", "they load different builds, which may sum differently.")
+
+
+def advise(torch: Settings, paddle: Settings, measure: Measure) -> Iterator[Check]:
+    """For each setting on which the two disagree, the first remedy that was seen to work."""
+    for subject, key, show, remedies in (
+        ("workspace", "workspace", show_size, _workspace_remedies),
+        ("TF32", "tf32", _on_or_off, _tf32_remedies),
+    ):
+        values = torch.get(key), paddle.get(key)
+        if None not in values and values[0] != values[1]:
+            found = f"PyTorch has {show(torch[key])} and Paddle {show(paddle[key])}."
+            advice = _first_that_works(remedies(torch, paddle), key, show, measure)
+            yield Check("warning", subject, f"{found} {advice}")
+
+
+def _workspace_remedies(torch: Settings, paddle: Settings) -> list[Variables]:
+    """The larger size first. A flag comes last, since it changes more than the workspace."""
+    sizes = sorted((torch["workspace"], paddle["workspace"]), reverse=True)
+    remedies = [launch.workspace_variable(size) for size in sizes]
+    if flags := launch.workspace_flags(paddle):
+        remedies.append(remedies[0] | flags)
+    return remedies
+
+
+def _tf32_remedies(*_: Settings) -> list[Variables]:
+    return [KINDS["paddle"].without_tf32]
+
+
+def _first_that_works(
+    remedies: list[Variables], key: str, show: Callable[[Any], str], measure: Measure
+) -> str:
+    tried = []
+    for variables in remedies:
+        tried.append(" ".join(f"{name}={value}" for name, value in variables.items()))
+        try:
+            ours, theirs = (settings.get(key) for settings in measure(variables))
+        except SetupError:  # a framework cannot start this way
+            continue
+        if ours == theirs is not None:
+            return f"Set {tried[-1]} for both (ran it: both have {show(ours)})."
+    return f"Nothing that was tried makes them agree: {'; '.join(tried)}."
+
+
+def _on_or_off(tf32: bool) -> str:
+    return "it on" if tf32 else "it off"
