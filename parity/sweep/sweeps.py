@@ -70,6 +70,7 @@ class Sweeps:
         self.seed = seed
         self.operand_files: dict[str, Path] = {}
         self.left_out: dict[str, None] = {}  # a set that keeps its order
+        self.notes: dict[str, None] = {}
 
     def expand(self, node: Node) -> tuple[Case, ...]:
         sweeps, total = [], 0
@@ -112,7 +113,9 @@ class Sweeps:
             with item.blamed():
                 model = Model(path)
                 formats = {} if "dtype" in axes else {"dtype": model.dtype()}
-                layers += [(layer, formats) for layer in model.layers()]
+                found, notes = model.layers()
+            layers += [(layer, formats) for layer in found]
+            self.notes |= dict.fromkeys(notes)
         if "out_dtype" not in axes:  # autograd does not work with it
             axes.setdefault("grad", ["", "all"])
         bases = ({**layer.settings(m), **formats} for m in tokens for layer, formats in layers)

@@ -4,8 +4,10 @@ import pytest
 
 from parity.core.errors import InputError
 from parity.sweep import load_config
+from parity.sweep.model import Model
 
 DENSE = {"hidden_size": 64, "num_attention_heads": 8, "intermediate_size": 176, "vocab_size": 999}
+LLAMA = DENSE | {"model_type": "llama", "num_hidden_layers": 1}
 ATTENTION_AND_HEAD = {(16, 64, 64), (16, 999, 64)}
 
 
@@ -17,6 +19,15 @@ def cases(tmp_path):
         return load_config({"sweeps": {"model": path, "tokens": 16, **sweep}}).cases
 
     return cases
+
+
+@pytest.fixture
+def notes(tmp_path):
+    def notes(keys):
+        (tmp_path / "config.json").write_text(json.dumps(keys))
+        return " ".join(Model(tmp_path / "config.json").layers()[1])
+
+    return notes
 
 
 def mlp(tokens, width):
@@ -51,7 +62,7 @@ def mlp(tokens, width):
     ],
     ids=["dense", "grouped-query", "mixtral", "qwen-moe", "deepseek-moe"],
 )
-def test_projections(cases, keys, shapes):
+def test_projections_from_the_general_keys(cases, keys, shapes):
     assert {(x.m, x.n, x.k) for x in cases(DENSE | keys)} == shapes | ATTENTION_AND_HEAD
 
 
@@ -65,6 +76,7 @@ def test_head_width_and_latent_attention(cases):
 
 def test_gpt2_fuses_qkv_and_stores_weights_in_out(cases):
     keys = {"model_type": "gpt2", "n_embd": 64, "n_head": 8, "n_inner": None, "vocab_size": 999}
+    assert cases({key: keys[key] for key in keys if key != "model_type"}) == cases(keys)
     assert [case.name for case in cases(keys, grad="none")] == [
         "linear/16x192x64/fp32/nn/addend=192",
         "linear/16x64x64/fp32/nn/addend=64",
@@ -72,6 +84,63 @@ def test_gpt2_fuses_qkv_and_stores_weights_in_out(cases):
         "linear/16x64x256/fp32/nn/addend=64",
         "linear/16x999x64/fp32/nt",
     ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        ({}, "has no `model_type`"),
+        ({"model_type": ["llama"]}, "has no `model_type`"),
+        ({"model_type": "novel"}, "does not know the type 'novel'"),
+        ({"model_type": "llama", "hidden_act": "novel"}, "cannot build it (KeyError: 'novel')"),
+    ],
+)
+def test_a_guess_says_so(cases, notes, keys, note):
+    assert cases(DENSE | keys) == cases(LLAMA)
+    assert note in notes(DENSE | keys) and "guessed" in notes(DENSE | keys)
+
+
+def test_what_is_left_out_is_named(notes):
+    assert notes(LLAMA) == ""
+    assert "only the text model" in notes({"model_type": "llava", "text_config": LLAMA})
+    assert "mixer.A_log" in notes({"model_type": "mamba", "num_hidden_layers": 1})
+
+
+def test_a_nested_config_has_its_familys_defaults(cases):
+    """As Gemma 3 4B's file, which leaves out its heads, their width and the vocabulary."""
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240}
+    found = cases({"model_type": "gemma3", "text_config": text | {"num_hidden_layers": 1}})
+    assert {(x.n, x.k) for x in found} == {
+        *((n, 2560) for n in (2048, 1024, 10240, 262208)),
+        *((2560, k) for k in (2048, 10240)),
+    }
+
+
+@pytest.mark.parametrize("wrapper", ["qwen2_5_vl", "novel"])
+def test_a_wrapper_gives_its_text_model_and_head(cases, wrapper):
+    text = LLAMA | {"model_type": "qwen2", "num_key_value_heads": 2}
+    nested = {"model_type": wrapper, "text_config": text, "vision_config": {"depth": 1}}
+    assert cases(nested) == cases(text)
+
+
+def test_the_named_class_decides_the_head(cases):
+    keys = LLAMA | {"architectures": ["LlamaForSequenceClassification"], "num_labels": 3}
+    assert cases(keys, grad="none")[-1].name == "linear/16x3x64/fp32/nt"
+    assert cases(LLAMA | {"architectures": ["pipeline", "BertModel", "Novel"]}) == cases(LLAMA)
+
+
+def test_an_expert_sees_its_share_of_the_tokens(cases):
+    keys = LLAMA | {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2}
+    experts = {(16, 6, 64), (6, 352, 64), (6, 64, 176)}
+    assert {(x.m, x.n, x.k) for x in cases(keys)} == experts | ATTENTION_AND_HEAD
+
+
+def test_no_code_that_a_file_names_is_run(cases, notes, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    names = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    names |= {"attn_implementation": "someone/kernel", "trust_remote_code": True}
+    assert cases(LLAMA | names) == cases(DENSE | names | {"model_type": "own"}) == cases(LLAMA)
+    assert notes(LLAMA | names) == "" and not (tmp_path / "ran").exists()
 
 
 def test_forward_and_backward_with_the_bias_where_there_is_one(cases):
@@ -100,8 +169,13 @@ def test_the_dtype_is_the_files_unless_the_sweep_says(cases):
         (DENSE | {"num_attention_heads": 7}, "do not divide"),
         (DENSE | {"num_experts": 4}, "`num_experts_per_tok` is missing"),
         (DENSE | {"dtype": "int8"}, "Add `dtype` to the sweep"),
+        (LLAMA | {"hidden_size": "64"}, "`hidden_size` is '64'"),
+        (LLAMA | {"hidden_size": -64}, "`hidden_size` is -64"),
+        (LLAMA | {"num_hidden_layers": 2**31}, "`num_hidden_layers` is past the limit"),
+        ({"text_config": LLAMA | {"num_labels": 2**31}}, "`num_labels` is past the limit"),
+        ({"model_type": "novel"}, "is missing.*does not know the type 'novel'"),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_a_bad_file_is_named(cases, keys, message):
     with pytest.raises(InputError, match=rf"sweeps\.model: .*config\.json.*{message}"):

@@ -1,0 +1,105 @@
+"""Finds the linear layers of a built model, by how each module stores its weights."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from parity.sweep.layer import Layer
+from parity.sweep.model_build import Built, CannotBuild
+
+_NOT_MATMULS = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm)
+# What modules and configs call the number of experts that each token goes to.
+_CHOSEN = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
+_NAMES_SHOWN = 4
+
+
+def read_layers(built: Built) -> tuple[list[Layer], list[str]]:
+    """The layers, and notes on what was left out."""
+    layers, unread = [], {}
+    for path, module, share in _walk(built, "", built.model, (1, 1)):
+        matrices = {name: p.shape for name, p in module.named_parameters(recurse=False)}
+        matrices = {n: s for n, s in matrices.items() if len(s) > 1 and not n.endswith("bias")}
+        if not matrices or isinstance(module, _NOT_MATMULS):
+            continue
+        found = list(_layers(module, matrices, built.config))
+        layers += [replace(layer, share=share) for layer in found if layer.inputs * layer.outputs]
+        if not found:
+            unread |= {f"{path.rpartition('.')[2]}.{name}".lstrip("."): None for name in matrices}
+    if not layers:
+        raise CannotBuild(f"transformers' {type(built.model).__name__} has no linear layer")
+    notes = ["only the text model's layers were taken."] if built.is_nested else []
+    if unread:
+        names = ", ".join([*unread][:_NAMES_SHOWN]) + (
+            ", ..." if len(unread) > _NAMES_SHOWN else ""
+        )
+        notes.append(f"these weights are in no linear layer, and give no case: {names}.")
+    return layers, notes
+
+
+def _walk(
+    built: Built, path: str, module: Any, share: tuple[int, int], is_text: bool = True
+) -> Iterator[tuple[str, Any, tuple[int, int]]]:
+    """Each module of the text model, with the fraction of the tokens that it sees."""
+    if built.is_nested and isinstance(module, PreTrainedModel):
+        is_text = isinstance(module.config, type(built.config))
+    if is_text or module is built.model.get_output_embeddings():
+        yield path, module, share
+    for name, child in module.named_children():
+        experts = _expert_count(name, child)
+        own = (min(_chosen(module, built.config), experts), experts) if experts else share
+        yield from _walk(built, f"{path}.{name}", child, own, is_text)
+
+
+def _expert_count(name: str, module: Any) -> int:
+    """How many experts this module holds, as a list or in stacked weights. Else 0."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        with_weights = [child for child in module.children() if list(child.parameters())]
+        return len(with_weights) if name == "experts" else 0
+    is_stacked = name == "experts" or any(p.ndim == 3 for p in module.parameters(recurse=False))
+    return int(getattr(module, "num_experts", 0)) if is_stacked else 0
+
+
+def _chosen(block: Any, config: Any) -> int:
+    """One, where neither the block of experts nor the config says."""
+    values = (getattr(each, key, None) for each in (*block.modules(), config) for key in _CHOSEN)
+    return next((value for value in values if isinstance(value, int) and value > 0), 1)
+
+
+def _layers(module: Any, matrices: dict[str, Any], config: Any) -> Iterator[Layer]:
+    """Yields nothing for weights that are stored in none of the known ways."""
+    shapes = list(matrices.values())
+    has_bias = isinstance(getattr(module, "bias", None), nn.Parameter)
+    hidden = getattr(config, "hidden_size", None)
+    if isinstance(module, Conv1D):  # a linear layer that stores its weight as inputs x outputs
+        yield Layer(*module.weight.shape, has_bias, "nn")
+    elif isinstance(module, nn.Linear) or (
+        _is_router(module) and len(matrices.get("weight", ())) == 2
+    ):
+        outputs, inputs = module.weight.shape
+        yield Layer(inputs, outputs, has_bias)
+    elif isinstance(module, nn.MultiheadAttention):
+        yield from (Layer(k, n, module.in_proj_bias is not None) for n, k in shapes)
+    elif all(len(shape) == 3 and shape[0] == getattr(module, "num_experts", 0) for shape in shapes):
+        # Where the module does not say which side is the input, the hidden size shows it: that
+        # goes into the first weight, and comes out of the last.
+        first, last = shapes[0], shapes[-1]
+        inputs_first = first[1] == last[2] == hidden and not first[2] == last[1] == hidden
+        inputs_first = getattr(module, "is_transposed", inputs_first)
+        for name, (_, rows, columns) in matrices.items():
+            bias = isinstance(getattr(module, f"{name}_bias", None), nn.Parameter)
+            yield Layer(rows, columns, bias, "nn") if inputs_first else Layer(columns, rows, bias)
+    elif experts := getattr(module, "moe_num_experts", 0):
+        # The experts lie one below another, each as width x hidden, in the last weight too.
+        rows, columns = shapes[0]
+        yield Layer(columns, rows // experts)
+        yield Layer(rows // experts, columns, layout="nn")
+
+
+def _is_router(module: Any) -> bool:
+    """A module that scores the experts multiplies by its own weight, as a linear layer would."""
+    name = type(module).__name__
+    return name.endswith(("Router", "Gate"))
