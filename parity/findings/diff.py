@@ -22,6 +22,11 @@ from parity.store.info import changes, scope
 NEWS = ("new", "now different", "lost")
 BITS = ("different", "changed bits")
 CHANGES = (*NEWS, "incomparable", *BITS, "fixed")
+# A result has `backend`, and a pair has `a` and `b`.
+ROW_COLUMNS = (
+    *("change", "case", "backend", "a", "b", "label", "detail", "known"),
+    *("old_status", "status", "old_verdict", "verdict", "old_output_hash", "output_hash"),
+)
 Mask: TypeAlias = "pd.Series[bool]"
 Text: TypeAlias = "pd.Series[str] | str"
 
@@ -31,6 +36,7 @@ class Diff:
     old: Run
     new: Run
     changes: list[Finding]  # each kind is one of CHANGES
+    rows: pd.DataFrame  # the results and pairs that changed, with ROW_COLUMNS
     environment: list[str]
     compared: int  # results that ran in both, on the same inputs
     standing: int  # results whose finding the old run had too
@@ -61,13 +67,15 @@ def diff_runs(old: Run, new: Run) -> Diff:
     _judge_results(results)
     _judge_incomparable(results, old.info.seed, new.info.seed)
     _judge_pairs(pairs, results)
-    found = [*_changed(results), *_changed(pairs)]
+    changed = [_changed(results), _changed(pairs)]
+    found = [finding for rows in changed for finding in group(rows, "change")]
     comparable = results["change"] != "incomparable"
     same_finding = (results["finding"] != "") & (results["finding"] == results["old_finding"])
     return Diff(
         old,
         new,
         sorted(found, key=lambda each: (bool(each.known), CHANGES.index(each.kind))),
+        _listed(changed),
         _environment(old, new),
         compared=int((comparable & _both_ran(results)).sum()),
         standing=int((comparable & same_finding).sum()),
@@ -118,10 +126,20 @@ def _note(rows: pd.DataFrame, where: Mask, change: str, label: Text, text: Text 
         rows[column] = rows[column].mask(where, value)
 
 
-def _changed(rows: pd.DataFrame) -> list[Finding]:
+def _changed(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows[rows["change"] != ""]
     label, text = rows["change_label"], rows["change_text"]
-    return group(rows.assign(label=label, detail=label + ": " + text), "change")
+    return rows.assign(label=label, detail=label + ": " + text)
+
+
+def _listed(changed: list[pd.DataFrame]) -> pd.DataFrame:
+    """The gravest come first, and the known ones last."""
+    tables = [
+        rows.assign(detail=rows["change_text"]).reindex(columns=ROW_COLUMNS) for rows in changed
+    ]
+    rows = pd.concat([table.astype(object).where(table.notna(), "") for table in tables])
+    rows = rows.assign(accepted=rows["known"] != "", rank=rows["change"].map(CHANGES.index))
+    return rows.sort_values(["accepted", "rank", "case"], ignore_index=True)[list(ROW_COLUMNS)]
 
 
 def _both_ran(rows: pd.DataFrame) -> Mask:

@@ -32,10 +32,26 @@ def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
     for finding in (*marked.findings(), *marked.not_run()):
         _finding(suite, run, finding, finding.kind in failing)
     if diff:
-        for change in diff.changes:
-            _finding(suite, run, change, change.kind in (*diff.failing(fail_on), "incomparable"))
-    empty = ["Nothing was compared."] if ran.empty or (diff and not diff.compared) else []
-    for problem in (*unfinished(run), *empty):
+        _changes(suite, diff, fail_on)
+    return _document(suite, run, is_empty=ran.empty or bool(diff and not diff.compared))
+
+
+def news_to_junit(diff: Diff, fail_on: str = "wrong") -> str:
+    """Only what changed since the baseline."""
+    suite = Element("testsuite", name=printable(f"{diff.new.info.name} against its baseline"))
+    if diff.compared:  # some CI servers reject a file with no test
+        _test(suite, "run", "compared", "system-out", counted(diff.compared, "result"))
+    _changes(suite, diff, fail_on)
+    return _document(suite, diff.new, is_empty=not diff.compared)
+
+
+def _changes(suite: Element, diff: Diff, fail_on: str) -> None:
+    for change in diff.changes:
+        _finding(suite, diff.new, change, change.kind in (*diff.failing(fail_on), "incomparable"))
+
+
+def _document(suite: Element, run: Run, is_empty: bool) -> str:
+    for problem in (*unfinished(run), *(["Nothing was compared."] if is_empty else [])):
         _test(suite, "run", problem.partition(":")[0], "error", problem)
 
     totals = {

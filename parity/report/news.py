@@ -2,9 +2,10 @@
 
 import shlex
 
-from parity.findings.diff import BITS, NEWS, Diff
+from parity.findings.diff import BITS, NEWS, ROW_COLUMNS, Diff
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed
 from parity.report.summary import unfinished
+from parity.store.columns import to_csv
 
 _SECTIONS = {
     "News": NEWS,
@@ -44,6 +45,10 @@ def summarize_diff(diff: Diff) -> Summary:
         if new.folder and diff.changes
         else "",
     )
+
+
+def news_to_csv(diff: Diff) -> bytes:
+    return to_csv([ROW_COLUMNS, *diff.rows.itertuples(index=False)])
 
 
 def _conclusion(diff: Diff) -> list[str]:

@@ -1,9 +1,14 @@
+import csv
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
-from stored_runs import APART, cases, make_info, make_run
+from program import call
+from stored_runs import APART, cases, make_info, make_run, write_run
 
 from parity.findings.diff import diff_runs
+from parity.report.views import write_news, write_views
+from parity.store import read_run
 
 OK, EXACT = {}, {"verdict": "exact"}
 REDUCED, WRONG = {"verdict": "reduced"}, {"verdict": "wrong"}
@@ -16,6 +21,15 @@ def outcome(old, new):
     diff = diff_runs(old, new)
     kinds = list(dict.fromkeys(each.kind for each in diff.changes))
     return kinds, *(diff.exit_status(level) for level in ("wrong", "different", "never"))
+
+
+def news_rows(folder):
+    return list(csv.DictReader((folder / "news.csv").read_text("utf-8").splitlines()))
+
+
+def junit_fails(folder):
+    totals = ElementTree.parse(folder / "news.xml").getroot().attrib
+    return (totals["failures"], totals["errors"]) != ("0", "0")
 
 
 @pytest.mark.parametrize(
@@ -43,9 +57,14 @@ def outcome(old, new):
         (OK, {**WRONG, **BITS, "input_hash": "other"}, (["incomparable"], 3, 3, 3)),
     ],
 )
-def test_one_row_changes(old, new, expected):
+def test_one_row_changes(old, new, expected, tmp_path):
     runs = [make_run(edits={(3, "paddle"): edit}) for edit in (old, new)]
     assert outcome(*runs) == expected
+    diff = diff_runs(*runs)
+    for level, status in zip(("wrong", "different", "never"), expected[1:], strict=True):
+        write_news(diff, tmp_path, level)
+        assert junit_fails(tmp_path) == bool(status)
+    assert list(dict.fromkeys(row["change"] for row in news_rows(tmp_path))) == expected[0]
 
 
 def test_a_new_finding_keeps_its_label_and_particulars():
@@ -122,3 +141,30 @@ def test_the_setting_that_changed_is_named_once():
         "paddle workspace: 32 MiB -> 8.125 MiB",
         "config.backends.paddle.env.X: unset -> 1",
     ]
+
+
+def test_out_holds_the_news_in_each_format(tmp_path):
+    old, out = write_run(tmp_path / "old"), tmp_path / "a/b"
+    edit = {**WRONG, **BITS, "detail": "lost terms: =1+<b>"}
+    new = write_run(tmp_path / "new", edits={(3, "paddle"): edit})
+    assert "Wrote news.csv, news.md and news.xml" in call("diff", old, new, "--out", out, status=1)
+    result, pair = news_rows(out)
+    assert (result["backend"], result["old_verdict"], result["verdict"], result["detail"]) == (
+        ("paddle", "rounding", "wrong", "'=1+<b>")
+    )
+    assert (pair["a"], pair["b"], pair["case"]) == ("torch", "paddle", result["case"])
+    assert "**News: 1 row with a new finding" in (out / "news.md").read_text()
+    assert junit_fails(out)
+    assert "in the way" in call("diff", old, new, "--out", out / "news.md", status=2)
+
+
+def test_a_run_with_a_baseline_holds_its_news(tmp_path):
+    new = read_run(write_run(tmp_path / "new", edits={"paddle": WRONG}))
+    write_views(new, diff_runs(make_run(), new))
+    assert [row["change"] for row in news_rows(new.folder)] == ["new"] * 3
+
+
+def test_the_news_of_an_empty_or_unfinished_run_is_not_green(tmp_path):
+    for new in (make_run(chosen=cases(1)), make_run(edits={"torch": SKIPPED, "paddle": SKIPPED})):
+        write_news(diff_runs(new, new), tmp_path)
+        assert junit_fails(tmp_path)
