@@ -79,7 +79,9 @@ def _build(config: Any) -> Built:
 
 def _instance(config: Any) -> Any:
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
-    classes = [each for each in named if getattr(each, "config_class", None) is type(config)]
+    classes: list[Any] = [
+        each for each in named if getattr(each, "config_class", None) is type(config)
+    ]
     for mapping in (*_WITH_HEADS, transformers.MODEL_MAPPING):
         classes += [mapping[type(config)]] if type(config) in mapping else []
     if not classes:

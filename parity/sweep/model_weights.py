@@ -19,7 +19,8 @@ _NAMES_SHOWN = 4
 
 def read_layers(built: Built) -> tuple[list[Layer], list[str]]:
     """The layers, and notes on what was left out."""
-    layers, unread = [], {}
+    layers: list[Layer] = []
+    unread: dict[str, None] = {}  # a set that keeps its order
     for path, module, share in _walk(built, "", built.model, (1, 1)):
         matrices = {name: p.shape for name, p in module.named_parameters(recurse=False)}
         matrices = {n: s for n, s in matrices.items() if len(s) > 1 and not n.endswith("bias")}
@@ -75,7 +76,8 @@ def _layers(module: Any, matrices: dict[str, Any], config: Any) -> Iterator[Laye
     has_bias = isinstance(getattr(module, "bias", None), nn.Parameter)
     hidden = getattr(config, "hidden_size", None)
     if isinstance(module, Conv1D):  # a linear layer that stores its weight as inputs x outputs
-        yield Layer(*module.weight.shape, has_bias, "nn")
+        inputs, outputs = module.weight.shape
+        yield Layer(inputs, outputs, has_bias, "nn")
     elif isinstance(module, nn.Linear) or (
         _is_router(module) and len(matrices.get("weight", ())) == 2
     ):
