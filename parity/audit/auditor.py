@@ -1,17 +1,21 @@
 """One case through every backend, and into rows. Every command gets its rows from here."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
 from parity.audit import budget
 from parity.audit.jobs import make_job, make_partial
+from parity.audit.probing import Probed, Prober
 from parity.audit.rows import Outcomes, Rows, make_rows, rows_without_output
 from parity.backends import Job, Outcome, Partial, Pool, Target
 from parity.core.case import Case
-from parity.core.config import Config
+from parity.core.config import KNOWN_FINDINGS, Config
 from parity.core.labels import Detail
+from parity.core.rows import Result
+from parity.findings.known import reason_for
 from parity.worker.driver import DriverError
 
 _SMALL = 2**27  # bytes; two cases of this size are held at once
@@ -22,22 +26,23 @@ class Auditor:
     def __init__(self, config: Config, pool: Pool) -> None:
         self.config, self.pool, self.target = config, pool, pool.target
         self.pairs = config.pairs or ()
+        self.prober = Prober(pool, config.seed)
         self.memory_budget = config.memory_budget or self.target.memory_budget()
 
     def audit_each(self, cases: Iterable[Case]) -> Iterator[Rows]:
         """While the workers compute a small case, the one before it is judged."""
-        unjudged: list[tuple[Job, Outcomes]] = []
+        unjudged: list[tuple[Job, Outcomes, dict[str, Probed]]] = []
         for case in cases:
             job = make_job(case, self.config, self.target.device) if self._is_small(case) else None
             collect = self.pool.submit(job) if job else None
             if unjudged:
-                yield self.rows(*unjudged.pop())
+                yield self._rows(*unjudged.pop())
             if job and collect:
-                unjudged.append((job, {name: each.kept() for name, each in collect().items()}))
+                unjudged.append((job, *self._probed(job, _kept(collect()))))
             else:
                 yield self.audit(case)
         if unjudged:
-            yield self.rows(*unjudged.pop())
+            yield self._rows(*unjudged.pop())
 
     def audit(self, case: Case) -> Rows:
         try:
@@ -59,7 +64,38 @@ class Auditor:
         return why or make_job(case, self.config, self.target.device)
 
     def rows(self, job: Job | Partial, outcomes: Outcomes) -> Rows:
-        return make_rows(self.pool, job, self._mark_refusal(outcomes), self.pairs)
+        """The backends must be idle, because they are probed here."""
+        return self._rows(job, *self._probed(job, _kept(outcomes)))
+
+    def _rows(self, job: Job | Partial, outcomes: Outcomes, probes: dict[str, Probed]) -> Rows:
+        results, pairs = make_rows(self.pool, job, outcomes, probes, self.pairs)
+        if not self.config.known:
+            return results, pairs
+        return list(map(self.with_known, results)), [
+            replace(
+                pair, known=self.reason_for(job.case, (pair.a, pair.b), pair.verdict, pair.cause)
+            )
+            for pair in pairs
+        ]
+
+    def with_known(self, row: Result) -> Result:
+        finding = row.verdict or row.status
+        return replace(row, known=self.reason_for(row.case, [row.backend], finding, row.detail))
+
+    def reason_for(self, case: Case, who: Sequence[str], finding: str, detail: Detail) -> str:
+        """Why the config accepts this finding of a backend or a pair, if it does."""
+        if finding not in KNOWN_FINDINGS:
+            return ""
+        infos = {name: self.pool.backends[name].info for name in who}
+        return reason_for(self.config.known, infos, case.name, who, finding, str(detail.label))
+
+    def _probed(self, job: Job | Partial, outcomes: Outcomes) -> tuple[Outcomes, dict[str, Probed]]:
+        outcomes = self._mark_refusal(outcomes)
+        if not self.config.probe or isinstance(job, Partial):
+            return outcomes, {}
+        ran = [name for name, each in outcomes.items() if each.output is not None]
+        probes = self.prober.probe(job.case, ran)
+        return outcomes | {name: each.fault for name, each in probes.items() if each.fault}, probes
 
     def _is_small(self, case: Case) -> bool:
         needed = budget.memory_needed(case, len(self.config.backends))
@@ -71,7 +107,7 @@ class Auditor:
         specs = self.pool.specs
         frameworks = {name: outcomes[name] for name in outcomes if specs[name].traits.is_framework}
         refused = all(
-            each.status == "error"
+            each.refused
             and not any(word in str(each.detail).lower() for word in ("cuda", "cublas", "memory"))
             for each in frameworks.values()
         )
@@ -80,6 +116,10 @@ class Auditor:
         label = "both frameworks refuse this call"
         details = {name: Detail(label, str(each.detail)) for name, each in frameworks.items()}
         return outcomes | {name: Outcome("unsupported", why) for name, why in details.items()}
+
+
+def _kept(outcomes: Outcomes) -> Outcomes:
+    return {name: each.kept() for name, each in outcomes.items()}
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import msgspec
 
 from parity.backends import Pool
 from parity.core.arch import parse_arch
-from parity.core.config import BackendSpec, Config
+from parity.core.config import BackendSpec, Config, Known
 from parity.core.errors import InputError
 from parity.core.kinds import KINDS
 from parity.core.rows import RunInfo
@@ -27,11 +27,12 @@ def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
         config={
             "backends": {spec.name: _settings(spec) for spec in config.backends},
             "pairs": [list(pair) for pair in config.pairs or ()],
-            "known": [asdict(known) for known in config.known],
+            "known": [_known(each) for each in config.known],
             "timeout": config.timeout,
             "cpu_budget": config.cpu_budget,
             "memory_budget": config.memory_budget,
             "operand_files": {label: str(path) for label, path in config.operand_files.items()},
+            **({} if config.probe else {"probe": False}),
         },
         backends={name: backend.info for name, backend in pool.backends.items()},
         machine=target.machine(),
@@ -57,6 +58,7 @@ def recorded_config(info: RunInfo) -> Config:
             arch=parse_arch(info.arch),
             seed=info.seed,
             timeout=float(info.config["timeout"]),
+            probe=info.config.get("probe") is not False,
             cpu_budget=int(info.config["cpu_budget"]),
             operand_files={label: Path(path) for label, path in files.items()},
         )
@@ -68,6 +70,12 @@ def _settings(spec: BackendSpec) -> dict[str, Any]:
     given = {key: value for key, value in asdict(spec).items() if value not in (None, {})}
     del given["name"]
     return given
+
+
+def _known(known: Known) -> dict[str, Any]:
+    # Without the unset keys that format 1 did not begin with, so that its runs can be resumed.
+    unset = [key for key in ("cublas", "label") if getattr(known, key) is None]
+    return {key: value for key, value in asdict(known).items() if key not in unset}
 
 
 def _notes(config: Config, pool: Pool) -> list[str]:

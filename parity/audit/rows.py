@@ -1,14 +1,15 @@
 """What the backends gave for one case, judged and compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
+from parity.audit.probing import Probed
 from parity.backends import Job, Outcome, Partial, Pool
 from parity.core.case import Case
-from parity.core.labels import NO_DETAIL, Detail
+from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.rows import Metrics, Pair, Result
 from parity.numerics.metrics import measure, tensor_hash
 from parity.verdict.decision import Judgement, judge
@@ -18,7 +19,9 @@ Outcomes = dict[str, Outcome]
 Pairs = Sequence[tuple[str, str]]
 
 
-def make_rows(pool: Pool, job: Job | Partial, outcomes: Outcomes, pairs: Pairs) -> Rows:
+def make_rows(
+    pool: Pool, job: Job | Partial, outcomes: Outcomes, probes: Mapping[str, Probed], pairs: Pairs
+) -> Rows:
     if isinstance(job, Partial):
         prefix, inputs = "partial:", [job.product.a, job.product.b]
     else:
@@ -26,16 +29,20 @@ def make_rows(pool: Pool, job: Job | Partial, outcomes: Outcomes, pairs: Pairs) 
     input_hash = prefix + tensor_hash(*inputs)
     outputs = {name: each.output for name, each in outcomes.items() if each.output is not None}
     hashes = {name: prefix + tensor_hash(output) for name, output in outputs.items()}
-    # Backends that gave the same bits are judged once.
     distinct = {hashes[name]: output for name, output in outputs.items()}
-    verdicts = judge(job.product, list(distinct.values())) if distinct else []
-    judgements = dict(zip(distinct, verdicts, strict=True))
+    # Backends that gave the same bits, and fared alike in the probe, are judged once.
+    keys = {name: (hashes[name], name in probes and probes[name].passed) for name in outputs}
+    asked = list(dict.fromkeys(keys.values()))
+    tensors, passed = [distinct[each] for each, _ in asked], [each for _, each in asked]
+    judgements = dict(zip(asked, judge(job.product, tensors, passed) if asked else [], strict=True))
 
     results = {}
     for name, outcome in outcomes.items():
         row = _row(pool, job.case, name, outcome, input_hash, job.product.k)
         if name in outputs:
-            row = _judged(row, judgements[hashes[name]], hashes[name], job)
+            row = _judged(row, judgements[keys[name]], hashes[name], job)
+            if name in probes and not outcome.defect:
+                row = _with_probe(row, probes[name])
         results[name] = row
 
     @cache
@@ -92,6 +99,18 @@ def _judged(row: Result, judgement: Judgement, output_hash: str, job: Job | Part
         region=judgement.place.region,
         error_map=judgement.place.error_map,
     )
+
+
+def _with_probe(row: Result, probed: Probed) -> Result:
+    if not probed.defect:
+        return replace(row, evidence="probed") if probed.passed else row
+    # The row is wrong. It keeps its own label only if the probe has no more exact one.
+    if row.verdict == "wrong" and probed.defect.label == Label.LARGE_ERRORS:
+        detail = Detail(row.detail.label, f"{row.detail.text}; {probed.defect.text}")
+        return replace(row, detail=detail, evidence="probed")
+    region, error_map = probed.place
+    wrong = replace(row, verdict="wrong", detail=probed.defect, evidence="probed")
+    return replace(wrong, region=region, error_map=error_map)
 
 
 def _pair(a: Result, b: Result, distance: Callable[[str, str], Metrics]) -> Pair:

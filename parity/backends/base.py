@@ -26,6 +26,10 @@ class Job:
     @staticmethod
     def of(case: Case, values: Operands) -> "Job":
         buffers = {role: forms.store(each, values[role]) for role, each in case.roles.items()}
+        return Job.in_buffers(case, buffers)
+
+    @staticmethod
+    def in_buffers(case: Case, buffers: dict[str, torch.Tensor]) -> "Job":
         views = {role: forms.view(each, buffers[role]) for role, each in case.roles.items()}
         return Job(case, buffers, to_product(case, views))
 
@@ -59,6 +63,8 @@ class Outcome:
     plans: tuple[Plan, ...] = ()  # our kernel's own, or those that reproduce the output
     observed: Observed | None = None
     defect: Detail = NO_DETAIL  # why a call that ran is wrong, whatever its values
+    refused: bool = False  # the error came from the framework's call, not from our code around it
+    seconds: float = 0.0  # that the call took on the host
 
     def kept(self) -> "Outcome":
         """With an output that outlives the backend's next job."""

@@ -8,8 +8,11 @@ from parity.worker.spelling import Message
 _ALIGNMENT = 256  # bytes; each tensor starts at a multiple of it in the shared buffer
 
 
-def describe_call(case: Case, transpose: str | None) -> Message:
-    """`transpose` is the backend's own way, for cases that do not name one."""
+def describe_call(case: Case, transpose: str | None = None) -> Message:
+    """Its tensors lie in a block of `bytes` bytes, which begins at `start` in the shared buffer.
+
+    `transpose` is the backend's own way, for cases that do not name one.
+    """
     operands, at = {}, 0
     for role, operand in case.roles.items():
         size = operand.buffer_length * operand.format.size
@@ -23,10 +26,12 @@ def describe_call(case: Case, transpose: str | None) -> Message:
             "at": at,
             "bytes": size,
         }
-        at += -(-size // _ALIGNMENT) * _ALIGNMENT
+        at += _aligned(size)
     shape, out_dtype = case.result_shape, case.out_dtype
     size = math.prod(shape) * out_dtype.size
     return {
+        "start": 0,
+        "bytes": at + _aligned(size),
         "op": case.op,
         "dtype": case.dtype.long_name,
         "out_dtype": out_dtype.long_name,
@@ -37,3 +42,7 @@ def describe_call(case: Case, transpose: str | None) -> Message:
         "operands": operands,
         "result": {"shape": shape, "dtype": out_dtype.long_name, "at": at, "bytes": size},
     }
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

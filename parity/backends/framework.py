@@ -1,12 +1,15 @@
 """A backend that lives in a worker process, and is restarted when that process is lost."""
 
-from dataclasses import asdict
+import math
+import sys
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from parity.backends import launch
 from parity.backends.base import Job, Outcome, Partial, misfit
+from parity.backends.batch import Answers, Batch
 from parity.backends.calls import describe_call
 from parity.backends.mailbox import Mailbox
 from parity.backends.process import Message, WorkerProcess
@@ -18,8 +21,15 @@ from parity.core.formats import FP32
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.cublas import log as cublas_log
 from parity.numerics.tensors import bits, torch_dtype
+from parity.sweep.functions import Pickled
 
 START_SECONDS = 300
+_USUAL_OPTIONS = {
+    "verbose": False,
+    "return_operands": False,
+    "one_by_one": False,
+    "seconds": math.inf,
+}
 
 
 class FrameworkBackend:
@@ -28,7 +38,7 @@ class FrameworkBackend:
         self.info: dict[str, Any] = {"kind": spec.kind, "fidelity": target.fidelity(spec)}
         self._mailbox = Mailbox(self.device)
         self._process: WorkerProcess | None = None
-        self._job: Job | None = None
+        self._unanswered = False
         self._opened: Message | None = None  # the mailbox as this process knows it
         self._spawn()
 
@@ -45,50 +55,24 @@ class FrameworkBackend:
 
     def submit(self, job: Job | Partial, *, verbose: bool = False) -> None:
         assert isinstance(job, Job)
-        if self._job is not None:  # an earlier job was abandoned, and its reply is still due
-            self.collect()
-        if self._process is None:
-            self._spawn()
-            self._expect_ok()
-        request = describe_call(job.case, self.spec.transpose)
-        request.update(do="compute", verbose=verbose)
-        self._mailbox.reserve(request["result"]["at"] + request["result"]["bytes"])
-        self._slots = {
-            role: self._mailbox.slot(slot["at"], slot["bytes"], job.buffers[role].dtype)
-            for role, slot in request["operands"].items()
-        }
-        for role, slot in self._slots.items():
-            slot.copy_(job.buffers[role])
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        if self._opened is not self._mailbox.shared:
-            request["shared"] = self._opened = self._mailbox.shared
-        self._job, self._request = job, request
-        self._send(request)
+        call = describe_call(job.case)
+        self._make_room(call["bytes"])
+        self._job, self._slots = job, {}
+        for role, slot in call["operands"].items():
+            self._slots[role] = self._mailbox.slot(
+                slot["at"], slot["bytes"], job.buffers[role].dtype
+            )
+            self._slots[role].copy_(job.buffers[role])
+        self._request([call], verbose=verbose, return_operands=True)
 
     def collect(self) -> Outcome:
-        assert self._process is not None and self._job is not None
-        reply, job, self._job = self._process.receive(self.timeout), self._job, None
-        detail = Detail(*reply.get("detail", ()))
-        out_of_memory = "memory" in str(detail).lower()
-        if reply["status"] in ("crash", "timeout") or (
-            reply["status"] == "error" and out_of_memory
-        ):
-            self._process.kill()
-            self._process = None
-        self._mailbox.free_outgrown()
-        if detail:
-            return Outcome(reply["status"], detail)
-        if role := reply.get("reshaped"):
-            return Outcome("ok", defect=Detail(Label.OPERAND_CHANGED, f"the call reshaped {role}"))
-
-        self.log: str = reply["log"]
-        # A gradient's product is the second in the log, and an addend's gradient has none.
-        gemms = cublas_log.read_gemms(self.log)[bool(job.case.grad) :]
-        observed = gemms[-1] if gemms else None
-        if why := misfit(job.case, reply["shape"], reply["dtype"]):
-            return Outcome("ok", defect=why, observed=observed)
-        wanted = self._request["result"]
+        job, reply = self._job, self._replies()[0]
+        del self._job
+        self.log: str = reply.get("log", "")
+        outcome = _outcome(job.case, reply)
+        if outcome.status != "ok" or outcome.defect:
+            return outcome
+        wanted = self._calls[0]["result"]
         output = self._mailbox.slot(wanted["at"], wanted["bytes"], torch_dtype(job.case.out_dtype))
         changed = [
             role
@@ -98,7 +82,54 @@ class FrameworkBackend:
         defect = NO_DETAIL
         if changed:
             defect = Detail(Label.OPERAND_CHANGED, f"the call wrote to {' and '.join(changed)}")
-        return Outcome("ok", output=output.view(job.whole), observed=observed, defect=defect)
+        return replace(outcome, output=output.view(job.whole), defect=defect)
+
+    def submit_batch(self, batch: Batch, *, one_by_one: bool = False) -> None:
+        self._make_room(len(batch.memory))
+        self._mailbox.bytes[: len(batch.memory)] = batch.memory
+        self._request(batch.calls, seconds=batch.seconds, one_by_one=one_by_one)
+
+    def collect_batch(self, batch: Batch) -> Answers:
+        replies = self._replies()
+        crashed = any(reply["status"] == "crash" for reply in replies.values())
+        if crashed and self.device == "cuda" and len(batch.calls) > 1:
+            # A GPU reports a fault late, so only waiting after each call shows whose it was.
+            self.submit_batch(batch, one_by_one=True)
+            again = self._replies()
+            replies = again if self._process is None else replies
+        outcomes = {index: _outcome(batch.cases[index], each) for index, each in replies.items()}
+        return Answers(outcomes, self._mailbox.bytes)
+
+    def _make_room(self, size: int) -> None:
+        if self._unanswered:  # an earlier request was abandoned, and its reply is still due
+            self._replies()
+        if self._process is None:
+            self._spawn()
+            self._expect_ok()
+        self._mailbox.reserve(size)
+
+    def _request(self, calls: list[Message], **options: object) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        request = {"do": "compute", "calls": calls, **_USUAL_OPTIONS, **options}
+        if self._opened is not self._mailbox.shared:
+            request["shared"] = self._opened = self._mailbox.shared
+        self._calls, self._unanswered = calls, True
+        self._send(request)
+
+    def _replies(self) -> dict[int, Message]:
+        """By the call's index. If the request failed as a whole, one call takes the blame."""
+        assert self._process is not None
+        reply = self._process.receive(self.timeout)
+        self._unanswered = False
+        replies = (
+            dict(enumerate(reply["replies"])) if "replies" in reply else {reply["reached"]: reply}
+        )
+        if any(map(_spoils_worker, replies.values())):
+            self._process.kill()
+            self._process = None
+        self._mailbox.free_outgrown()
+        return replies
 
     def close(self) -> None:
         if self._process:
@@ -113,7 +144,10 @@ class FrameworkBackend:
         except OSError as error:
             raise self._cannot_start(error.strerror or str(error)) from None
         self._opened = None
-        self._send({"kind": self.spec.kind, "device": self.device, "settings": asdict(self.spec)})
+        settings = asdict(self.spec)
+        if isinstance(self.spec.function, Pickled):
+            settings |= {"pickled": self.spec.function.code.hex(), "path": list(map(str, sys.path))}
+        self._send({"kind": self.spec.kind, "device": self.device, "settings": settings})
 
     def _send(self, message: Message) -> None:
         assert self._process is not None
@@ -148,3 +182,23 @@ class FrameworkBackend:
             return {}
         workspace = cublas_log.read_workspace_limit(self.log)
         return {"workspace": workspace, "tf32": bool((outcome.output == 1).all())}
+
+
+def _spoils_worker(reply: Message) -> bool:
+    if reply["status"] == "error":
+        return "memory" in " ".join(reply["detail"]).lower()
+    return reply["status"] in ("crash", "timeout")
+
+
+def _outcome(case: Case, reply: Message) -> Outcome:
+    """All but the output."""
+    seconds = reply.get("seconds", 0.0)
+    if "detail" in reply:
+        refused = reply.get("refused", False)
+        return Outcome(reply["status"], Detail(*reply["detail"]), refused=refused, seconds=seconds)
+    if role := reply.get("reshaped"):
+        return Outcome("ok", defect=Detail(Label.OPERAND_CHANGED, f"the call reshaped {role}"))
+    # A gradient's product is the second in the log, and an addend's gradient has none.
+    gemms = cublas_log.read_gemms(reply["log"])[bool(case.grad) :]
+    defect = misfit(case, reply["shape"], reply["dtype"])
+    return Outcome("ok", observed=gemms[-1] if gemms else None, defect=defect, seconds=seconds)

@@ -1,14 +1,17 @@
 """The backends of one run, started side by side and closed together."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 
 import torch
 
 from parity.backends import trust
 from parity.backends.base import Backend, Job, Outcome, Partial
+from parity.backends.batch import Answers, Batch
 from parity.backends.framework import FrameworkBackend
 from parity.backends.own_kernel import KernelBackend
 from parity.backends.supplied import SuppliedBackend
@@ -71,6 +74,14 @@ class Pool:
                 self.backends[name].submit(job)
         return lambda: {name: skipped.get(name) or self.backends[name].collect() for name in chosen}
 
+    def submit_batch(self, batch: Batch, name: str) -> Callable[[], Answers]:
+        """Returns the call that waits for the answers."""
+        backend = self.backends[name]
+        if isinstance(backend, FrameworkBackend):
+            backend.submit_batch(batch)
+            return partial(backend.collect_batch, batch)
+        return partial(_one_at_a_time, backend, batch)
+
     def stop(self, name: str) -> None:
         del self.specs[name]
         self.backends.pop(name).close()
@@ -84,3 +95,18 @@ class Pool:
         if self.target.fidelity(spec) == "policy" and not chosen:
             spec = replace(spec, workspace=self.target.arch.workspace)
         return FrameworkBackend(spec, self.target, self.timeout)
+
+
+def _one_at_a_time(backend: Backend, batch: Batch) -> Answers:
+    """For a backend in this process, where a call costs no round trip."""
+    answers, start = Answers({}, torch.empty_like(batch.memory)), time.monotonic()
+    for index in range(len(batch.calls)):
+        began = time.monotonic()
+        if index and began - start > batch.seconds:
+            break
+        backend.submit(batch.job(index))
+        outcome = backend.collect()
+        if outcome.output is not None:
+            batch.result(index, answers.memory).copy_(outcome.output.flatten())
+        answers.outcomes[index] = replace(outcome, output=None, seconds=time.monotonic() - began)
+    return answers

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from multiprocessing import Pipe
@@ -22,8 +23,10 @@ _KEPT_OUTPUT = 4096
 class WorkerProcess:
     def __init__(self, python: str, env: dict[str, str], shared_file: int) -> None:
         self._connection, theirs = Pipe()
+        self._progress = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
+        self._requests = 0
         with theirs:
-            descriptors = theirs.fileno(), shared_file
+            descriptors = theirs.fileno(), shared_file, self._progress.fileno()
             self._process = subprocess.Popen(
                 [python, _START, *map(str, descriptors)],
                 env=env,
@@ -46,25 +49,41 @@ class WorkerProcess:
 
     def send(self, message: Message) -> None:
         self._sent, self._output = time.monotonic(), b""
+        self._requests += 1
+        os.pwrite(self._progress.fileno(), bytes(4), 0)
         with contextlib.suppress(ConnectionError):  # `receive` reports the death
-            self._connection.send_bytes(json.dumps(message).encode())
+            self._connection.send_bytes(json.dumps({**message, "number": self._requests}).encode())
 
     def receive(self, timeout: float) -> Message:
-        """The reply to the last message, or a `crash` or `timeout` in its place."""
-        deadline = self._sent + timeout
+        """The reply to the last message, or a `crash` or `timeout` in its place.
+
+        Each call in the message has `timeout` seconds. `reached` is the one that had begun last.
+        """
+        reached, deadline = 0, self._sent + timeout
         with contextlib.suppress(EOFError, ConnectionError):
             # In steps, because a dead worker's children may hold the socket open.
-            while not self._connection.poll(max(0, min(deadline - time.monotonic(), 1))):
+            while not self._connection.poll(max(0, min(deadline - time.monotonic(), 0.2))):
                 if self._process.poll() is not None:
                     raise EOFError
+                if self._reached() != reached:
+                    reached, deadline = self._reached(), time.monotonic() + timeout
                 if time.monotonic() >= deadline:
-                    return {"status": "timeout", "detail": ["no answer", f"waited {timeout:g} s"]}
+                    return self._failure("timeout", "no answer", f"waited {timeout:g} s")
             reply: Message = json.loads(self._connection.recv_bytes())
-            return reply
+            if reply.pop("answers", None) != self._requests:
+                return self._failure("crash", "replies out of step", "one answers another request")
+            return reply if reply["status"] == "ok" else {**reply, "reached": self._reached()}
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
+        reached = self._reached()
         self.kill()
-        return {"status": "crash", "detail": self._obituary()}
+        return {"status": "crash", "detail": self._obituary(), "reached": reached}
+
+    def _reached(self) -> int:
+        return int.from_bytes(os.pread(self._progress.fileno(), 4, 0), "little")
+
+    def _failure(self, status: str, *detail: str) -> Message:
+        return {"status": status, "detail": detail, "reached": self._reached()}
 
     def _obituary(self) -> list[str]:
         code = self._process.returncode
@@ -81,3 +100,4 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+            self._progress.close()

@@ -24,7 +24,7 @@ class Target:
         return "cuda" if self.gpu else "cpu"
 
     def fidelity(self, spec: BackendSpec) -> str:
-        if self.gpu:
+        if self.gpu and spec.arrays != "numpy":
             return "measured" if self.gpu == self.arch else "policy"
         return spec.traits.cpu_fidelity
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from parity.cli.options import Backends, Device, Out, split_names
+from parity.cli.options import Backends, Device, Functions, Out, split_names
 
 
 def invariance(
@@ -19,6 +19,7 @@ def invariance(
     out: Out = None,
     device: Device = "auto",
     backends: Backends = None,
+    functions: Functions = None,
 ) -> None:
     """Ask whether a row's result depends on its batch, its position, the call or the run."""
     from parity.backends import find_target
@@ -30,12 +31,12 @@ def invariance(
     from parity.report.terminal import make_console, show_summary
     from parity.store.files import refuse_overwriting
     from parity.studies.invariance import UNSPLIT, study_invariance
-    from parity.sweep.selection import with_backends
+    from parity.sweep.selection import with_functions
 
     target = find_target(None, device)
     format = parse_format(dtype or ("bf16" if target.gpu else "fp32"))
     case = Case(1, n, k, format, format, layout=layout)
-    config = with_backends(Config("invariance", (case,)), split_names(backends))
+    config = with_functions(Config("invariance", (case,)), functions or (), split_names(backends))
     if out:
         refuse_overwriting(out, view.FILES)
     found = study_invariance(config, target, track)

@@ -45,6 +45,12 @@ Budget = Annotated[
     typer.Option(metavar="SECONDS", min=0, help="No experiment starts after this long."),
 ]
 Backends = Annotated[str | None, typer.Option(metavar="A,B", help="Run only these backends.")]
+Functions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--function", metavar="F", help="Your own, as file.py:name or module:name. Repeatable."
+    ),
+]
 
 
 def split_names(backends: str | None) -> list[str] | None:

@@ -1,5 +1,6 @@
 """`parity run`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -40,13 +41,25 @@ def run(
     baseline: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Fail only for news since this run.")
     ] = None,
+    no_probe: Annotated[
+        bool, typer.Option("--no-probe", help="Judge by statistics alone, which is faster.")
+    ] = False,
+    cpu_budget: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="On a CPU, the most multiply-adds in a case, such as 2^32."),
+    ] = None,
 ) -> None:
     """Audit the cases of a config in every backend."""
     from parity.core.errors import InputError
     from parity.sweep import load_config, selection
+    from parity.sweep.values import parse_positive
 
     names = split_names(backends)
     chosen = selection.with_only(selection.with_backends(load_config(config), names), only)
+    if no_probe:
+        chosen = replace(chosen, probe=False)
+    if cpu_budget:
+        chosen = replace(chosen, cpu_budget=parse_positive(cpu_budget))
     part = selection.parse_shard(shard)
     if resume and out is None:
         raise InputError("--resume needs --out DIR, the folder of the unfinished run.")

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import translate
 
 import pandas as pd
 
 from parity.core.config import Known
 from parity.core.errors import bad_choice
 from parity.core.rows import FAIL_LEVELS, RunInfo
+from parity.findings.known import accepts, is_about, reason_for
 from parity.store import Run
 from parity.store.info import scope
 
@@ -77,18 +77,31 @@ def mark(run: Run) -> Marked:
         detail=pairs["cause"],
     )
 
-    stale = []
-    for known in scope(run.info).known:
-        if known.pair or known.finding == "different":
-            rows, judged = pairs, was_compared(pairs)
-        else:
-            rows, judged = results, ran
-        covered = _covered(known, rows)
-        hits = covered & rows["finding"].isin([known.finding] if known.finding else KINDS)
-        rows.loc[hits & (rows["known"] == ""), "known"] = known.reason or "no reason given"
-        if not hits.any() and (covered & judged).any():
-            stale.append(known)
-    return Marked(results, pairs, stale)
+    entries = scope(run.info).known
+    met: dict[Known, bool] = {}
+    for rows, judged in ((results, ran), (pairs, was_compared(pairs))) if entries else ():
+        rows["known"] = _reasons(entries, run.info, rows, judged, met)
+    return Marked(results, pairs, [known for known in entries if met.get(known) is False])
+
+
+def _reasons(
+    entries: Sequence[Known],
+    info: RunInfo,
+    rows: pd.DataFrame,
+    judged: "pd.Series[bool]",
+    met: dict[Known, bool],
+) -> "pd.Series[str]":
+    """Also notes in `met`, for each entry whose cases ran, whether its finding occurred."""
+    reasons = []
+    columns = (rows[name].tolist() for name in ("case", "finding", "label", *who_columns(rows)))
+    for was_judged, case, finding, label, *who in zip(judged.tolist(), *columns, strict=True):
+        about = [known for known in entries if is_about(known, info.backends, case, who)]
+        for known in about if was_judged or finding else ():
+            occurred = bool(finding) and accepts(known, finding, label)
+            if occurred or was_judged:
+                met[known] = occurred or met.get(known, False)
+        reasons.append(finding and reason_for(about, info.backends, case, who, finding, label))
+    return pd.Series(reasons, index=rows.index, dtype=str)
 
 
 def was_compared(pairs: pd.DataFrame) -> "pd.Series[bool]":
@@ -98,14 +111,6 @@ def was_compared(pairs: pd.DataFrame) -> "pd.Series[bool]":
 
 def has_kernel(info: RunInfo, who: Sequence[str]) -> bool:
     return any(info.traits(name).follows_plans for name in who)
-
-
-def _covered(known: Known, rows: pd.DataFrame) -> "pd.Series[bool]":
-    pattern = re.compile(translate(known.case))
-    covered = rows["case"].isin(list(filter(pattern.match, rows["case"].unique().tolist())))
-    for name in known.pair or [known.backend]:
-        covered &= (rows[who_columns(rows)] == name).any(axis="columns")
-    return covered
 
 
 def who_columns(rows: pd.DataFrame) -> list[str]:
@@ -162,4 +167,9 @@ def exit_status(run: Run, fail_on: str = "wrong") -> int:
         return 1
     if fail_on == "different" and not was_compared(marked.pairs).any():
         return 3
-    return 0 if (run.results["status"] == "ok").any() else 3
+    return 0 if (run.results["status"] == "ok").any() or hunted(run.info) else 3
+
+
+def hunted(info: RunInfo) -> int:
+    """The cases that a hunt checked. Its folder holds only those that failed."""
+    return scope(info).hunted

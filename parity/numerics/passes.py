@@ -28,10 +28,14 @@ def library(device: str) -> ctypes.CDLL:
 
 def run_pass(name: str, over: torch.Tensor, *arguments: object) -> None:
     """Visits as many elements as `over` has, in its format. Tensors must be contiguous."""
-    stream = torch.cuda.current_stream(over.get_device()).cuda_stream if over.is_cuda else None
+    launch(name, over.device, format_of(over).code, over.numel(), *arguments)
+
+
+def launch(name: str, device: torch.device, *arguments: object) -> None:
+    """Calls `parity_<name>` in csrc/entry_points.h."""
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
     context = _Context(torch.get_num_threads(), stream)
-    function = getattr(library(over.device.type), f"parity_{name}")
-    function(*map(_to_c, (context, format_of(over).code, over.numel(), *arguments)))
+    getattr(library(device.type), f"parity_{name}")(*map(_to_c, (context, *arguments)))
     if context.error:
         raise RuntimeError(f"CUDA error in the {name} pass: {context.error.decode()}")
 

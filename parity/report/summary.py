@@ -8,7 +8,7 @@ import pandas as pd
 
 from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
-from parity.findings.marks import Finding, Marked, has_kernel, mark, was_compared
+from parity.findings.marks import Finding, Marked, has_kernel, hunted, mark, was_compared
 from parity.report.compare import headline
 from parity.report.parts import (
     Entry,
@@ -46,7 +46,7 @@ def summarize(run: Run) -> Summary:
     context: list[str] = []
     if run.info.command == "compare":
         answer, *context = headline(run)
-        conclusion = [answer, *(conclusion[:1] if tone == "bad" else [])]
+        conclusion = [answer, *(conclusion[:1] if tone == "bad" else []), *_doubts(run)]
     tables = [_backend_table(run), _pair_table(run.info, marked.pairs), _error_table(run)]
     sections = [
         Section("Findings", entries_of(run.info, problems), brief=8),
@@ -68,7 +68,7 @@ def summarize(run: Run) -> Summary:
         tables=[table for table in tables if table.rows],
         sections=[section for section in sections if section.entries],
         notes=_notes(run, marked),
-        command=_next_command(run, differences),
+        command=_next_command(run, findings),
     )
 
 
@@ -106,9 +106,15 @@ def _conclusion(run: Run, marked: Marked) -> tuple[list[str], str]:
         lines = [f"Nothing is wrong, apart from {counted(known, 'result')} with a known finding."]
     else:
         lines = [f"Nothing is wrong: {ran:,} of {ran:,} results are exact or within rounding."]
-    if not ran:
+    if (checked := hunted(run.info)) and results.empty:
+        return [f"No wrong answer in the {counted(checked, 'case')} that the hunt tried."], "good"
+    if not ran and not checked:
         return ["Nothing was compared: no backend ran any case.", *(lines if said else [])], "bad"
 
+    doubts = _doubts(run)
+    if doubts and not said:  # "nothing is wrong" would claim more than was seen
+        lines = [lines[0].replace("Nothing is wrong", "No fault was seen")]
+    lines += doubts
     compared = pairs[was_compared(pairs)]
     differing = compared.loc[compared["finding"] != "", "case"].nunique()
     cases = counted(compared["case"].nunique(), "case")
@@ -121,7 +127,27 @@ def _conclusion(run: Run, marked: Marked) -> tuple[list[str], str]:
         lines.append(f"Every pair compared is bit-identical, on {cases}.{caveat}")
     if kinds["wrong"] or faults:
         return lines, "bad"
-    return lines, "warn" if kinds["reduced"] or not run.complete else "good"
+    return lines, "warn" if kinds["reduced"] or doubts or not run.complete else "good"
+
+
+def _doubts(run: Run) -> list[str]:
+    """What the run could not have seen."""
+    results, lines = run.results, []
+    active = set(results.loc[results["status"].isin(["ok", *FAULTS]), "backend"])
+    if idle := [name for name in run.info.backends if name not in active]:
+        lines.append(f"{listed(idle)} ran no case.")
+    if weak := int((results["evidence"] == "weak").sum()):
+        remedy = "The probe settles that: run without --no-probe or `probe: false`."
+        if run.info.config.get("probe") is not False:
+            remedy = (
+                "To settle that, check more outputs or a shorter K, or let `parity run` make the "
+                "whole call, which it then probes."
+            )
+        lines.append(
+            f"The evidence is weak for {counted(weak, 'result')}: one term lost from every sum "
+            f"would not have shown. {remedy}"
+        )
+    return lines
 
 
 def _backend_table(run: Run) -> Table:
@@ -203,12 +229,20 @@ def _notes(run: Run, marked: Marked) -> list[str]:
     return notes
 
 
-def _next_command(run: Run, differences: Sequence[Finding]) -> str:
+def _next_command(run: Run, findings: Sequence[Finding]) -> str:
+    """The one that helps with the gravest finding."""
     if run.folder is None:
         return ""
     folder = shlex.quote(str(run.folder))
-    if differences and run.info.command != "check":
+    if not run.complete:
+        return ""
+    news = [each for each in findings if not each.known]
+    if news and run.info.command not in ("run", "compare", "hunt"):  # they keep no operands
+        return ""
+    if news and news[0].kind in FAULTS:
+        return f"parity explain {folder} {shlex.quote(news[0].example)} --repro repro.py"
+    if news:
         return f"parity explain {folder}"
-    if not (run.results["status"] == "ok").any():
+    if not (run.results["status"] == "ok").any() and not hunted(run.info):
         return "parity doctor"
     return f"parity diff {folder} LATER_RUN"

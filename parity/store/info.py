@@ -24,6 +24,7 @@ class Scope:
     pairs: list[tuple[str, str]] = field(default_factory=list)
     known: list[Known] = field(default_factory=list)
     only: str | None = None  # the glob of --only
+    hunted: int = 0  # the cases that a hunt checked
     # In a shard: where each of its cases, in the order run, comes in the whole run.
     positions: list[int] | None = None
 

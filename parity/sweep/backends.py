@@ -1,5 +1,6 @@
 """The parts of a config that name backends: `backends`, `pairs` and `known`."""
 
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,8 @@ from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind
 from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
 from parity.core.sizes import parse_size
-from parity.sweep.files import existing_file, locate
+from parity.sweep.files import locate
+from parity.sweep.functions import parse_function
 from parity.sweep.node import Node
 from parity.sweep.values import choice, parse_count, parse_name, parse_positive, parse_switch
 
@@ -60,6 +62,8 @@ def _backend(name: str, node: Node, folder: Path) -> BackendSpec:
     given = node.entries()
     if "kind" in given:
         kind = given.pop("kind").read(_parse_kind)
+    elif "function" in given:
+        kind = "python"
     elif (kind := name.lower()) not in KINDS:
         raise node.error(f"{bad_choice('backend', name, KINDS)} Or keep the name and add `kind`.")
     for key, setting in given.items():
@@ -88,7 +92,8 @@ def _setting(key: str, node: Node, kind: BackendKind, folder: Path) -> Any:
         "transpose": partial(_transpose, kind=kind),
         "threads": parse_positive,
         "python": partial(_interpreter, folder=folder),
-        "function": partial(_function, folder=folder),
+        "function": partial(parse_function, folder=folder),
+        "arrays": choice("array library", ("torch", "numpy")),
     }
     return node.read(parsers[key])
 
@@ -126,13 +131,6 @@ def _interpreter(text: str, folder: Path) -> str:
     return text if is_command else str(locate(text, folder).absolute())
 
 
-def _function(text: str, folder: Path) -> str:
-    file, _, name = text.rpartition(":")
-    if not (file.endswith(".py") and name.isidentifier()):
-        raise InputError(f"{text[:80]!r} does not name a function. Write it like gemm.py:matmul.")
-    return f"{existing_file(file, folder).absolute()}:{name}"
-
-
 def _backend_name(node: Node, names: Collection[str]) -> str:
     if node.text() not in names:
         raise node.error(bad_choice("backend", node.text(), names))
@@ -147,7 +145,8 @@ def _pair(node: Node, names: Collection[str]) -> tuple[str, str]:
 
 
 def _known(node: Node, names: Collection[str]) -> Known:
-    given = node.fields(("case", "backend", "pair", "finding", "reason"), ("case", "reason"))
+    keys = "case", "backend", "pair", "finding", "label", "cublas", "reason"
+    given = node.fields(keys, required=("case", "reason"))
     if ("backend" in given) == ("pair" in given):
         raise node.error("a finding belongs to a backend or to a pair. Give one of the two keys.")
     if not (reason := " ".join(given["reason"].text().split())):
@@ -159,7 +158,22 @@ def _known(node: Node, names: Collection[str]) -> Known:
         raise given["finding"].error(
             "a pair can only be `different`, and a backend cannot. Change the finding."
         )
-    case = given["case"].read(parse_name)
+    narrowing = {"label": _parse_label, "cublas": _parse_version}
+    limits: dict[str, Any] = {
+        key: given[key].read(narrowing[key]) for key in narrowing if key in given
+    }
     if "pair" in given:
-        return Known(case, reason, pair=_pair(given["pair"], names), finding=finding)
-    return Known(case, reason, backend=_backend_name(given["backend"], names), finding=finding)
+        limits["pair"] = _pair(given["pair"], names)
+    else:
+        limits["backend"] = _backend_name(given["backend"], names)
+    return Known(given["case"].read(parse_name), reason, finding=finding, **limits)
+
+
+def _parse_label(text: str) -> str:
+    return parse_name(text).strip()
+
+
+def _parse_version(text: str) -> str:
+    if not re.fullmatch(r"\d+(\.\d+){0,3}", text.strip()):
+        raise InputError(f"{text[:80]!r} is not a version of cuBLAS. Write it like 13.1.")
+    return text.strip()

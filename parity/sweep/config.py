@@ -11,23 +11,24 @@ from parity.core.errors import InputError, bad_choice
 from parity.core.sizes import parse_size
 from parity.sweep.backends import read_backends, read_known, read_pairs
 from parity.sweep.document import from_python, read_yaml
+from parity.sweep.functions import with_pickled_functions
 from parity.sweep.node import Node
 from parity.sweep.sweeps import Sweeps
-from parity.sweep.values import parse_count, parse_name, parse_number, parse_positive
+from parity.sweep.values import parse_count, parse_name, parse_number, parse_positive, parse_switch
 
 MAX_TIMEOUT = 1_000_000  # seconds; poll() takes milliseconds in 32 bits
 
 
-def load_config(source: str | Path | Mapping[str, Any]) -> Config:
+def load_config(source: str | Path | Mapping[str, Any], *, needs_cases: bool = True) -> Config:
     """Takes a file, a folder that holds config.yaml, a shipped config's name, or a mapping.
 
     Raises InputError, naming the place and the fix.
     """
     if isinstance(source, Mapping):
-        return _read(from_python(source), "config", Path())
+        return _read(from_python(with_pickled_functions(source)), "config", Path(), needs_cases)
     path = _find(Path(os.path.expanduser(source)))  # noqa: PTH111 (Path's raises on `~typo`)
     name = path.absolute().parent.name if path.name == "config.yaml" else path.stem
-    return _read(read_yaml(path), name or path.stem, path.parent)
+    return _read(read_yaml(path), name or path.stem, path.parent, needs_cases)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -66,14 +67,17 @@ _SCALARS: dict[str, Callable[[str], Any]] = {
     "name": parse_name,
     "arch": parse_arch,
     "seed": parse_count,
+    "probe": parse_switch,
     "timeout": _parse_timeout,
     "cpu_budget": parse_positive,
     "memory_budget": parse_size,
 }
 
 
-def _read(root: Node, name: str, folder: Path) -> Config:
-    given = root.fields((*_SCALARS, "backends", "pairs", "sweeps", "known"), required=["sweeps"])
+def _read(root: Node, name: str, folder: Path, needs_cases: bool) -> Config:
+    given = root.fields(
+        (*_SCALARS, "backends", "pairs", "sweeps", "known"), required=["sweeps"] * needs_cases
+    )
     settings = {key: given[key].read(parse) for key, parse in _SCALARS.items() if key in given}
     settings.setdefault("name", name)
     backends = read_backends(given["backends"], folder) if "backends" in given else DEFAULT_BACKENDS
@@ -83,7 +87,7 @@ def _read(root: Node, name: str, folder: Path) -> Config:
     if "known" in given:
         settings["known"] = read_known(given["known"], names)
     sweeps = Sweeps(folder, settings.get("seed", 0))
-    cases = sweeps.expand(given["sweeps"])
+    cases = sweeps.expand(given["sweeps"]) if "sweeps" in given else ()
     return Config(
         cases=cases,
         backends=backends,

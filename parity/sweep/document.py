@@ -53,7 +53,7 @@ def from_python(config: Mapping[str, Any]) -> Node:
             return Node([convert(x, depth + 1) for x in value], "config")
         if isinstance(value, bool):
             return Node(str(value).lower(), "config")
-        return Node(None if value is None else str(value), "config")
+        return Node(value if isinstance(value, str | None) else str(value), "config")
 
     return convert(config, 0)
 

@@ -7,10 +7,12 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from parity.core.case import Case
-from parity.core.config import DEFAULT_BACKENDS, Config
+from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError, bad_choice
+from parity.sweep.functions import name_of, parse_function
 
 
 def with_backends(config: Config, names: Sequence[str] | None = None) -> Config:
@@ -26,6 +28,23 @@ def with_backends(config: Config, names: Sequence[str] | None = None) -> Config:
     if not pairs and config.pairs != ():
         pairs = tuple(itertools.combinations(kept, 2))
     return replace(config, pairs=pairs)
+
+
+def with_functions(config: Config, functions: Sequence[str], names: Sequence[str] | None) -> Config:
+    """Adds a backend for each function. Unless others are named, the default ones are dropped."""
+    specs = [
+        BackendSpec(name_of(text), "python", function=parse_function(text, Path()))
+        for text in functions
+    ]
+    own = [spec.name for spec in specs]
+    kept = [spec.name for spec in config.backends]
+    if specs and config.backends is DEFAULT_BACKENDS:
+        kept = []
+    kept = [name for name in (kept if names is None else names) if names is None or name not in own]
+    if len({*own, *kept}) < len(own) + len(set(kept)):
+        raise InputError("--function: two backends would have one name. Rename a function.")
+    config = replace(config, backends=(*config.backends, *specs))
+    return with_backends(config, [*own, *kept])
 
 
 def with_only(config: Config, pattern: str | None) -> Config:

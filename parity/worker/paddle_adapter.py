@@ -11,7 +11,16 @@ import paddle
 
 from . import paddle_call
 from .adapter import Tensor, Unsupported
-from .spelling import Message, execute, function_name, has_matrices, stored_geometry, widens
+from .spelling import (
+    CallFailed,
+    Message,
+    execute,
+    execute_call,
+    function_name,
+    has_matrices,
+    stored_geometry,
+    widens,
+)
 
 _COMPATIBILITY_FLAGS = (
     "FLAGS_use_accuracy_compatible_kernel",
@@ -48,8 +57,9 @@ class PaddleAdapter:
         names = {role: _as_stored(buffers[role], form) for role, form in call["operands"].items()}
         names.update(paddle=paddle, out=buffers.get("out"))
         try:
-            execute(paddle_call.lines(call), names)
-        except Exception as error:
+            execute_call(paddle_call.lines(call), names)
+        except CallFailed as failure:
+            error = failure.error
             if isinstance(error, NotImplementedError) or "is not registered" in str(error):
                 raise Unsupported(f"no {call['dtype']} for this call on {self.device}") from None
             if widens(call) and isinstance(error, (TypeError, ValueError)):

@@ -1,4 +1,4 @@
-"""The worker's loop: a JSON request in, one framework call, a JSON reply out."""
+"""The worker's loop: a JSON request in, its framework calls, a JSON reply out."""
 
 from __future__ import annotations
 
@@ -7,26 +7,32 @@ import ctypes
 import importlib
 import json
 import math
+import os
 import platform
 import signal
 import sys
+import time
 from multiprocessing.connection import Connection
 
 from . import cublas, driver
 from .adapter import Adapter, ChangedOperand, Tensor, Unsupported
 from .memory import DeviceMemory, HostMemory
-from .spelling import Message
+from .spelling import CallFailed, Message
 
 _PR_SET_PDEATHSIG = 1
-_LARGE_CASE = 2**29  # bytes; after one, the framework's cache is handed back to the others
+_LARGE_CALL = 2**29  # bytes; after one, the framework's cache is handed back to the others
+
+Buffers = dict[str, Tensor]  # flat, by role
 
 
 class Worker:
-    def __init__(self, hello: Message, shared_file: int) -> None:
+    def __init__(self, hello: Message, shared_file: int, progress_file: int) -> None:
         on_gpu = hello["device"] == "cuda"
+        self.pid, self.progress_file = os.getpid(), progress_file
         self.log = cublas.start_log() if on_gpu else None
         module = importlib.import_module(f".{hello['kind']}_adapter", __package__)
         self.adapter: Adapter = module.create(hello["device"], hello["settings"])
+        self.transpose = hello["settings"]["transpose"]
         self.memory = DeviceMemory() if on_gpu else HostMemory(shared_file)
 
     def describe(self, _: Message) -> Message:
@@ -34,57 +40,91 @@ class Worker:
         return {**self.adapter.describe(), "python": platform.python_version(), "cublas": loaded}
 
     def compute(self, request: Message) -> Message:
+        """Each call has its own part of the shared memory, which begins at its `start`."""
         if "shared" in request:
             self.memory.open(request["shared"])
         verbose = cublas.logging_every_call if request["verbose"] else contextlib.nullcontext
         self._read_log()
         try:
             with verbose():
-                reply = self._compute(request)
+                return {"replies": self._compute(request)}
         finally:
-            if request["result"]["at"] + request["result"]["bytes"] > _LARGE_CASE:
+            if any(call["bytes"] > _LARGE_CALL for call in request["calls"]):
                 self.adapter.release_memory()
-        return {**reply, "log": self._read_log()}
+
+    def _compute(self, request: Message) -> list[Message]:
+        # All copies in, all calls, all copies out: the GPU is waited for three times in all.
+        calls, made = request["calls"], []
+        inputs = [self._copy_in(call) for call in calls]
+        self.memory.synchronize()
+        deadline = time.monotonic() + request["seconds"]
+        for number, (call, buffers) in enumerate(zip(calls, inputs)):  # noqa: B905 (Python 3.9)
+            os.pwrite(self.progress_file, number.to_bytes(4, "little"), 0)
+            made.append(self._call(call, buffers))
+            if request["one_by_one"]:
+                self.memory.synchronize()
+            if time.monotonic() > deadline:
+                break
+        self.memory.synchronize()
+        for number, (result, reply) in enumerate(made):
+            if result is not None:
+                reply.update(self._copy_out(calls[number], result))
+                if request["return_operands"]:  # they show whether the call changed them
+                    self._return_operands(calls[number], inputs[number])
+        self.memory.synchronize()
+        return [reply for _, reply in made]
+
+    def _copy_in(self, call: Message) -> Buffers:
+        buffers, start = {}, self.memory.address + call["start"]
+        for role, slot in call["operands"].items():
+            buffers[role] = self.adapter.empty([slot["size"]], slot["dtype"])
+            self.memory.copy(buffers[role].data_ptr(), start + slot["at"], slot["bytes"])
+        wanted = call["result"]
+        buffers["out"] = self.adapter.empty(wanted["shape"], wanted["dtype"])
+        self.memory.fill_with_nan(buffers["out"].data_ptr(), wanted["bytes"])
+        return buffers
+
+    def _call(self, call: Message, buffers: Buffers) -> tuple[Tensor | None, Message]:
+        # Unless it is the `out=` tensor, the one full of NaN is freed just before the call. The
+        # allocator then hands the call memory in which an element left unwritten shows.
+        if not call["out"]:
+            del buffers["out"]
+        call["transpose"] = call["transpose"] or self.transpose
+        reply: Message
+        result, began = None, time.monotonic()
+        try:
+            result, reply = self.adapter.compute(call, buffers), {"status": "ok"}
+        except Unsupported as error:
+            reply = _reply("unsupported", *error.args)
+        except ChangedOperand as role:
+            reply = {"status": "ok", "reshaped": str(role)}
+        except CallFailed as failure:
+            reply = dict(_failure(failure.error), refused=True)
+        except Exception as error:
+            reply = _failure(error)
+        finally:
+            if os.getpid() != self.pid:  # the call forked, and its child must not answer too
+                os._exit(0)
+        return result, dict(reply, log=self._read_log(), seconds=time.monotonic() - began)
+
+    def _copy_out(self, call: Message, result: Tensor) -> Message:
+        shape, wanted = list(result.shape), call["result"]
+        if math.prod(shape) * result.element_size() == wanted["bytes"]:
+            slot = self.memory.address + call["start"] + wanted["at"]
+            self.memory.copy(slot, result.data_ptr(), wanted["bytes"])
+        return {"shape": shape, "dtype": str(result.dtype).rpartition(".")[2]}
+
+    def _return_operands(self, call: Message, buffers: Buffers) -> None:
+        start = self.memory.address + call["start"]
+        for role, slot in call["operands"].items():
+            self.memory.copy(start + slot["at"], buffers[role].data_ptr(), slot["bytes"])
 
     def _read_log(self) -> str:
         return "" if self.log is None else cublas.read_log(self.log)
 
-    def _compute(self, request: Message) -> Message:
-        memory, slots, wanted = self.memory, request["operands"], request["result"]
-        buffers = {role: self.adapter.empty([s["size"]], s["dtype"]) for role, s in slots.items()}
-        for role, slot in slots.items():
-            memory.copy(buffers[role].data_ptr(), memory.address + slot["at"], slot["bytes"])
-        # Unless it is the `out=` tensor, this is freed at once, so that the allocator hands the
-        # call memory in which an element left unwritten shows.
-        buffers["out"] = self._tensor_of_nans(wanted)
-        if not request["out"]:
-            del buffers["out"]
-        memory.synchronize()
-
-        result = self.adapter.compute(request, buffers)
-        memory.synchronize()
-
-        shape, dtype = list(result.shape), str(result.dtype).rpartition(".")[2]
-        if math.prod(shape) * result.element_size() == wanted["bytes"]:
-            memory.copy(memory.address + wanted["at"], result.data_ptr(), wanted["bytes"])
-        # The operands go back too: they show what went in, and whether the call changed it.
-        for role, slot in slots.items():
-            memory.copy(memory.address + slot["at"], buffers[role].data_ptr(), slot["bytes"])
-        memory.synchronize()
-        return {"shape": shape, "dtype": dtype}
-
-    def _tensor_of_nans(self, slot: Message) -> Tensor:
-        tensor = self.adapter.empty(slot["shape"], slot["dtype"])
-        self.memory.fill_with_nan(tensor.data_ptr(), slot["bytes"])
-        return tensor
-
     def answer(self, request: Message) -> Message:
         try:
             return {"status": "ok", **getattr(self, request["do"])(request)}
-        except Unsupported as error:
-            return _reply("unsupported", *error.args)
-        except ChangedOperand as role:
-            return {"status": "ok", "reshaped": str(role)}
         except Exception as error:
             try:
                 self.memory.synchronize()
@@ -101,17 +141,20 @@ def _failure(error: BaseException) -> Message:
     return _reply("error", type(error).__name__, error)
 
 
-def main(socket: int, shared_file: int) -> None:
+def main(socket: int, shared_file: int, progress_file: int) -> None:
     if sys.platform == "linux":  # a hung call cannot notice that the socket has closed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with Connection(socket) as connection, contextlib.suppress(EOFError, ConnectionError):
+
+        def send(reply: Message, request: Message) -> None:
+            connection.send_bytes(json.dumps({**reply, "answers": request["number"]}).encode())
+
         hello = json.loads(connection.recv_bytes())
         try:
-            worker = Worker(hello, shared_file)
+            worker = Worker(hello, shared_file, progress_file)
         except Exception as error:
-            connection.send_bytes(json.dumps(_failure(error)).encode())
-            return
-        reply: Message = {"status": "ok"}
+            return send(_failure(error), hello)
+        send({"status": "ok"}, hello)
         while True:
-            connection.send_bytes(json.dumps(reply).encode())
-            reply = worker.answer(json.loads(connection.recv_bytes()))
+            request = json.loads(connection.recv_bytes())
+            send(worker.answer(request), request)

@@ -22,6 +22,13 @@ _FUNCTIONS = {
 }
 
 
+class CallFailed(Exception):
+    """The framework's own call raised, as opposed to our code around it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 def widens(call: Message) -> bool:
     return bool(call["out_dtype"] != call["dtype"])
 
@@ -68,6 +75,15 @@ def swapped(axes: list[int]) -> list[int]:
 def execute(lines: list[str], names: dict[str, Any]) -> None:
     if lines:
         exec(_compiled("\n".join(lines)), names)
+
+
+def execute_call(lines: list[str], names: dict[str, Any]) -> None:
+    try:
+        execute(lines, names)
+    except (NameError, SyntaxError):  # these come from our spelling
+        raise
+    except Exception as error:
+        raise CallFailed(error) from None
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ import torch
 
 from . import torch_call
 from .adapter import Unsupported
-from .spelling import Message, execute, stored_geometry, widens
+from .spelling import CallFailed, Message, execute, execute_call, stored_geometry, widens
 
 
 class TorchAdapter:
@@ -43,9 +43,10 @@ class TorchAdapter:
 
     def multiply(self, call: Message, names: dict[str, Any]) -> None:
         try:
-            execute(torch_call.lines(call), names)
-        except (NotImplementedError, TypeError) as error:
-            if not widens(call) and isinstance(error, TypeError):
+            execute_call(torch_call.lines(call), names)
+        except CallFailed as failure:
+            lacking = (NotImplementedError, TypeError) if widens(call) else NotImplementedError
+            if not isinstance(failure.error, lacking):
                 raise
             what = "out_dtype" if widens(call) else call["dtype"]
             raise Unsupported(f"no {what} for this call on {self.device}") from None

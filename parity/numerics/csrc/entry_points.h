@@ -4,6 +4,7 @@
 #include "compare.h"
 #include "estimate.h"
 #include "generate.h"
+#include "probe.h"
 #include "scan.h"
 #include "settle.h"
 
@@ -59,6 +60,16 @@ void parity_scan(Context* context, int64_t format, int64_t count, const Yardstic
     const Scan<decltype(f)> pass{{}, *stick, as_bits(f, results), as_bits(f, rounded)};
     *findings = run(*context, count, pass);
   });
+}
+
+void parity_fill_probe(Context* context, int64_t runs, const int64_t* table, int64_t records,
+                       int64_t run_length, char* base) {
+  run(*context, runs, FillProbe{{{}, table, records, run_length, base}});
+}
+
+void parity_check_probe(Context* context, int64_t runs, const int64_t* table, int64_t records,
+                        int64_t run_length, char* base, int64_t* wrong) {
+  run(*context, runs, CheckProbe{{{}, table, records, run_length, base}}, wrong);
 }
 
 }  // extern "C"

@@ -21,6 +21,7 @@ from parity.studies.explain.grouping import (
 )
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.repro import Repro, check_place, shrink, write_repro
+from parity.sweep.functions import IN_MEMORY
 from parity.sweep.selection import matching
 
 
@@ -53,6 +54,11 @@ def explain_run(
         obstacle = "The run was made on a GPU, and there is none here, so nothing was tested."
         return Explanation(run, signatures_only(queue), seconds, obstacle)
     for spec in config.backends:
+        if str(spec.function).startswith(IN_MEMORY):
+            raise InputError(
+                f"backend {spec.name!r} was a function given from Python, which a run does not "
+                "keep. Put it in a file, name it like gemm.py:matmul, and run again."
+            )
         if not trust.is_trusted(spec):
             raise InputError(
                 f"backend {spec.name!r} names an interpreter, function or variable that no config "

@@ -1,0 +1,61 @@
+"""Many calls that a backend makes in one go, with their tensors in one block of bytes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from parity.backends.base import Job, Outcome
+from parity.backends.calls import describe_call
+from parity.core.case import Case
+from parity.numerics.tensors import torch_dtype
+from parity.worker.memory import NAN_BYTE
+from parity.worker.spelling import Message
+
+
+class Batch:
+    """Its memory starts as NaN. The caller writes the operands into it."""
+
+    def __init__(self, cases: Sequence[Case], device: str, seconds: float = math.inf) -> None:
+        """A backend begins no further call after `seconds`."""
+        self.cases, self.seconds = cases, seconds
+        self.calls: list[Message] = []
+        size = 0
+        for index, case in enumerate(cases):
+            repeats = index and case is cases[index - 1]
+            self.calls.append(
+                {**(self.calls[-1] if repeats else describe_call(case)), "start": size}
+            )
+            size += self.calls[-1]["bytes"]
+        self.memory = torch.full([size], NAN_BYTE, dtype=torch.uint8, device=device)
+
+    def operand_starts(self, index: int) -> dict[str, int]:
+        call = self.calls[index]
+        return {role: call["start"] + slot["at"] for role, slot in call["operands"].items()}
+
+    def result_start(self, index: int) -> int:
+        return int(self.calls[index]["start"] + self.calls[index]["result"]["at"])
+
+    def job(self, index: int) -> Job:
+        case, starts = self.cases[index], self.operand_starts(index)
+        buffers = {
+            role: self.memory[starts[role] :].view(torch_dtype(each.format))[: each.buffer_length]
+            for role, each in case.roles.items()
+        }
+        return Job.in_buffers(case, buffers)
+
+    def result(self, index: int, memory: torch.Tensor) -> torch.Tensor:
+        """Flat, from `Answers.memory`."""
+        start, size = self.result_start(index), self.calls[index]["result"]["bytes"]
+        return memory[start : start + size].view(torch_dtype(self.cases[index].out_dtype))
+
+
+@dataclass(frozen=True, slots=True)
+class Answers:
+    """What one backend gave for a batch. The backend's next job may overwrite its memory."""
+
+    # By the call's index, and without their outputs. A call is missing if the time ran out, or if
+    # it was lost with a worker that another call killed.
+    outcomes: dict[int, Outcome]
+    memory: torch.Tensor  # laid out as the batch's, with the results in it
