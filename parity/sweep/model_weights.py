@@ -21,12 +21,13 @@ def read_layers(built: Built) -> tuple[list[Layer], list[str]]:
     """The layers, and notes on what was left out."""
     layers: list[Layer] = []
     unread: dict[str, None] = {}  # a set that keeps its order
-    for path, module, share in _walk(built, "", built.model, (1, 1)):
+    for path, module in _walk(built, "", built.model):
         matrices = {name: p.shape for name, p in module.named_parameters(recurse=False)}
         matrices = {n: s for n, s in matrices.items() if len(s) > 1 and not n.endswith("bias")}
         if not matrices or isinstance(module, _NOT_MATMULS):
             continue
         found = list(_layers(module, matrices, built.config))
+        share = _share(built, path)
         layers += [replace(layer, share=share) for layer in found if layer.inputs * layer.outputs]
         if not found:
             unread |= {f"{path.rpartition('.')[2]}.{name}".lstrip("."): None for name in matrices}
@@ -41,33 +42,38 @@ def read_layers(built: Built) -> tuple[list[Layer], list[str]]:
     return layers, notes
 
 
-def _walk(
-    built: Built, path: str, module: Any, share: tuple[int, int], is_text: bool = True
-) -> Iterator[tuple[str, Any, tuple[int, int]]]:
-    """Each module of the text model, with the fraction of the tokens that it sees."""
+def _walk(built: Built, path: str, module: Any, is_text: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each module of the text model."""
     if built.is_nested and isinstance(module, PreTrainedModel):
         is_text = isinstance(module.config, type(built.config))
     if is_text or module is built.model.get_output_embeddings():
-        yield path, module, share
+        yield path, module
     for name, child in module.named_children():
-        experts = _expert_count(name, child)
-        own = (min(_chosen(module, built.config), experts), experts) if experts else share
-        yield from _walk(built, f"{path}.{name}", child, own, is_text)
+        yield from _walk(built, f"{path}.{name}".lstrip("."), child, is_text)
+
+
+def _share(built: Built, path: str) -> tuple[int, int]:
+    """The fraction of the tokens that this module sees: all, unless it is or lies in an expert."""
+    lineage = [built.model]
+    for name in filter(None, path.split(".")):
+        lineage.append(lineage[-1].get_submodule(name))
+        if experts := _expert_count(name, lineage[-1]):
+            # The number chosen is kept near the experts, as by their router, or in the config.
+            near = [each for block in reversed(lineage[-3:]) for each in block.modules()]
+            values = (getattr(each, key, 0) for each in (*near, built.config) for key in _CHOSEN)
+            chosen = next((value for value in values if isinstance(value, int) and value > 0), 1)
+            return min(chosen, experts), experts
+    return 1, 1
 
 
 def _expert_count(name: str, module: Any) -> int:
-    """How many experts this module holds, as a list or in stacked weights. Else 0."""
+    """How many experts this module holds, as a list or in weights of its own. Else 0."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        with_weights = [child for child in module.children() if list(child.parameters())]
-        return len(with_weights) if name == "experts" else 0
-    is_stacked = name == "experts" or any(p.ndim == 3 for p in module.parameters(recurse=False))
-    return int(getattr(module, "num_experts", 0)) if is_stacked else 0
-
-
-def _chosen(block: Any, config: Any) -> int:
-    """One, where neither the block of experts nor the config says."""
-    values = (getattr(each, key, None) for each in (*block.modules(), config) for key in _CHOSEN)
-    return next((value for value in values if isinstance(value, int) and value > 0), 1)
+        children = module.children() if name == "experts" else ()
+        return sum(bool(list(child.parameters())) for child in children)  # one may be a dropout
+    ranks = {weight.ndim for weight in module.parameters(recurse=False)}
+    key = "num_experts" if 3 in ranks else "moe_num_experts"
+    return int(getattr(module, key, 0)) if ranks and not _is_router(module) else 0
 
 
 def _layers(module: Any, matrices: dict[str, Any], config: Any) -> Iterator[Layer]:

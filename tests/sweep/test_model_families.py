@@ -82,3 +82,12 @@ def test_the_cases_are_the_models_own_products(family, tmp_path, monkeypatch):
     config.save_pretrained(tmp_path)
     cases = load_config({"sweeps": {"model": tmp_path, "tokens": 6}}).cases
     assert {(case.n, case.k, case.layout) for case in cases} == used.seen
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "ernie4_5_moe", "jetmoe", "dbrx"])
+def test_only_the_experts_see_a_share_of_the_tokens(family, tmp_path):
+    """Each token goes to 2 of 6 experts, and through the router, whose N is 6."""
+    transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family]).save_pretrained(tmp_path)
+    cases = load_config({"sweeps": {"model": tmp_path, "tokens": 600}}).cases
+    assert {case.m for case in cases} == {200, 600}
+    assert {case.m for case in cases if case.n == 6} == {600}
