@@ -47,6 +47,9 @@ class Auditor:
     def audit(self, case: Case) -> Rows:
         try:
             job = self.prepare(case)
+            if isinstance(job, Job) and self.config.probe and self._is_huge(case):
+                # Probing afterwards would need room for a copy of each result.
+                self.prober.probe(case, self.pool.backends)
             if not isinstance(job, Detail):
                 return self.rows(job, self.pool.compute(job))
         except (torch.OutOfMemoryError, DriverError) as error:
@@ -65,7 +68,7 @@ class Auditor:
 
     def rows(self, job: Job | Partial, outcomes: Outcomes) -> Rows:
         """The backends must be idle, because they are probed here."""
-        return self._rows(job, *self._probed(job, _kept(outcomes)))
+        return self._rows(job, *self._probed(job, outcomes))
 
     def _rows(self, job: Job | Partial, outcomes: Outcomes, probes: dict[str, Probed]) -> Rows:
         results, pairs = make_rows(self.pool, job, outcomes, probes, self.pairs)
@@ -94,8 +97,13 @@ class Auditor:
         if not self.config.probe or isinstance(job, Partial):
             return outcomes, {}
         ran = [name for name, each in outcomes.items() if each.output is not None]
+        if not self.prober.has_done(job.case, ran):
+            outcomes = _kept(outcomes)
         probes = self.prober.probe(job.case, ran)
         return outcomes | {name: each.fault for name, each in probes.items() if each.fault}, probes
+
+    def _is_huge(self, case: Case) -> bool:
+        return budget.memory_needed(case, len(self.config.backends)) > self.memory_budget // 4
 
     def _is_small(self, case: Case) -> bool:
         needed = budget.memory_needed(case, len(self.config.backends))

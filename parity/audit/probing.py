@@ -7,9 +7,9 @@ from random import Random
 
 import torch
 
-from parity.backends import Answers, Batch, Outcome, Pool
+from parity.backends import Answers, Batch, Job, Outcome, Pool
 from parity.core.case import Case
-from parity.core.labels import NO_DETAIL, Detail
+from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.rows import FAULTS
 from parity.numerics.product import Product
 from parity.verdict import probe
@@ -17,12 +17,13 @@ from parity.verdict.probe import Round, Sums
 from parity.verdict.region import Place
 from parity.verdict.terms import diagnose
 
-_BATCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
+BATCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
 # The most bytes in all covering rounds of a case. Only a tiny output with K past a million needs
 # more, and its row then does not say `probed`.
 _COVERING_BYTES = {"cpu": 2**30, "cuda": 2**35}
 _DIAGNOSIS_BYTES = {"cpu": 2**26, "cuda": 2**29}  # it holds them again in fp64
 _SIGHTINGS = 32  # of each term in a diagnosis; fewer leave it unclear which terms were lost
+_UNDIAGNOSED = Detail(Label.LARGE_ERRORS, "the probe failed, on a case too large to diagnose")
 _REMEMBERED = 4096  # probes. Cases that share one are neighbours in a sweep.
 
 
@@ -51,6 +52,11 @@ class Prober:
             del self._known[next(iter(self._known))]
         return found
 
+    def has_done(self, case: Case, names: Iterable[str]) -> bool:
+        """Whether `probe` would answer without using any backend."""
+        case = probe.probe_case(case)
+        return all((case, name) in self._known for name in names if self._computes(name))
+
     def rounds(self, case: Case, random: Random) -> tuple[list[Round], bool]:
         """The rounds for a probe's case, and whether they make every term live."""
         sums = Sums(case)
@@ -65,7 +71,7 @@ class Prober:
         random = Random(f"{self.seed} {case.name}")
         rounds, covered = self.rounds(case, random)
         found: dict[str, Probed] = {}
-        for some in in_batches(rounds, _BATCH_BYTES[self.device]):
+        for some in in_batches(rounds, BATCH_BYTES[self.device]):
             batch = make_batch(some, self.device)
             waits = {
                 name: self.pool.submit_batch(batch, name) for name in names if name not in found
@@ -76,8 +82,10 @@ class Prober:
                 if stopped := _stopped(answers):
                     found[name] = stopped
                 elif failed := wrong_rounds(batch, some, answers):
-                    seen = _kept(batch, answers, failed[0])
-                    found[name] = self._diagnose(name, some[failed[0]], seen, random)
+                    found[name] = Probed(defect=_UNDIAGNOSED)
+                    if some[0].sums.bytes <= 4 * _DIAGNOSIS_BYTES[self.device]:
+                        seen = kept_result(batch, answers, failed[0])
+                        found[name] = self._diagnose(name, some[failed[0]], seen, random)
             if len(found) == len(names):
                 break
         return {name: found.get(name, Probed(passed=covered)) for name in names}
@@ -99,7 +107,7 @@ class Prober:
         if rounds:
             batch = make_batch(rounds, self.device)
             answers = self.pool.submit_batch(batch, name)()
-            evidence += [_kept(batch, answers, index) for index in _with_results(answers)]
+            evidence += [kept_result(batch, answers, index) for index in _with_results(answers)]
         defect, place = diagnose(evidence)
         return Probed(defect=defect, place=place)
 
@@ -135,8 +143,14 @@ def _with_results(answers: Answers) -> list[int]:
     return [i for i, each in answers.outcomes.items() if each.status == "ok" and not each.defect]
 
 
-def _kept(batch: Batch, answers: Answers, index: int) -> tuple[Product, torch.Tensor]:
-    product = batch.job(index).product
+def kept_result(
+    batch: Batch, answers: Answers, index: int, *, copy: bool = False
+) -> tuple[Product, torch.Tensor]:
+    """With `copy`, the product does not keep the whole batch in memory."""
+    job = batch.job(index)
+    if copy:
+        job = Job.in_buffers(job.case, {role: each.clone() for role, each in job.buffers.items()})
+    product = job.product
     return product, batch.result(index, answers.memory).clone().view(product.shape)
 
 

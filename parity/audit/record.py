@@ -14,6 +14,7 @@ from parity.core.kinds import KINDS
 from parity.core.rows import RunInfo
 from parity.core.sizes import show_size
 from parity.sweep.selection import digest
+from parity.sweep.writing import settings_of
 
 
 def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
@@ -25,7 +26,7 @@ def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
         device=target.device,
         seed=config.seed,
         config={
-            "backends": {spec.name: _settings(spec) for spec in config.backends},
+            "backends": {spec.name: settings_of(spec) for spec in config.backends},
             "pairs": [list(pair) for pair in config.pairs or ()],
             "known": [_known(each) for each in config.known],
             "timeout": config.timeout,
@@ -64,12 +65,6 @@ def recorded_config(info: RunInfo) -> Config:
         )
     except (KeyError, TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
         raise InputError(f"the config in run.json is damaged: {error}. Run again.") from None
-
-
-def _settings(spec: BackendSpec) -> dict[str, Any]:
-    given = {key: value for key, value in asdict(spec).items() if value not in (None, {})}
-    del given["name"]
-    return given
 
 
 def _known(known: Known) -> dict[str, Any]:

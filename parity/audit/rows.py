@@ -108,7 +108,7 @@ def _with_probe(row: Result, probed: Probed) -> Result:
     if row.verdict == "wrong" and probed.defect.label == Label.LARGE_ERRORS:
         detail = Detail(row.detail.label, f"{row.detail.text}; {probed.defect.text}")
         return replace(row, detail=detail, evidence="probed")
-    region, error_map = probed.place
+    region, error_map = probed.place if probed.place.region else (row.region, row.error_map)
     wrong = replace(row, verdict="wrong", detail=probed.defect, evidence="probed")
     return replace(wrong, region=region, error_map=error_map)
 

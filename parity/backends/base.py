@@ -63,6 +63,7 @@ class Outcome:
     plans: tuple[Plan, ...] = ()  # our kernel's own, or those that reproduce the output
     observed: Observed | None = None
     defect: Detail = NO_DETAIL  # why a call that ran is wrong, whatever its values
+    log: str = ""  # cuBLAS's, which `observed` sums up; a batch leaves it unread
     refused: bool = False  # the error came from the framework's call, not from our code around it
     seconds: float = 0.0  # that the call took on the host
 

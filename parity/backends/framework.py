@@ -68,8 +68,10 @@ class FrameworkBackend:
     def collect(self) -> Outcome:
         job, reply = self._job, self._replies()[0]
         del self._job
-        self.log: str = reply.get("log", "")
         outcome = _outcome(job.case, reply)
+        # A gradient's product is the second in the log, and an addend's gradient has none.
+        if gemms := cublas_log.read_gemms(outcome.log)[bool(job.case.grad) :]:
+            outcome = replace(outcome, observed=gemms[-1])
         if outcome.status != "ok" or outcome.defect:
             return outcome
         wanted = self._calls[0]["result"]
@@ -180,7 +182,7 @@ class FrameworkBackend:
         assert outcome.output is not None
         if not a.is_cuda:
             return {}
-        workspace = cublas_log.read_workspace_limit(self.log)
+        workspace = cublas_log.read_workspace_limit(outcome.log)
         return {"workspace": workspace, "tf32": bool((outcome.output == 1).all())}
 
 
@@ -198,7 +200,5 @@ def _outcome(case: Case, reply: Message) -> Outcome:
         return Outcome(reply["status"], Detail(*reply["detail"]), refused=refused, seconds=seconds)
     if role := reply.get("reshaped"):
         return Outcome("ok", defect=Detail(Label.OPERAND_CHANGED, f"the call reshaped {role}"))
-    # A gradient's product is the second in the log, and an addend's gradient has none.
-    gemms = cublas_log.read_gemms(reply["log"])[bool(case.grad) :]
     defect = misfit(case, reply["shape"], reply["dtype"])
-    return Outcome("ok", observed=gemms[-1] if gemms else None, defect=defect, seconds=seconds)
+    return Outcome("ok", defect=defect, log=reply["log"], seconds=seconds)

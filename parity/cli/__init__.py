@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from parity.cli import check, compare, diff, doctor, explain, invariance, report, run
+from parity.cli import check, compare, diff, doctor, explain, hunt, invariance, report, run
 from parity.core.errors import ParityError, SetupError
 from parity.core.version import __version__
 
@@ -21,6 +21,7 @@ for command in (
     run.run,
     compare.compare,
     check.check,
+    hunt.hunt,
     explain.explain,
     invariance.invariance,
     diff.diff,

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rich import progress
 from rich.console import Console
+
+if TYPE_CHECKING:
+    from parity.studies.hunt.search import Hunter
 
 Item = TypeVar("Item")
 _LOG_SECONDS = 30
@@ -24,3 +27,35 @@ def track(items: Sequence[Item]) -> Iterator[Item]:
             last = time.monotonic()
             console.print(f"{done:,} of {len(items):,} done")
         yield item
+
+
+class HuntProgress:
+    """A context manager: the time, and each backend's count of cases and of failures."""
+
+    def __init__(self, seconds: float) -> None:
+        self._console, self._logged = Console(stderr=True), 0.0
+        columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
+        shown = self._console.is_terminal
+        self._bar = progress.Progress(
+            *columns, console=self._console, transient=True, disable=not shown
+        )
+        self._task = self._bar.add_task("Starting the backends", total=seconds)
+
+    def __enter__(self) -> "HuntProgress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def watch(self, hunters: Sequence["Hunter"], seconds: float) -> None:
+        counts = (f"{each.name} {each.tally.failed:,}/{each.tally.checked:,}" for each in hunters)
+        text = f"{seconds:.0f} s, failed: {', '.join(counts)}"
+        self._bar.update(self._task, completed=seconds, description=text)
+        if not self._console.is_terminal and seconds - self._logged > _LOG_SECONDS / 3:
+            self._logged = seconds
+            self._console.print(text, markup=False, highlight=False)
+
+    def announce(self, stage: str) -> None:
+        self._bar.update(self._task, description=stage)

@@ -10,13 +10,15 @@ from parity.backends import launch
 from parity.core.config import BackendSpec
 from parity.core.rows import RunInfo
 from parity.core.sizes import show_size
-from parity.findings.marks import find
+from parity.findings.marks import Finding, find
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed, name_of
 from parity.store.columns import to_csv
 from parity.store.files import replace_file, writing
 from parity.studies.explain.fixes import Change
 from parity.studies.explain.grouping import Cause
 from parity.studies.explain.plans import Replay
+from parity.studies.explain.remedy import Remedy
+from parity.studies.explain.repro import Repro, can_script
 from parity.studies.explain.run import Explanation
 from parity.studies.explain.study import Study
 
@@ -37,33 +39,69 @@ def summarize_explanation(explanation: Explanation) -> Summary:
             f"{counted(total, 'differing pair')} in {counted(len(causes), 'group')}: "
             f"{tested:,} tested, {fixed:,} with a fix that was run."
         )
+    wrong = [_wrong_section(run.info, *each) for each in explanation.wrong]
+    mended = sum(bool(r and (r.setting or r.reshaping)) for _, r in explanation.wrong)
+    lines = [conclusion] if total or not wrong else []
+    if wrong:
+        kinds = f"{counted(len(wrong), 'kind')} of wrong result"
+        lines.insert(0, f"{kinds}: {mended:,} with a way out that was run.")
     context = [explanation.obstacle] if explanation.obstacle else []
     if tested < total and not explanation.obstacle:
         context.append(f"The budget of {explanation.seconds:g} s ran out. --budget gives more.")
-    sections = [_section(run.info, cause) for cause in causes]
-    if not total and (findings := [each for each in find(run) if each.kind != "different"]):
+    sections = [*wrong, *(_section(run.info, cause) for cause in causes)]
+    shown = ("different", *["wrong"] * bool(wrong))
+    if not total and (findings := [each for each in find(run) if each.kind not in shown]):
         sections.append(Section("Findings in the run", entries_of(run.info, findings)))
     if not total and {"modelled", "host"} <= set(run.results["fidelity"]):
         context.append(
             "Pairs of a modelled and a host backend are expected to differ: not counted."
         )
     if repro:
-        verdict = "it shows the finding" if repro.shown else "it did NOT show the finding"
-        lines = [
-            f"{repro.path} has {repro.case.name}. Ran it: {verdict}.",
-            *repro.output.split("\n"),
-        ]
-        sections.append(Section("Script", [Entry(line) for line in lines if line]))
+        sections.append(script_section(repro))
     saved = causes and run.folder and (run.folder / TABLE).exists()
     return Summary(
         title=f"{run.info.name}: time budget {explanation.seconds:g} s",
-        conclusion=[conclusion],
-        tone="good" if fixed == total else "warn",
+        conclusion=lines,
+        tone="bad" if wrong else "good" if fixed == total else "warn",
         context=context,
         sections=sections,
         notes=[f"Each case and its cause: {run.folder}/{TABLE}"] if saved else [],
         command=_next_command(explanation),
     )
+
+
+def script_section(repro: Repro) -> Section:
+    verdict = "it shows the finding" if repro.shown else "it did NOT show the finding"
+    lines = [f"{repro.path} has {repro.case.name}. Ran it: {verdict}.", *repro.output.split("\n")]
+    return Section("Script", [Entry(line) for line in lines if line])
+
+
+def step(tag: str, text: str, tone: str = "plain") -> Entry:
+    return Entry(text, tag.ljust(_STEP), tone)
+
+
+def ways_out(remedy: Remedy) -> list[Entry]:
+    if remedy.gone:
+        return [
+            step("Not now", "run again here, it was not wrong. The fault may come and go.", "warn")
+        ]
+    ran = "ran it: right" + (f" on {len(remedy.cases)} cases" if len(remedy.cases) > 1 else "")
+    ways = [_fix(remedy.setting, remedy.spec)] if remedy.setting else []
+    ways += [remedy.reshaping] if remedy.reshaping else []
+    if ways:
+        return [step("Avoided by", f"{way} ({ran}).", "good") for way in ways]
+    tried = "".join(f"{change.as_config()}; " for change in remedy.tried)
+    late = " The time ran out before other settings." if remedy.out_of_time else ""
+    return [step("No way out", f"tried {tried}padding, other layouts and formats.{late}", "warn")]
+
+
+def _wrong_section(info: RunInfo, finding: Finding, remedy: Remedy | None) -> Section:
+    entries = [step("Example", f"{finding.example}: {finding.detail}.")]
+    entries += [step("Known", finding.known)] if finding.known else []
+    entries += ways_out(remedy) if remedy else [step("Not tested", "no way out was sought.")]
+    cases = counted(finding.count, "case")
+    title = f"{name_of(info, finding.who)} is wrong on {cases}: {finding.label}"
+    return Section(title, entries, len(entries))
 
 
 def write_table(explanation: Explanation) -> None:
@@ -84,6 +122,11 @@ def _next_command(explanation: Explanation) -> str:
     run = explanation.run
     if explanation.repro and explanation.repro.shown:
         return f"python {shlex.quote(str(explanation.repro.path))}"
+    for finding, remedy in explanation.wrong if run.folder and not explanation.repro else ():
+        if remedy and can_script(remedy.spec):
+            return (
+                f"parity explain {shlex.quote(str(run.folder))} {finding.example} --repro repro.py"
+            )
     for cause in explanation.causes if run.folder and not explanation.repro else ():
         if cause.study and all(spec.traits.is_framework for spec in cause.study.sides):
             folder = shlex.quote(str(run.folder))
@@ -100,7 +143,7 @@ def _section(info: RunInfo, cause: Cause) -> Section:
     steps = [*_observed(info, a, b), *(_experiments(cause.study) if cause.study else ())]
     for tag, text in steps:
         tone = {"Fixed by": "good", "Unexplained": "warn", "Unstable": "warn"}.get(tag, "plain")
-        entries.append(Entry(text, tag.ljust(_STEP), tone))
+        entries.append(step(tag, text, tone))
     return Section(f"{name_of(info, cause.example.pair)}: {listed(counts)}", entries, len(entries))
 
 

@@ -1,26 +1,35 @@
 """A short script that shows a finding with the frameworks alone."""
 
+import math
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from random import Random
 from types import ModuleType
+from typing import Any
 
 import jinja2
 import numpy as np
 
+from parity.audit.probing import make_batch
 from parity.backends import Job, launch
 from parity.backends.calls import describe_call
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
+from parity.numerics.reference import reference
 from parity.numerics.tensors import bits
 from parity.store.files import refuse_overwriting, writing
-from parity.studies.explain.lab import Lab
+from parity.studies.explain.lab import Lab, Trial
+from parity.studies.resizing import changed
+from parity.sweep.functions import IN_MEMORY
+from parity.verdict.probe import probe_case
 from parity.worker.spelling import stored_geometry
 
 _SHRINK_SECONDS = 30
@@ -51,17 +60,13 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
             # A few elements must stay, so that the finding does not hang on one lucky rounding.
             size = getattr(case, side) // divisor
             if size >= (1 if side == "k" else 4):
-                m, n = size if side == "m" else case.m, size if side == "n" else case.n
-                yield _resized(case, m, n, size if side == "k" else case.k)
+                yield from filter(None, [changed(case, **{side: size})])
 
 
-def _resized(case: Case, m: int, n: int, k: int) -> Case:
-    addend = case.addend
-    if addend:
-        ends = zip(reversed(addend), (n, m), strict=False)
-        tail = tuple(new if old > 1 else old for old, new in ends)[::-1]
-        addend = (*addend[: -len(tail)], *tail)
-    return replace(case, m=m, n=n, k=k, addend=addend)
+def can_script(spec: BackendSpec) -> bool:
+    """Whether a script can make this backend's calls without parity."""
+    in_file = spec.function and not spec.function.startswith(IN_MEMORY) and spec.arrays != "numpy"
+    return spec.traits.is_framework or bool(in_file)
 
 
 def check_place(path: Path) -> None:
@@ -71,27 +76,63 @@ def check_place(path: Path) -> None:
 
 
 def write_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) -> Repro:
-    """Operands come from NumPy's generator if that shows the finding, else from a file."""
-    data = path.with_suffix(".npz")
-    if case.inputs == "normal" and not case.operands:
-        repro = _write_and_run(case, specs, path, lab.target.device, None)
-        if repro.shown:
-            return repro
+    """Two backends differ, or one fails or is wrong.
+
+    The script makes its own operands if that shows the finding, and else reads them from a file.
+    """
     job = lab.trial(case).given
     assert isinstance(job, Job)
+    write = partial(_write_and_run, specs=specs, path=path, device=lab.target.device)
+    expected: dict[str, Any] = {}
+    if len(specs) == 1 and lab.run(Trial(job), specs[0]).status == "ok":
+        if not case.grad and (repro := write(probe_case(case), source="signs")).shown:
+            return repro
+        job, expected = _wrong_answer(lab, job, specs[0])
+    elif (
+        case.inputs == "normal"
+        and not case.operands
+        and (repro := write(case, source="normal")).shown
+    ):
+        return repro
+    data = path.with_suffix(".npz")
     with writing(data, "Name another --repro."):
         stored = {role: bits(buffer).cpu().numpy() for role, buffer in job.buffers.items()}
-        np.savez_compressed(data, allow_pickle=False, **stored)
-    return _write_and_run(case, specs, path, lab.target.device, data.name)
+        np.savez_compressed(data, allow_pickle=False, **stored, **expected)
+    return write(job.case, source="file", judged=bool(expected))
+
+
+def _wrong_answer(lab: Lab, job: Job, spec: BackendSpec) -> tuple[Job, dict[str, Any]]:
+    """Operands that this backend gets wrong, their exact product, and the error that shows it."""
+    rounds, _ = lab.auditor.prober.rounds(probe_case(job.case), Random(0))
+    for round in [*rounds, None]:
+        tried = make_batch([round], lab.target.device).job(0) if round else job
+        exact = reference(tried.product).double()
+        output = lab.run(Trial(tried), spec).output
+        error = (
+            math.inf if output is None else float((output - exact).abs().nan_to_num(math.inf).max())
+        )
+        if round is None or error >= 0.5:
+            break
+    # On the case's own operands, half of the error that was seen is far beyond rounding.
+    limit = 0.5 if round else min(error / 2, float(exact.nan_to_num(0, 0, 0).abs().max()))
+    return tried, {"exact": exact.reshape(job.case.result_shape).cpu().numpy(), "limit": limit}
 
 
 def _write_and_run(
-    case: Case, specs: Sequence[BackendSpec], path: Path, device: str, data: str | None
+    case: Case,
+    *,
+    specs: Sequence[BackendSpec],
+    path: Path,
+    device: str,
+    source: str,
+    judged: bool = False,
 ) -> Repro:
+    """`source` is normal, signs or file. A `judged` result is held against the exact one."""
     sides = [
         {
             "spec": spec,
             "function": f"side_{number}",
+            "module": spec.kind if spec.traits.is_framework else "torch",
             "python": launch.interpreter(spec),
             "own_python": launch.interpreter(spec) != sys.executable,
             "env": launch.numeric_variables(spec) | launch.variables(spec),
@@ -105,7 +146,13 @@ def _write_and_run(
     templates.filters["geometry"] = stored_geometry
     forms = describe_call(case, None)["operands"]
     script = templates.from_string(_TEMPLATE.read_text()).render(
-        case=case, forms=forms, sides=sides, data=data, device=device
+        case=case,
+        forms=forms,
+        sides=sides,
+        data=path.with_suffix(".npz").name,
+        source=source,
+        judged=judged or source == "signs",
+        device=device,
     )
     with writing(path, "Name another --repro."):
         path.write_text(script)

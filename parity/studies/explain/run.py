@@ -1,5 +1,6 @@
 """`parity explain` on a stored run."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from parity.backends.launch import NUMERIC_VARIABLES
 from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
+from parity.findings.marks import Finding, group, mark
 from parity.store import Run
 from parity.studies.explain.fixes import is_identical, with_fix
 from parity.studies.explain.grouping import (
@@ -20,9 +22,12 @@ from parity.studies.explain.grouping import (
     signatures_only,
 )
 from parity.studies.explain.lab import Lab
-from parity.studies.explain.repro import Repro, check_place, shrink, write_repro
+from parity.studies.explain.remedy import Remedy, find_remedy
+from parity.studies.explain.repro import Repro, can_script, check_place, shrink, write_repro
 from parity.sweep.functions import IN_MEMORY
 from parity.sweep.selection import matching
+
+_REMEDY_CASES = 6  # of a finding, on all of which a way out must work
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,7 @@ class Explanation:
     seconds: float  # the budget
     obstacle: str = ""  # why no experiment could run
     repro: Repro | None = None
+    wrong: Sequence[tuple[Finding, Remedy | None]] = ()  # None where no experiment ran
 
 
 def explain_run(
@@ -47,12 +53,19 @@ def explain_run(
         check_place(repro_path)
     cases = None if pattern is None else matching(pattern, run.cases)
     queue, config = differences(run, cases), _as_it_ran(run)
-    if not queue and not repro_path:
+    wrong = _wrong_results(run, cases)
+    if not (queue or wrong or repro_path):
         return Explanation(run, [], seconds)
     target = find_target(config.arch, "auto" if run.info.device == "cuda" else "cpu")
     if target.device != run.info.device:
         obstacle = "The run was made on a GPU, and there is none here, so nothing was tested."
-        return Explanation(run, signatures_only(queue), seconds, obstacle)
+        return Explanation(
+            run,
+            signatures_only(queue),
+            seconds,
+            obstacle,
+            wrong=[(each, None) for each, _ in wrong],
+        )
     for spec in config.backends:
         if str(spec.function).startswith(IN_MEMORY):
             raise InputError(
@@ -67,9 +80,34 @@ def explain_run(
             )
     with Pool(target, config.timeout) as pool:
         lab = Lab(config, pool)
-        causes = find_causes(lab, queue, seconds, track)
-        repro = _repro(lab, run, cases, causes, repro_path) if repro_path else None
-    return Explanation(run, causes, seconds, repro=repro)
+        specs, deadline = {spec.name: spec for spec in config.backends}, time.monotonic() + seconds
+        remedies = [
+            (
+                finding,
+                find_remedy(lab, specs[finding.who[0]], examples, deadline)
+                if time.monotonic() < deadline
+                else None,
+            )
+            for finding, examples in wrong
+        ]
+        causes = find_causes(lab, queue, deadline - time.monotonic(), track)
+        repro = _repro(lab, run, cases, causes, remedies, repro_path) if repro_path else None
+    return Explanation(run, causes, seconds, repro=repro, wrong=remedies)
+
+
+def _wrong_results(run: Run, cases: list[str] | None) -> list[tuple[Finding, list[Case]]]:
+    """Each `wrong` finding, with its smallest cases."""
+    rows = mark(run).results
+    rows = rows[(rows["finding"] == "wrong") & rows["case"].isin(cases or run.cases)]
+    found = []
+    for finding in sorted(group(rows, "finding"), key=lambda each: bool(each.known)):
+        own = (rows["backend"] == finding.who[0]) & (rows["label"] == finding.label)
+        names = rows.loc[own & (rows["known"] == finding.known), "case"]
+        alike = sorted(
+            map(Case.from_name, names), key=lambda case: (case.name != finding.example, case.cost)
+        )
+        found.append((finding, alike[:_REMEDY_CASES]))
+    return found
 
 
 def _as_it_ran(run: Run) -> Config:
@@ -85,8 +123,18 @@ def _as_it_ran(run: Run) -> Config:
     return replace(config, backends=tuple(map(restored, config.backends)))
 
 
-def _repro(lab: Lab, run: Run, cases: list[str] | None, causes: list[Cause], path: Path) -> Repro:
+def _repro(
+    lab: Lab,
+    run: Run,
+    cases: list[str] | None,
+    causes: list[Cause],
+    remedies: Sequence[tuple[Finding, Remedy | None]],
+    path: Path,
+) -> Repro:
     """For a wrong result if there is one, else for a failed call, else for the first cause."""
+    for _, remedy in remedies:
+        if remedy and not remedy.gone and can_script(remedy.spec):
+            return write_repro(lab, _smallest_wrong(lab, remedy), [remedy.spec], path)
     usable = [
         cause
         for cause in causes
@@ -94,21 +142,20 @@ def _repro(lab: Lab, run: Run, cases: list[str] | None, causes: list[Cause], pat
         and cause.study.outcome != "gone"
         and all(spec.traits.is_framework for spec in cause.study.sides)
     ]
-    wrong = [c for c in usable if any(row["verdict"] == "wrong" for row in c.example.results)]
-    specs = {spec.name: spec for spec in lab.config.backends if spec.traits.is_framework}
+    specs = {spec.name: spec for spec in lab.config.backends if can_script(spec)}
     rows = run.results[run.results["status"].isin(["error", "crash"])]
     rows = rows[rows["backend"].isin(specs) & rows["case"].isin(cases or run.cases)]
-    if len(rows) and not wrong:
+    if len(rows):
         spec, case = specs[rows["backend"].iloc[0]], Case.from_name(rows["case"].iloc[0])
         status = rows["status"].iloc[0]
         case = shrink(case, lambda smaller: lab.run(lab.trial(smaller), spec).status == status)
         return write_repro(lab, case, [spec], path)
     if not usable:
         raise InputError(
-            "--repro needs a difference between two framework backends, or a call that failed in "
-            "one. The cases that were tested have neither. Name another CASE, or raise --budget."
+            "--repro needs a wrong result, a call that failed, or a difference between two "
+            "frameworks. The tested cases have none. Name another CASE, or raise --budget."
         )
-    found = (wrong or usable)[0].study
+    found = usable[0].study
     assert found is not None
 
     def verdicts(case: Case) -> list[str]:
@@ -126,3 +173,12 @@ def _repro(lab: Lab, run: Run, cases: list[str] | None, causes: list[Cause], pat
 
     original = verdicts(found.case)
     return write_repro(lab, shrink(found.case, still_shows), found.sides, path)
+
+
+def _smallest_wrong(lab: Lab, remedy: Remedy) -> Case:
+    def finding(case: Case) -> tuple[str, str]:
+        row = lab.row(lab.trial(case), remedy.spec)
+        return row.verdict, row.detail.label
+
+    original = finding(remedy.cases[0])
+    return shrink(remedy.cases[0], lambda case: finding(case) == original)

@@ -1,0 +1,61 @@
+"""`parity hunt`"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from parity.cli.options import Backends, Device, Functions, Out, split_names
+
+
+def hunt(
+    config: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[CONFIG]", help="Its backends are hunted, on calls like its cases."
+        ),
+    ] = None,
+    functions: Functions = None,
+    backends: Backends = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="T", help="Repeatable. Default: every format.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to search.")] = 60,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Default: the config's, or 0.")
+    ] = None,
+    out: Out = None,
+    repro: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a script for a bug report.")
+    ] = None,
+    device: Device = "auto",
+) -> None:
+    """Search for a case that a backend gets wrong, shrink it, and find a way out."""
+    from parity.core.config import Config
+    from parity.core.errors import Interrupted
+    from parity.core.formats import parse_format
+    from parity.sweep import load_config
+    from parity.sweep.selection import with_functions
+
+    dtypes = [parse_format(name) for text in dtype or () for name in text.split(",")]
+    chosen = load_config(config, needs_cases=False) if config else Config("hunt", ())
+    chosen = with_functions(chosen, functions or (), split_names(backends))
+    chosen = chosen if seed is None else replace(chosen, seed=seed)
+
+    from parity.cli.progress import HuntProgress
+    from parity.findings.marks import exit_status
+    from parity.report.hunt import summarize_hunt, write_hunt_views
+    from parity.report.terminal import make_console, show_summary
+    from parity.store.files import HTML
+    from parity.studies.hunt import run as study
+
+    options = study.Options(seconds, dtypes, device, out=out, repro=repro)
+    with HuntProgress(seconds) as progress:
+        found = study.hunt(chosen, options, progress.watch, progress.announce)
+    write_hunt_views(found)
+    assert found.run.folder is not None
+    show_summary(summarize_hunt(found), make_console(), f"Report: {found.run.folder / HTML}")
+    if repro and not found.repro:
+        typer.echo(f"parity: {repro} was not written: no finding that a script can show.", err=True)
+    raise typer.Exit(Interrupted.exit_status if found.interrupted else exit_status(found.run))

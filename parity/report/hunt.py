@@ -1,0 +1,143 @@
+"""What a hunt found, as a bug report, and what it did and did not cover."""
+
+import shlex
+from collections.abc import Iterator
+
+from parity.report.explain import script_section, step, ways_out
+from parity.report.parts import Entry, Section, Summary, counted, listed, name_of
+from parity.report.views import write_views
+from parity.studies.hunt.faults import Fault
+from parity.studies.hunt.guide import RESIDUES
+from parity.studies.hunt.record import CONFIG, coverage
+from parity.studies.hunt.rules import show_rule
+from parity.studies.hunt.run import Hunt
+from parity.studies.hunt.search import Hunter
+
+_VERBS = {"wrong": "is wrong", "error": "raises", "crash": "crashes", "timeout": "hangs"}
+_LISTED = 24  # names in one list
+
+
+def summarize_hunt(found: Hunt) -> Summary:
+    run, info = found.run, found.run.info
+    news = [fault for fault in found.faults if not _is_known(fault)]
+    conclusion = [_outcome(found, hunter) for hunter in found.hunters]
+    if found.interrupted:
+        conclusion.append("Stopped by Ctrl-C. What was found so far is kept.")
+    sections = [_fault_section(found, fault) for fault in sorted(found.faults, key=_is_known)]
+    sections += [script_section(found.repro)] if found.repro else []
+    covered = [entry for hunter in found.hunters for entry in _coverage(found, hunter)]
+    sections.append(Section("Coverage", covered, len(covered)))
+    place = info.machine.get("gpu", "the CPU")
+    idle = any(not hunter.tally.checked for hunter in found.hunters)
+    return Summary(
+        title=f"Hunted for {found.seconds:.0f} s on {place}, with seed {info.seed}",
+        conclusion=conclusion,
+        tone="bad" if news else "warn" if idle or found.faults else "good",
+        sections=sections,
+        notes=[
+            *info.notes,
+            "A hunt sees wrong sums, not lost precision. `parity run` judges that.",
+        ],
+        command=_next_command(found, bool(news)) if run.folder else "",
+    )
+
+
+def write_hunt_views(found: Hunt) -> None:
+    write_views(found.run)
+
+
+def _is_known(fault: Fault) -> bool:
+    return bool(fault.row and fault.row.known)
+
+
+def _outcome(found: Hunt, hunter: Hunter) -> str:
+    name, tally = name_of(found.run.info, [hunter.name]), hunter.tally
+    own = [fault for fault in found.faults if fault.backend == hunter.name]
+    if not tally.checked:
+        return f"{name} ran no case, so nothing is known of it."
+    if not own:
+        return f"{name} is right on all {counted(tally.checked, 'case')}."
+    counts = {
+        verb: sum(len(fault.members) for fault in own if fault.smallest.state == state)
+        for state, verb in _VERBS.items()
+    }
+    said = listed([f"{verb} on {count:,}" for verb, count in counts.items() if count])
+    alike = list(dict.fromkeys(other for fault in own for other in fault.same_bits))
+    same = f"; {listed(alike)} give{'s' * (len(alike) == 1)} the same bits" if alike else ""
+    known = ", all known" if all(map(_is_known, own)) else ""
+    return f"{name} {said} of {counted(tally.checked, 'case')}{known}{same}."
+
+
+def _fault_section(found: Hunt, fault: Fault) -> Section:
+    row = fault.row
+    assert row is not None
+    where = f" Where: {row.region}." if row.region else ""
+    entries = [step("Smallest", f"{row.case.name}: {row.detail.text or row.detail.label}.{where}")]
+    entries += [step("Known", row.known)] if row.known else []
+    if fault.repeats:
+        rate = "the same call failed in {:,} of {:,} runs.".format(*fault.repeats)
+        entries.append(step("Unstable", f"{rate} Look for a race or for unset memory.", "warn"))
+    else:
+        entries.append(_rule(fault))
+    entries += ways_out(fault.remedy) if fault.remedy else []
+    if row.status == "error" and not found.run.info.traits(row.backend).is_framework:
+        entries.append(step("If meant", "raise NotImplementedError to decline such a case."))
+    name, count = name_of(found.run.info, [fault.backend]), counted(len(fault.members), "case")
+    return Section(
+        f"{name} {_VERBS[fault.smallest.state]} on {count}: {row.detail.label}",
+        entries,
+        len(entries),
+    )
+
+
+def _rule(fault: Fault) -> Entry:
+    if (tested := fault.rule) is None:
+        costly = fault.smallest.state in ("crash", "timeout")
+        return step(
+            "No rule",
+            "none was sought: " + ("each try costs a worker." if costly else "the time ran out."),
+        )
+    counts = (
+        f"held on {tested.failed_inside:,} of {tested.inside:,} new cases, and on "
+        f"{tested.failed_outside or 'none'} of {tested.outside:,} outside it"
+    )
+    if tested.holds:
+        return step("Rule", f"{show_rule(tested.rule)} ({counts}).")
+    if not tested.inside:
+        return step("No rule", "no new case that fits one could be tried in time.", "warn")
+    return step("No rule", f"none holds. The best, {show_rule(tested.rule)}, {counts}.", "warn")
+
+
+def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
+    facts, name = coverage(hunter), name_of(found.run.info, [hunter.name])
+    largest = facts["largest"]
+    if facts["checked"]:
+        parts = [f"{facts['checked'] / max(found.seconds, 1e-9):,.0f} cases a second"]
+        parts += (
+            [counted(len(facts["choices"]), "choice") + " of cuBLAS"] if facts["choices"] else []
+        )
+        parts.append(f"{facts[f'residues_of_k_mod_{RESIDUES}']} of {RESIDUES} residues of K")
+        sides = ", ".join(f"{side} to {largest[side]:,}" for side in "MNK")
+        yield step(
+            "Covered", f"{name}: {', '.join(parts)}; {sides}; {_some(list(facts['covered']))}."
+        )
+    missing = [*facts["never_ran"], f"matrices past {largest.get('elements', 0):,} elements"]
+    if hunter.guide.space.plain_calls_only:
+        missing.append("gradients, vectors and empty operands, unless a config has them")
+    declined = sum(facts["declined"].values())
+    why = f" It declined {declined:,}, mostly: {next(iter(facts['declined']))}." if declined else ""
+    yield step("Left out", f"{name}: {_some(missing)}.{why}")
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
+
+
+def _next_command(found: Hunt, has_news: bool) -> str:
+    assert found.run.folder is not None
+    if found.repro and found.repro.shown:
+        return f"python {shlex.quote(str(found.repro.path))}"
+    if has_news:
+        return f"parity run {shlex.quote(str(found.run.folder / CONFIG))}"
+    return ""

@@ -1,0 +1,115 @@
+"""A way out of a wrong result: the smallest change of settings, and of the call, that mends it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
+from parity.core.case import LAYOUTS, Case
+from parity.core.config import BackendSpec
+from parity.core.errors import InputError
+from parity.core.formats import FP32, FP64
+from parity.studies.explain.fixes import Change
+from parity.studies.explain.lab import Lab
+from parity.studies.resizing import changed, simplifications
+
+_MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(slots=True)
+class Remedy:
+    """Each way out was run, and was right on every one of the `cases`."""
+
+    spec: BackendSpec
+    cases: Sequence[Case]
+    gone: bool = False  # run again as it is, the first case did not fail
+    setting: Change | None = None
+    reshaping: str = ""  # a change to the call, in words
+    tried: list[Change] = field(default_factory=list)
+    out_of_time: bool = False
+
+
+def find_remedy(lab: Lab, spec: BackendSpec, cases: Sequence[Case], deadline: float) -> Remedy:
+    """The `cases` fail in one way. A change that merely moves the fault mends only some of them."""
+    remedy = Remedy(spec, cases)
+    if _is_right(lab, spec, cases[0]):
+        remedy.gone = True
+        return remedy
+    variants = [dict(_reshapings(case)) for case in cases]
+    for phrase in [each for each, other in variants[0].items() if other != cases[0]]:
+        if time.monotonic() > deadline:
+            break
+        if all(phrase in each and _is_right(lab, spec, each[phrase]) for each in variants):
+            remedy.reshaping = phrase
+            break
+    changes = list(_settings(lab, spec, cases[0]))
+    for start in range(0, len(changes), lab.capacity - 1):
+        if time.monotonic() > deadline:
+            remedy.out_of_time = True
+            break
+        some = changes[start : start + lab.capacity - 1]
+        lab.start([change.applied_to(spec) for change in some])
+        for change in some:
+            remedy.tried.append(change)
+            if all(_is_right(lab, change.applied_to(spec), case) for case in cases):
+                remedy.setting = change
+                return remedy
+    return remedy
+
+
+def _is_right(lab: Lab, spec: BackendSpec, case: Case) -> bool:
+    try:
+        row = lab.row(lab.trial(case), spec)
+    except InputError:  # past a budget
+        return False
+    return row.status == "ok" and row.verdict != "wrong" and row.evidence != "weak"
+
+
+def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
+    """Those that cost the least speed come first."""
+    own = lab.info(spec)["settings"]
+    options: list[tuple[str, object]] = [("threads", 1)]
+    if lab.target.gpu:
+        options = [
+            *[("tf32", False)] * (case.dtype == FP32),
+            *[("reduced_reduction", False)] * case.arithmetic.narrows_to(case.dtype),
+            *(("blas", library) for library in ("cublas", "cublaslt")),
+            *[("lt_workspace", 0)] * (case.addend is not None),
+            *(("workspace", size) for size in (LARGE_WORKSPACE, SMALL_WORKSPACE, 0)),
+        ]
+    if "t" in case.layout and not case.transpose and not spec.transpose:
+        options.append(("transpose", "copy"))
+    for setting, value in options:
+        if setting in spec.traits.settings and own.get(setting) != value:
+            yield Change(spec.name, setting, value)
+    for flag, value in own.items():
+        if flag.startswith("FLAGS_") and isinstance(value, bool):
+            yield Change(spec.name, flag, not value)
+
+
+def _reshapings(case: Case) -> Iterator[tuple[str, Case]]:
+    """Calls from which the same answer can be had, the cheapest change first."""
+    options: list[tuple[str, Case | None]] = []
+    for multiple in _MULTIPLES if not case.operands else ():
+        for side in "kmn":
+            size = max(-(-getattr(case, side) // multiple), 1) * multiple
+            phrase = f"padding {side.upper()} with zeros to a multiple of {multiple}"
+            options.append((phrase, changed(case, **{side: size})))
+    options += [each for each in simplifications(case) if _gives_same_answer(case, each[1])]
+    options += [(f"the layout {layout}", changed(case, layout=layout)) for layout in LAYOUTS]
+    for wide in (FP32, FP64) if not case.operands else ():
+        if wide.precision > case.dtype.precision:
+            options.append((f"computing in {wide}", changed(case, dtype=wide, out_dtype=wide)))
+    return ((phrase, other) for phrase, other in options if other)
+
+
+def _gives_same_answer(case: Case, other: Case) -> bool:
+    """At once, or in one call for each matrix. Stored operands cannot change their shapes."""
+    same_terms = (case.alpha, case.beta, case.addend is None) == (
+        other.alpha,
+        other.beta,
+        other.addend is None,
+    )
+    if case.operands:
+        return same_terms and (case.a_shape, case.b_shape) == (other.a_shape, other.b_shape)
+    return same_terms and other.batch in (case.batch, ())

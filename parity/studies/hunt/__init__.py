@@ -1,0 +1,1 @@
+"""`parity hunt`: searches for a case that a backend gets wrong. docs/hunt.md has the method."""

@@ -1,0 +1,146 @@
+"""Steers one backend's draws: toward what has not been seen, and away from what it cannot run."""
+
+import statistics
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+from typing import Any
+
+from parity.core.case import Case
+from parity.cublas.choice import Choice
+from parity.studies.hunt.space import Space, Traits, work_of
+from parity.studies.resizing import changed
+
+RESIDUES = 64  # K is followed modulo this, the usual depth of a tile
+_VARIED = 0.6  # the share of draws that vary an earlier case; the rest are fresh
+_LEAST_RATE = 0.01  # a trait that never ran is still tried this often, in case others were to blame
+_SLOW = 0.004  # seconds; a call that takes longer counts for less
+_LARGE_SHARE, _LARGE_FACTOR = 0.02, 16  # a few draws are this much larger than the others
+_KEPT = 8  # cases of each kind
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    case: Case
+    traits: Traits
+
+
+@dataclass(slots=True)
+class Kind:
+    """Cases with one choice of cuBLAS or, where there is no log, with the same features."""
+
+    draws: list[Draw] = field(default_factory=list)
+    residues: set[int] = field(default_factory=set)
+    variations: int = 0  # made of its cases so far
+
+
+class Guide:
+    def __init__(self, space: Space, random: Random) -> None:
+        self.space, self.random, self.most_work = space, random, space.limits.work
+        self.kinds: dict[Hashable, Kind] = {}
+        self.ran: Counter[tuple[str, Any]] = Counter()  # by trait and value
+        self._tried: Counter[tuple[str, Any]] = Counter()
+        self._use: dict[tuple[str, Any], float] = {}
+
+    def draws(self, count: int) -> list[Draw]:
+        """Up to `count` of them, since some combinations of traits make no call."""
+        return self._draws(count, list(self.kinds.values()))
+
+    def _draws(self, count: int, kinds: list[Kind]) -> list[Draw]:
+        random = self.random
+        values = {trait: self._values(trait, count) for trait in self.space.priors}
+        # The kinds that have been varied least, new ones above all, are the likeliest parents.
+        parents = (
+            random.choices(kinds, [(1 + each.variations) ** -2 for each in kinds], k=count)
+            if kinds
+            else []
+        )
+        drawn = []
+        for index in range(count):
+            traits = {trait: each[index] for trait, each in values.items()}
+            if parents and random.random() < _VARIED:
+                case, traits = self._vary(parents[index], traits)
+            else:
+                large = random.random() < _LARGE_SHARE
+                case = self.space.case(
+                    traits, random, self.most_work * (_LARGE_FACTOR if large else 1)
+                )
+            if case:
+                drawn.append(Draw(case, traits))
+        return drawn
+
+    def fresh(self, count: int) -> list[Draw]:
+        """Up to `count` draws that vary no earlier case."""
+        return self._draws(count, [])
+
+    def note(self, draw: Draw, ran: bool, seconds: float, choice: Choice | None) -> None:
+        use = min(1.0, _SLOW / max(seconds, 1e-9)) if ran else 0.0
+        for item in draw.traits.items():
+            self._tried[item] += 1
+            self._use[item] = self._use.get(item, 0.0) + use
+        if not ran:
+            return
+        case = draw.case
+        self.ran.update(draw.traits.items())
+        features = case.op, case.dtype.name, case.layout, case.grad, draw.traits.get("form")
+        if (kind := self.kinds.get(choice or features)) is None:
+            kind = self.kinds[choice or features] = Kind()
+        kind.residues.add(case.k % RESIDUES)
+        if len(kind.draws) < _KEPT:
+            kind.draws.append(draw)
+        elif seconds < _SLOW:
+            kind.draws[self.random.randrange(_KEPT)] = draw
+
+    def pace(self, timed: Sequence[tuple[Case, float]]) -> None:
+        """Draws get smaller while the large ones are slow, and grow back when they are not."""
+        by_work = [seconds for _, seconds in sorted(timed, key=lambda each: self.work(each[0]))]
+        if len(by_work) < 2:
+            return
+        small, large = by_work[: len(by_work) // 2], by_work[len(by_work) // 2 :]
+        if statistics.fmean(large) > max(2 * _SLOW, 3 * statistics.median(small)):
+            self.most_work = max(self.most_work // 2, self.space.limits.work // 256)
+        else:
+            self.most_work = min(self.most_work * 5 // 4, self.space.limits.work)
+
+    def work(self, case: Case) -> int:
+        batch = case.multiply_adds // max(case.m * case.n * case.k, 1)
+        return work_of(case.m, case.n, case.k, batch, self.space.limits)
+
+    def _values(self, trait: str, count: int) -> list[Any]:
+        priors = self.space.priors[trait]
+        rates = [
+            (self._use.get((trait, value), 0.0) + 1) / (self._tried[trait, value] + 1)
+            for value in priors
+        ]
+        weights = (
+            prior * max(rate / max(rates), _LEAST_RATE)
+            for prior, rate in zip(priors.values(), rates, strict=True)
+        )
+        return self.random.choices(list(priors), cum_weights=list(accumulate(weights)), k=count)
+
+    def _vary(self, kind: Kind, fresh: Traits) -> tuple[Case | None, Traits]:
+        """A case of this kind with one side moved, or with one of the fresh traits."""
+        random, parent = self.random, self.random.choice(kind.draws)
+        kind.variations += 1
+        case, traits, side = parent.case, parent.traits, random.choice("mnkk")
+        size, move = getattr(case, side), random.random()
+        grain = traits[side] if isinstance(traits[side], int) else 1
+        if move < 0.2:
+            trait = random.choice(list(fresh))
+            traits = {**traits, trait: fresh[trait]}
+            return self.space.case(traits, random, self.most_work), traits
+        if move < 0.4:
+            size, traits = self.space.size(side, fresh[side], random), {**traits, side: fresh[side]}
+        elif move < 0.6 and side == "k":  # a residue that this kind lacks, at the same alignment
+            step = min(size & -size, 8) or 1
+            unseen = [r for r in range(0, RESIDUES, step) if r not in kind.residues]
+            size += random.choice(unseen or [0, step]) - size % RESIDUES
+        else:  # a neighbour, which is often past the border to another choice
+            size = int(size * 2 ** random.uniform(-1.2, 1.2)) // 8 * 8 + size % 8
+            size = -(-size // grain) * grain
+        if size < 1 or not self.space.allows(side, size) or size > 2 * self.space.bounds[side][1]:
+            return None, traits
+        other = changed(case, **{side: size})
+        return (other if other and self.work(other) <= 2 * self.most_work else None), traits

@@ -1,0 +1,179 @@
+"""From one failure to its kind: the rule that it follows, and its smallest case."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+
+from parity.core.case import LAYOUTS, Case
+from parity.studies.hunt.guide import Guide
+from parity.studies.hunt.rules import Rule, fit_rule, inside
+from parity.studies.hunt.trials import Bench, Sighting
+from parity.studies.resizing import changed, simplifications
+
+_CASES_PER_FIT, _MOST_FITS = {"cpu": 300, "cuda": 500}, 8
+_HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
+_FEWEST_INSIDE = 5
+
+
+@dataclass(frozen=True, slots=True)
+class TestedRule:
+    """The counts are of cases that the rule was not fitted to."""
+
+    rule: Rule
+    failed_inside: int
+    inside: int
+    failed_outside: int
+    outside: int
+
+    @property
+    def holds(self) -> bool:
+        strays = self.failed_outside > (1 - _HOLDS) * (self.failed_inside + self.failed_outside) + 1
+        enough = self.inside >= _FEWEST_INSIDE
+        return enough and self.failed_inside >= _HOLDS * self.inside and not strays
+
+
+def generalise(
+    bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting]
+) -> TestedRule:
+    """Tries neighbours of the failures, fits a rule, and goes on until new cases agree with it.
+
+    `others` are failures with the same symptom, which may or may not have the same cause.
+    """
+    data, own = [seed, *others], [True, *[False] * len(others)]
+    tried = {each.case for each in data}
+    parents, count = [seed], _CASES_PER_FIT[bench.pool.target.device]
+    rule: Rule = ()
+    tested, clean_tests = TestedRule(rule, 0, 0, 0, 0), 0
+    for fit in range(_MOST_FITS):
+        fresh = (
+            _neighbour(bench.random.choice(parents).case, guide, bench.random) for _ in range(count)
+        )
+        cases = [case for case in fresh if case and case not in tried]
+        tried.update(cases)
+        # A case with another symptom says nothing about this one.
+        seen = [
+            s for s in bench.try_cases(cases) if s.state == "right" or s.symptom == seed.symptom
+        ]
+        if not seen:
+            break
+        failed, within = np.array([each.failed for each in seen]), inside(rule, seen)
+        if fit and (bench.has_time or not tested.inside):
+            counts = (failed & within, within, failed & ~within, ~within)
+            new = [int(each.sum()) for each in counts]
+            if clean_tests:  # the rule is the same, so its tests add up
+                new = [a + b for a, b in zip(new, _counts(tested), strict=True)]
+            tested = TestedRule(rule, *new)
+        clean_tests = clean_tests + 1 if fit and (failed == within).all() else 0
+        if clean_tests >= 2 or not bench.has_time:
+            break
+        data, own = [*data, *seen], [*own, *failed.tolist()]
+        if not clean_tests:
+            rule = fit_rule(data, np.array([each.failed for each in data]), np.array(own))
+        # The other failures are varied too, once a rule that holds has taken them in.
+        failures = [
+            each
+            for each, mine in zip(data, own, strict=True)
+            if mine or (each.failed and tested.holds)
+        ]
+        parents = [each for each, yes in zip(failures, inside(rule, failures), strict=True) if yes]
+    return tested
+
+
+def _counts(tested: TestedRule) -> tuple[int, int, int, int]:
+    return tested.failed_inside, tested.inside, tested.failed_outside, tested.outside
+
+
+def _neighbour(case: Case, guide: Guide, random: Random) -> Case | None:
+    """The case with one or two things changed, within what the hunt may draw."""
+    most_work = max(2 * guide.work(case), guide.most_work // 4)
+    other: Case | None = case
+    for _ in range(random.choice((1, 1, 2))):
+        other = other and _step(other, guide, random)
+    return other if other and guide.work(other) <= most_work else None
+
+
+def _step(case: Case, guide: Guide, random: Random) -> Case | None:
+    space, side, move = guide.space, random.choice("mnk"), random.random()
+    size = getattr(case, side)
+    if move < 0.35:  # another call of the same size
+        donors = guide.fresh(1)
+        if not donors:
+            return None
+        donor = donors[0].case
+        if space.examples or move < 0.1:
+            return changed(donor, m=case.m, n=case.n, k=case.k)
+        options = [
+            changed(case, dtype=donor.dtype, out_dtype=donor.out_dtype),
+            changed(case, layout=random.choice(LAYOUTS)),
+            changed(
+                case,
+                **{
+                    f"{random.choice('ab')}_{random.choice(('pad', 'offset'))}": random.randint(
+                        0, 8
+                    )
+                },
+            ),
+            random.choice([other for _, other in simplifications(case)] or [None]),
+        ]
+        return random.choice(options)
+    if move < 0.5:
+        size = space.size(side, random.choice(("any", 8, "edge")), random)
+    elif move < 0.8:  # the same residues
+        size += random.choice((8, 16, 32, 64, 128, 256)) * random.choice((-4, -2, -1, 1, 2, 3, 8))
+    elif move < 0.9:
+        size += random.choice((-1, 1)) * random.choice((1, 1, 2, 3, 4, 8))
+    else:
+        size = int(size * 2 ** random.uniform(-1, 1)) // 64 * 64 + size % 64
+    return changed(case, **{side: size}) if size > 0 and space.allows(side, size) else None
+
+
+def shrink(bench: Bench, start: Sighting, rule: Rule, kept: Callable[[Case], bool]) -> Sighting:
+    """The simplest and smallest case that fails in the same way, inside the rule."""
+    best, tried = start, {start.case}
+    while bench.has_time:
+        before = best
+        for candidates in (_simpler, *(_smaller_along(side) for side in "mnk")):
+            cases = [case for case in candidates(best.case) if case not in tried and kept(case)]
+            while cases:
+                seen = bench.try_cases(cases, until_failure=True)
+                tried.update(each.case for each in seen)
+                alike = [each for each in seen if each.symptom == start.symptom]
+                alike = [each for each, yes in zip(alike, inside(rule, alike), strict=True) if yes]
+                if alike or not seen:
+                    best = alike[0] if alike else best
+                    break
+                cases = [case for case in cases if case not in tried]
+        if best is before:
+            break
+    return best
+
+
+def _simpler(case: Case) -> list[Case]:
+    return [other for _, other in simplifications(case) if size_of(other) <= size_of(case)]
+
+
+def _smaller_along(side: str) -> Callable[[Case], list[Case]]:
+    def candidates(case: Case) -> list[Case]:
+        sizes = sorted(set(_smaller_sizes(getattr(case, side))))
+        return [other for size in sizes if (other := changed(case, **{side: size}))]
+
+    return candidates
+
+
+def _smaller_sizes(size: int) -> Iterator[int]:
+    """Faults often need a residue or a least size, so halving alone would stop early."""
+    sizes = [1, 2, 3, 4, size - 1, *(size - (size >> shift) for shift in range(1, 8))]
+    sizes += [(1 << power) + extra for power in range(size.bit_length()) for extra in (0, 1)]
+    for block in (8, 64, 256):
+        blocks = size // block
+        fewer = {*range(min(blocks, 5)), *(blocks * part // 24 for part in range(24))}
+        fewer |= {blocks // divisor for divisor in range(2, 9)}
+        sizes += [count * block + size % block for count in fewer]
+    return (each for each in sizes if 0 < each < size)
+
+
+def size_of(case: Case) -> int:
+    return math.prod(case.batch) * max(case.m, 1) * max(case.n, 1) * max(case.k, 1)

@@ -1,0 +1,103 @@
+"""The two files that a hunt writes beside its run. docs/hunt.md lists their keys."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from parity.core.case import Case
+from parity.core.config import Config
+from parity.studies.hunt.faults import Fault
+from parity.studies.hunt.guide import RESIDUES
+from parity.studies.hunt.rules import show_rule
+from parity.studies.hunt.search import Hunter
+from parity.sweep.functions import IN_MEMORY
+from parity.sweep.writing import one_line, settings_of, sweep_of
+
+RECORD, CONFIG = "hunt.json", "found.yaml"
+_CALL_TRAITS = ("example", "formats", "call", "layout", "form", "extra")
+
+
+def hunt_record(
+    hunters: Sequence[Hunter], faults: Sequence[Fault], seed: int, seconds: float
+) -> dict[str, Any]:
+    return {
+        "seed": seed,
+        "seconds": round(seconds, 2),
+        "backends": {hunter.name: coverage(hunter) for hunter in hunters},
+        "faults": [_fault(each) for each in faults],
+    }
+
+
+def coverage(hunter: Hunter) -> dict[str, Any]:
+    tally, guide = hunter.tally, hunter.guide
+    counts = {
+        name: guide.ran[trait, value]
+        for trait in _CALL_TRAITS
+        for value in guide.space.priors.get(trait, ())
+        if (name := _name(value))
+    }
+    residues = set().union(*(kind.residues for kind in guide.kinds.values()))
+    return {
+        "checked": tally.checked,
+        "failed": tally.failed,
+        "declined": dict(tally.declined.most_common()),
+        "covered": {name: count for name, count in counts.items() if count},
+        "never_ran": [name for name, count in counts.items() if not count],
+        "largest": tally.largest,
+        f"residues_of_k_mod_{RESIDUES}": len(residues),
+        "choices": [list(choice) for choice in sorted(hunter.choices)],
+        "choices_by_time": tally.choices,
+    }
+
+
+def _name(value: object) -> str:
+    """Of a trait's value."""
+    if isinstance(value, Case):
+        op, _, *rest = value.name.split("/")
+        return "/".join([op, *rest])
+    if isinstance(value, tuple):
+        return ":".join(dict.fromkeys(map(str, value)))
+    return str(value)
+
+
+def _fault(fault: Fault) -> dict[str, Any]:
+    assert fault.row is not None
+    rule, remedy = fault.rule, fault.remedy
+    tested = rule and {**asdict(rule), "rule": show_rule(rule.rule), "holds": rule.holds}
+    return {
+        "backend": fault.backend,
+        "finding": fault.row.verdict or fault.row.status,
+        "detail": str(fault.row.detail),
+        "known": fault.row.known,
+        "count": len(fault.members),
+        "smallest": fault.smallest.case.name,
+        "examples": [each.case.name for each in fault.members[:20]],
+        "same_bits": fault.same_bits,
+        "unstable": fault.repeats and dict(zip(("failed", "runs"), fault.repeats, strict=True)),
+        "rule": tested,
+        "setting": remedy and remedy.setting and remedy.setting.as_config(),
+        "reshaping": (remedy and remedy.reshaping) or None,
+    }
+
+
+def found_config(config: Config, faults: Sequence[Fault]) -> str:
+    lines = ["# The smallest case of each fault that the hunt found.", "name: found"]
+    lines += [f"arch: {config.arch}"] if config.arch else []
+    lines += [
+        f"seed: {config.seed}",
+        f"timeout: {config.timeout:g}",
+        f"cpu_budget: {config.cpu_budget}",
+    ]
+    lines.append("backends:")
+    for spec in config.backends:
+        settings = settings_of(spec)
+        if spec.plan:  # a config leaves out the parts that are not used
+            settings["plan"] = {key: value for key, value in settings["plan"].items() if value}
+        entry = f"  {one_line({spec.name: settings})[1:-1]}"
+        in_memory = str(spec.function).startswith(IN_MEMORY)
+        lines.append(entry + "  # Name the function's file here." * in_memory)
+    lines.append("sweeps:" if faults else "sweeps: []  # It found none.")
+    for fault in faults:
+        unstable = "  # It fails only at times." * bool(fault.repeats)
+        lines.append(f"  - {one_line(sweep_of(fault.smallest.case))}{unstable}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,196 @@
+"""Finds a condition on the case and on cuBLAS's choice that tells failures from the rest."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from parity.cublas.choice import Choice
+from parity.studies.hunt.trials import Sighting
+
+Mask = NDArray[np.bool_]
+Table = dict[str, NDArray[Any]]  # by feature: its value in each sighting
+
+_BLOCKS = (8, 16, 32, 64, 128, 256)
+_MODULI = (*range(2, 14), 16, 24, 32, 48, 64, 96, 100, 128, 192, 256, 512, 1024)
+_SIZES = (
+    *("K", "M", "N", "batch", "M * N", "M * K", "K * N", "M * N * K"),
+    *("batch * M * N", "batch * M * K", "batch * K * N"),
+)
+_NO_CHOICE = Choice("none", "none", 1, "none")
+_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    **dict.fromkeys(("is", "="), operator.eq),
+    **dict.fromkeys(("is not", "!="), operator.ne),
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_FAILURE_WEIGHT = 12  # at first, leaving out a failure costs as much as taking in this many passes
+
+# Failures that may be of another kind count as this many cases in all. That decides between rules
+# that fit equally well, and is too little to stretch one rule over two faults.
+_DOUBTFUL_WEIGHT = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    feature: str
+    relation: str
+    value: Any  # for a feature that is a number, a string here names another feature
+    # Cases that it must set right to earn its place. Limits read off the data cost the most.
+    cost: float = 1.5
+
+    def __str__(self) -> str:
+        if isinstance(self.value, bool):
+            return self.feature if self.value else f"not ({self.feature})"
+        value = f"{self.value:,}" if isinstance(self.value, int) else self.value
+        return f"{self.feature} {self.relation} {value}"
+
+    def holds(self, table: Table) -> Mask:
+        names_feature = isinstance(self.value, str) and table[self.feature].dtype.kind == "i"
+        value = table[self.value] if names_feature else self.value
+        mask: Mask = _RELATIONS[self.relation](table[self.feature], value)
+        return mask
+
+
+Rule = tuple[Condition, ...]  # all of them hold; with none, every case fails
+
+
+def show_rule(rule: Rule) -> str:
+    return " and ".join(map(str, rule)) or "every case"
+
+
+def inside(rule: Rule, sightings: Sequence[Sighting]) -> Mask:
+    mask = np.ones(len(sightings), bool)
+    table = tabulate(sightings) if sightings else {}
+    for condition in rule if sightings else ():
+        mask &= condition.holds(table)
+    return mask
+
+
+def tabulate(sightings: Sequence[Sighting]) -> Table:
+    rows = [_features(each) for each in sightings]
+    table = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    for name in _SIZES:
+        table[name] = math.prod((table[side] for side in name.split(" * ")), start=np.array(1))
+    for side in "KMN":
+        table |= {f"{side} % {modulus}": table[side] % modulus for modulus in _MODULI}
+    slices = np.maximum(table["slices"], 1)
+    table["K % slices"] = table["K"] % slices
+    return table | {f"K // {block} % slices": table["K"] // block % slices for block in _BLOCKS}
+
+
+def _features(sighting: Sighting) -> dict[str, Any]:
+    case, choice = sighting.case, sighting.choice or _NO_CHOICE
+    # A gradient is a product too. M, N and K are that product's: K is the length of its sums.
+    m, n = {"a": (case.m, case.k), "b": (case.k, case.n)}.get(case.grad, (case.m, case.n))
+    features = {
+        "M": m,
+        "N": n,
+        "K": sighting.round.sums.terms,
+        "batch": math.prod(case.batch),
+        "algorithm": choice.algorithm,
+        "slices": choice.slices,
+        "dtype": case.dtype.name,
+        "out_dtype": case.out_dtype.name,
+        "layout": case.layout,
+        "op": case.op,
+        "gradient": case.grad or "none",
+        "vector": case.vector or "none",
+        "tile": choice.tile,
+        "merge": choice.merge,
+        "alpha": f"{case.alpha:g}",
+        "beta": f"{case.beta:g}",
+        "the format has 16 bits": case.arithmetic.narrows_to(case.dtype),
+        "there is a batch": bool(case.batch),
+        "the batches are broadcast": case.a_batch != case.b_batch,
+        "the batches differ in rank": len(case.a_batch) != len(case.b_batch),
+        "there is an addend": case.addend is not None,
+        "the addend is broadcast": case.addend not in (None, case.out_shape),
+        "the call has out=": case.out,
+        "a size is 0": case.multiply_adds == 0,
+    }
+    for role, name in ("aA", "bB"):
+        operand = case.roles[role]
+        features |= {
+            f"{name} is transposed": operand.transposed,
+            f"{name}'s address % 16": operand.offset * operand.format.size % 16,
+            f"{name}'s offset": operand.offset,
+            f"{name}'s pad": operand.pad,
+            f"{name}'s step": operand.step,
+            f"{name}'s row stride % 8": max(operand.strides[-2:]) % 8,
+            f"{name}'s batch has stride 0": operand.expanded,
+        }
+    gaps = case.a_pad or case.b_pad or case.a_step > 1 or case.b_step > 1
+    misaligned = features["A's address % 16"] or features["B's address % 16"]
+    return features | {
+        "A or B is off 16-byte alignment": bool(misaligned),
+        "A or B has an offset": bool(case.a_offset or case.b_offset),
+        "A or B has gaps": bool(gaps),
+        "the addend's offset": case.addend_offset,
+    }
+
+
+def _conditions(table: Table, own: Mask) -> Iterator[Condition]:
+    """Candidates, the plainest first. `own` marks the failures that are surely of this kind."""
+    for name, column in table.items():
+        first = column[0].item()
+        if column.dtype.kind == "b":
+            yield Condition(name, "=", first)
+        elif column.dtype.kind == "U":
+            yield Condition(name, "is", first)
+            yield from (Condition(name, "is not", str(x), 2) for x in np.unique(column[~own]))
+        else:
+            yield from (Condition(name, "=", first), Condition(name, "!=", 0))
+            low, high = int(column[own].min()), int(column[own].max())
+            yield from (Condition(name, ">=", low, 3), Condition(name, "<=", high, 3))
+            if name.startswith("K % ") and name != "K % slices":
+                yield from (Condition(name, sign, "slices") for sign in ("<", ">="))
+            if name in (*_SIZES, "slices"):
+                for power in range(int(column.max()).bit_length() + 1):
+                    yield from (
+                        Condition(name, sign, 2**power, 2) for sign in (">", ">=", "<=", "<")
+                    )
+
+
+def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> Rule:
+    """The rule with the fewest misjudged cases, among those that hold for the first sighting."""
+    table = tabulate(sightings)
+    masks = {each: each.holds(table) for each in _conditions(table, own)}
+    conditions = [each for each, mask in masks.items() if mask[0] and not mask.all()]
+    if not conditions:
+        return ()
+    holds = np.array([masks[each] for each in conditions], np.float32)
+    costs = np.array([each.cost for each in conditions]) + np.arange(len(conditions)) * 1e-6
+    # First without failures that may be of another kind, and with few of this kind left out.
+    chosen = _improve([], holds, costs, np.where(failed, own * _FAILURE_WEIGHT, -1))
+    doubtful = min(1.0, _DOUBTFUL_WEIGHT / max(np.count_nonzero(failed & ~own), 1))
+    chosen = _improve(chosen, holds, costs, np.where(own, 1, np.where(failed, doubtful, -1)))
+    return tuple(conditions[index] for index in sorted(chosen))
+
+
+def _improve(
+    chosen: list[int], holds: NDArray[np.float32], costs: NDArray[np.float64], gains: NDArray[Any]
+) -> list[int]:
+    """Adds, drops or swaps one condition at a time, while that raises the total gain inside."""
+
+    def gains_inside(rule: list[int]) -> NDArray[np.float32]:
+        within: NDArray[np.float32] = holds[rule].prod(axis=0) * gains.astype(np.float32)
+        return within
+
+    def score(rule: list[int]) -> float:
+        return float(gains_inside(rule).sum() - costs[rule].sum())
+
+    while True:
+        bases = [chosen, *([each for each in chosen if each != gone] for gone in chosen)]
+        options = bases + [
+            [*base, int(np.argmax(holds @ gains_inside(base) - costs))] for base in bases
+        ]
+        if score(best := max(options, key=score)) <= score(chosen) + 1e-9:
+            return chosen
+        chosen = best

@@ -1,0 +1,169 @@
+"""The search: batches of drawn cases through every backend, until the time is up."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+import torch
+
+from parity.audit.probing import in_batches, kept_result, make_batch
+from parity.backends import Answers, Batch, Pool
+from parity.core.labels import Detail
+from parity.cublas.choice import Choice
+from parity.numerics.product import Product
+from parity.studies.hunt.guide import Draw, Guide
+from parity.studies.hunt.space import Space
+from parity.studies.hunt.trials import Bench, Sighting, sightings
+from parity.verdict.probe import Round, Sums, covering_rounds, probe_case
+
+_ROUNDS = 2  # for a case whose output is too small to make every k live in one
+_BATCH_SECONDS = 0.25  # a slow backend hands back the rest, so that it does not hold up the others
+_BATCH_BYTES = {"cpu": 2**25, "cuda": 7 * 2**27}
+_LARGEST_BATCH = 400  # cases
+_KEPT_FAILURES, _KEPT_WITNESSES, _WITNESS_BYTES = 20_000, 32, 2**24
+
+Watch = Callable[[Sequence["Hunter"], float], None]  # told of the hunters and the seconds so far
+
+
+@dataclass(slots=True)
+class _Pending:
+    draws: dict[int, Draw]  # by the id of each one's Sums
+    rounds: list[Round]
+    batch: Batch
+    wait: Callable[[], Answers] | None = None
+
+
+@dataclass(slots=True)
+class Tally:
+    right: int = 0
+    failed: int = 0
+    declined: Counter[str] = field(default_factory=Counter)  # by the reason
+    largest: dict[str, int] = field(default_factory=dict)  # of each side and tensor that ran
+    choices: list[tuple[float, int]] = field(default_factory=list)  # seconds, and how many by then
+
+    @property
+    def checked(self) -> int:
+        return self.right + self.failed
+
+
+class Hunter:
+    """One backend's search. While its worker computes one batch, the next one is drawn."""
+
+    def __init__(self, pool: Pool, name: str, space: Space, seed: int) -> None:
+        self.pool, self.name, self.random = pool, name, Random(f"hunt {seed}")
+        self.guide, self.tally = Guide(space, self.random), Tally()
+        self.failures: list[Sighting] = []
+        # What some wrong rounds really gave, by their keys: a fault may never show itself again.
+        self.witnesses: dict[int, tuple[Product, torch.Tensor]] = {}
+        self._size = 8
+        self._running: _Pending | None = None
+        self._drawn: dict[int, Draw] = {}
+        self._waiting: list[Round] = []
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [kind for kind in self.guide.kinds if isinstance(kind, Choice)]
+
+    def step(self) -> None:
+        following = self._prepare()
+        seen = self._collect()
+        if following:
+            following.wait = self.pool.submit_batch(following.batch, self.name)
+            self._running = following
+        self._note(seen)
+
+    def finish(self) -> None:
+        self._note(self._collect())
+
+    def try_giants(self, memory: int) -> None:
+        """Each takes as long as a thousand other cases, so they are tried once, at the end."""
+        bench = Bench(self.pool, self.name, self.random)
+        for case in self.guide.space.giants(memory):
+            seen = bench.run(covering_rounds(Sums(case), self.random, 1)[:1])
+            self._note([(Draw(case, {}), each) for each in seen], steer=False)
+
+    def _prepare(self) -> _Pending | None:
+        if len(self._waiting) < self._size:
+            for draw in self.guide.draws(self._size):
+                sums = Sums(probe_case(draw.case))
+                self._drawn[id(sums)] = draw
+                self._waiting += covering_rounds(sums, self.random, _ROUNDS)
+        device = self.pool.target.device
+        if not (rounds := next(in_batches(self._waiting, _BATCH_BYTES[device]), None)):
+            return None
+        # A case's rounds stay together.
+        while (
+            len(rounds) < len(self._waiting) and self._waiting[len(rounds)].sums is rounds[-1].sums
+        ):
+            rounds.append(self._waiting[len(rounds)])
+        del self._waiting[: len(rounds)]
+        draws = {
+            key: self._drawn.pop(key) for key in dict.fromkeys(id(each.sums) for each in rounds)
+        }
+        return _Pending(draws, rounds, make_batch(rounds, device, _BATCH_SECONDS))
+
+    def _collect(self) -> list[tuple[Draw, Sighting]]:
+        pending, self._running = self._running, None
+        if pending is None or pending.wait is None:
+            return []
+        answers = pending.wait()
+        by_case: dict[int, Sighting] = {}
+        for index, each in sightings(pending.batch, pending.rounds, answers).items():
+            if each.failed or id(each.round.sums) not in by_case:
+                by_case[id(each.round.sums)] = each
+            is_small = each.round.sums.bytes < _WITNESS_BYTES
+            if (
+                each.state == "wrong"
+                and not each.detail
+                and is_small
+                and len(self.witnesses) < _KEPT_WITNESSES
+            ):
+                self.witnesses[each.round.key] = kept_result(
+                    pending.batch, answers, index, copy=True
+                )
+        whole = len(answers.outcomes) == len(pending.rounds)
+        self._size = min(2 * self._size, _LARGEST_BATCH) if whole else max(len(by_case), 4)
+        return [(pending.draws[key], each) for key, each in by_case.items()]
+
+    def _note(self, seen: list[tuple[Draw, Sighting]], *, steer: bool = True) -> None:
+        tally = self.tally
+        for draw, each in seen:
+            # Drawing a crash or an error again would teach nothing, so those count as not run.
+            if steer:
+                self.guide.note(draw, each.state in ("right", "wrong"), each.seconds, each.choice)
+            if each.state == "declined":
+                tally.declined[_reason(each.detail)] += 1
+            elif each.failed:
+                tally.failed += 1
+                self.failures += [each] * (len(self.failures) < _KEPT_FAILURES)
+            else:
+                tally.right += 1
+        ran = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
+        self.guide.pace(ran)
+        for name, sizes in (
+            *((side.upper(), [getattr(case, side) for case, _ in ran]) for side in "mnk"),
+            ("elements", [max(case.m * case.n, case.k * max(case.m, case.n)) for case, _ in ran]),
+        ):
+            tally.largest[name] = max(tally.largest.get(name, 0), *sizes, 0)
+
+
+def _reason(detail: Detail) -> str:
+    return str(detail.label)[:80]
+
+
+def search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
+    start = time.monotonic()
+    # A backend in this process takes its time from the others, so each gets an equal share.
+    spent = dict.fromkeys(hunters, 0.0)
+    while (now := time.monotonic()) - start < seconds:
+        hunter = min(spent, key=spent.__getitem__)
+        hunter.step()
+        spent[hunter] += time.monotonic() - now
+        count, curve = len(hunter.choices), hunter.tally.choices
+        if count and (not curve or now - start - curve[-1][0] >= 0.5):
+            curve.append((round(now - start, 2), count))
+        watch(hunters, now - start)
+    for hunter in hunters:
+        hunter.finish()

@@ -1,0 +1,58 @@
+"""A case with something changed, for experiments on what a finding needs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from parity.core.case import FORM_KEYS, Case
+from parity.core.errors import InputError
+
+_PLAIN_FORM = {"pad": 0, "step": 1, "offset": 0}
+
+
+def changed(case: Case, **fields: Any) -> Case | None:
+    """None if no such call can be made. An addend follows the sizes that it spans."""
+    if case.addend and "addend" not in fields:
+        ends = zip(reversed(case.addend), "nm", strict=False)
+        tail = [
+            fields.get(side, size) if size == getattr(case, side) else size for size, side in ends
+        ]
+        fields["addend"] = (*case.addend[: -len(tail)], *reversed(tail))
+    try:
+        return replace(case, **fields)
+    except InputError:
+        return None
+
+
+def simplifications(case: Case) -> Iterator[tuple[str, Case]]:
+    """The case without one of its features at a time, and a phrase for each such change."""
+    no_addend = {"addend": None, "addend_offset": 0, "alpha": 1.0, "beta": 1.0}
+    no_batch = {"a_batch": (), "b_batch": (), "expand": ""}
+    unbatched = {"op": "addmm", "addend": (case.addend or ())[-2:]} if case.op == "baddbmm" else {}
+    batch_of_two = {f"{role}_batch": (2,) for role in "ab" if getattr(case, f"{role}_batch")}
+    changes: list[tuple[str, dict[str, Any]]] = [
+        *((f"a dense, aligned copy of {role.upper()}", _dense(role)) for role in "ab"),
+        ("dense, aligned copies of A and B", _dense("a") | _dense("b")),
+        ("an aligned copy of the addend", {"addend_offset": 0}),
+        ("a batch that is written out", {"expand": ""}),
+        ("A stored by rows", {"layout": "n" + case.layout[1]}),
+        ("B stored by rows", {"layout": case.layout[0] + "n"}),
+        ("the backend's own way to transpose", {"transpose": ""}),
+        ("a call without out=", {"out": False}),
+        ("matrices in place of vectors", {"vector": ""}),
+        ("alpha of 1", {"alpha": 1.0}),
+        ("beta of 1", {"beta": 1.0}),
+        ("a plain matmul", {"op": "matmul", **no_addend}),
+        (
+            "one call for each matrix",
+            {"op": "matmul" if case.op == "bmm" else case.op, **no_batch, **unbatched},
+        ),
+        ("a batch of 2", batch_of_two | ({"addend": case.addend[-2:]} if case.addend else {})),
+    ]
+    for phrase, fields in changes:
+        if (other := changed(case, **fields)) and other != case:
+            yield phrase, other
+
+
+def _dense(role: str) -> dict[str, Any]:
+    return {f"{role}_{key}": _PLAIN_FORM[key] for key in FORM_KEYS}
