@@ -25,6 +25,9 @@ sweeps:
   - shapes: [16x16x1024, 128x768x32768, 768x768x32768]
     dtype: [bf16, fp16, fp32]
     layout: [nn, nt]
+  # cuBLAS 13.1 drops the last terms of the first three. Their neighbours are right.
+  - shapes: [1x8x11528, 128x128x11528, 64x768x23048, 128x128x11520, 128x128x11536]
+    dtype: [bf16, fp16]
   # bf16 in, fp32 out: mm(out_dtype=).
   - shapes: [64x64x1024, 16x4096x4096, 128x768x32768, 768x768x32768]
     dtype: bf16
@@ -40,3 +43,16 @@ sweeps:
   # Attention scores, and a layer with a bias.
   - {op: bmm, batch: 12, shapes: 128x128x64, dtype: [bf16, fp32], layout: nt}
   - {op: linear, bias: true, shapes: 32x768x768, dtype: [bf16, fp32]}
+known:
+  - &lost-tail
+    case: "matmul/*x11528/*"
+    backend: torch
+    finding: wrong
+    label: dropped terms
+    cublas: "13.1"
+    reason: cuBLAS 13.1 can leave out the last K % 64 terms when it splits K.
+  - {<<: *lost-tail, backend: paddle}
+  - {<<: *lost-tail, backend: paddle-8m}
+  - {<<: *lost-tail, case: "matmul/*x23048/*"}
+  - {<<: *lost-tail, case: "matmul/*x23048/*", backend: paddle}
+  - {<<: *lost-tail, case: "matmul/*x23048/*", backend: paddle-8m}

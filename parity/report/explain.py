@@ -17,7 +17,7 @@ from parity.store.files import replace_file, writing
 from parity.studies.explain.fixes import Change
 from parity.studies.explain.grouping import Cause
 from parity.studies.explain.plans import Replay
-from parity.studies.explain.remedy import Remedy
+from parity.studies.explain.remedy import Remedy, Way
 from parity.studies.explain.repro import Repro, can_script
 from parity.studies.explain.run import Explanation
 from parity.studies.explain.study import Study
@@ -40,7 +40,7 @@ def summarize_explanation(explanation: Explanation) -> Summary:
             f"{tested:,} tested, {fixed:,} with a fix that was run."
         )
     wrong = [_wrong_section(run.info, *each) for each in explanation.wrong]
-    mended = sum(bool(r and (r.setting or r.reshaping)) for _, r in explanation.wrong)
+    mended = sum(bool(r and r.ways) for _, r in explanation.wrong)
     lines = [conclusion] if total or not wrong else []
     if wrong:
         kinds = f"{counted(len(wrong), 'kind')} of wrong result"
@@ -85,14 +85,17 @@ def ways_out(remedy: Remedy) -> list[Entry]:
         return [
             step("Not now", "run again here, it was not wrong. The fault may come and go.", "warn")
         ]
-    ran = "ran it: right" + (f" on {len(remedy.cases)} cases" if len(remedy.cases) > 1 else "")
-    ways = [_fix(remedy.setting, remedy.spec)] if remedy.setting else []
-    ways += [remedy.reshaping] if remedy.reshaping else []
-    if ways:
-        return [step("Avoided by", f"{way} ({ran}).", "good") for way in ways]
+    if remedy.ways:
+        return [step("Avoided by", _way_out(way, remedy), "good") for way in remedy.ways]
     tried = "".join(f"{change.as_config()}; " for change in remedy.tried)
     late = " The time ran out before other settings." if remedy.out_of_time else ""
     return [step("No way out", f"tried {tried}padding, other layouts and formats.{late}", "warn")]
+
+
+def _way_out(way: Way, remedy: Remedy) -> str:
+    what = way.change if isinstance(way.change, str) else _fix(way.change, remedy.spec)
+    share = f" on {way.mended} of {len(remedy.cases)} cases" if len(remedy.cases) > 1 else ""
+    return f"{what} (ran it: right{share})."
 
 
 def _wrong_section(info: RunInfo, finding: Finding, remedy: Remedy | None) -> Section:

@@ -1,8 +1,9 @@
 """A way out of a wrong result: the smallest change of settings, and of the call, that mends it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
 from parity.core.case import LAYOUTS, Case
@@ -16,17 +17,26 @@ from parity.studies.resizing import changed, simplifications
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
+class Way(NamedTuple):
+    """A way out that was run. It mends the first case, and `mended` of them in all."""
+
+    change: Change | str  # of a setting, or of the call, in words
+    mended: int
+
+
 @dataclass(slots=True)
 class Remedy:
-    """Each way out was run, and was right on every one of the `cases`."""
-
     spec: BackendSpec
     cases: Sequence[Case]
     gone: bool = False  # run again as it is, the first case did not fail
-    setting: Change | None = None
-    reshaping: str = ""  # a change to the call, in words
+    setting: Way | None = None
+    reshaping: Way | None = None
     tried: list[Change] = field(default_factory=list)
     out_of_time: bool = False
+
+    @property
+    def ways(self) -> list[Way]:
+        return [way for way in (self.setting, self.reshaping) if way]
 
 
 def find_remedy(lab: Lab, spec: BackendSpec, cases: Sequence[Case], deadline: float) -> Remedy:
@@ -35,26 +45,43 @@ def find_remedy(lab: Lab, spec: BackendSpec, cases: Sequence[Case], deadline: fl
     if _is_right(lab, spec, cases[0]):
         remedy.gone = True
         return remedy
-    variants = [dict(_reshapings(case)) for case in cases]
-    for phrase in [each for each, other in variants[0].items() if other != cases[0]]:
-        if time.monotonic() > deadline:
-            break
-        if all(phrase in each and _is_right(lab, spec, each[phrase]) for each in variants):
-            remedy.reshaping = phrase
-            break
-    changes = list(_settings(lab, spec, cases[0]))
-    for start in range(0, len(changes), lab.capacity - 1):
-        if time.monotonic() > deadline:
-            remedy.out_of_time = True
-            break
-        some = changes[start : start + lab.capacity - 1]
-        lab.start([change.applied_to(spec) for change in some])
-        for change in some:
-            remedy.tried.append(change)
-            if all(_is_right(lab, change.applied_to(spec), case) for case in cases):
-                remedy.setting = change
-                return remedy
+
+    def reshapings() -> Iterator[Way]:
+        variants = [dict(_reshapings(case)) for case in cases]
+        for phrase, first in variants[0].items():
+            if first != cases[0] and time.monotonic() < deadline:
+                yield Way(phrase, _mended(lab, spec, [each.get(phrase) for each in variants]))
+
+    def settings() -> Iterator[Way]:
+        changes, room = list(_settings(lab, spec, cases[0])), lab.capacity - 1
+        for start in range(0, len(changes), room):
+            if time.monotonic() > deadline:
+                remedy.out_of_time = True
+                return
+            lab.start([change.applied_to(spec) for change in changes[start : start + room]])
+            for change in changes[start : start + room]:
+                remedy.tried.append(change)
+                yield Way(change, _mended(lab, change.applied_to(spec), cases))
+
+    remedy.reshaping = _best(reshapings(), len(cases))
+    remedy.setting = _best(settings(), len(cases))
     return remedy
+
+
+def _best(ways: Iterable[Way], cases: int) -> Way | None:
+    """The first that mends every case, or else the one that mends the most, if that is most."""
+    best = None
+    for way in ways:
+        if way.mended == cases:
+            return way
+        if way.mended > (best.mended if best else cases / 2):
+            best = way
+    return best
+
+
+def _mended(lab: Lab, spec: BackendSpec, cases: Sequence[Case | None]) -> int:
+    right = (case is not None and _is_right(lab, spec, case) for case in cases)
+    return 1 + sum(right) if next(right) else 0
 
 
 def _is_right(lab: Lab, spec: BackendSpec, case: Case) -> bool:

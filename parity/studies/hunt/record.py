@@ -6,6 +6,7 @@ from typing import Any
 
 from parity.core.case import Case
 from parity.core.config import Config
+from parity.studies.explain.remedy import Way
 from parity.studies.hunt.faults import Fault
 from parity.studies.hunt.guide import RESIDUES
 from parity.studies.hunt.rules import show_rule
@@ -75,9 +76,13 @@ def _fault(fault: Fault) -> dict[str, Any]:
         "same_bits": fault.same_bits,
         "unstable": fault.repeats and dict(zip(("failed", "runs"), fault.repeats, strict=True)),
         "rule": tested,
-        "setting": remedy and remedy.setting and remedy.setting.as_config(),
-        "reshaping": (remedy and remedy.reshaping) or None,
+        "ways_out": [_way(way, len(remedy.cases)) for way in remedy.ways] if remedy else [],
     }
+
+
+def _way(way: Way, cases: int) -> dict[str, Any]:
+    change = way.change if isinstance(way.change, str) else way.change.as_config()
+    return {"change": change, "right": way.mended, "of": cases}
 
 
 def found_config(config: Config, faults: Sequence[Fault]) -> str:

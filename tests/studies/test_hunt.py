@@ -1,0 +1,220 @@
+"""The hunt, through the real program, on functions with planted faults."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from random import Random
+
+import numpy as np
+import pytest
+from program import COMMAND, call, environment
+
+import parity
+from parity.core.case import Case
+from parity.core.formats import BF16
+from parity.cublas.choice import Choice, read_choice
+from parity.studies.hunt.guide import Guide
+from parity.studies.hunt.rules import fit_rule, inside
+from parity.studies.hunt.space import Space
+from parity.studies.hunt.trials import Sighting
+from parity.sweep import load_config
+from parity.verdict.probe import Round, Sums
+
+KERNELS = """
+import ctypes, itertools, torch
+
+def lossy(a, b):
+    return (a.bfloat16().float() @ b.bfloat16().float()).bfloat16().to(a.dtype)
+
+def lost_tail(a, b):
+    k = a.shape[-1] - 3 * (a.shape[-1] % 8 == 3 and a.shape[-1] > 8)
+    return lossy(a[..., :k], b[..., :k, :])
+
+def two_faults(a, b):
+    return lost_tail(a, b) + (a.dtype == torch.float16 and a.stride(-2) == 1 < a.stride(-1))
+
+calls = itertools.count()
+def racy(a, b):
+    return lossy(a, b) + (next(calls) % 20 == 19)
+
+def crashing(a, b):
+    return ctypes.string_at(0) if a.shape[-2] == 7 else lossy(a, b)
+"""
+SMALL = """
+sweeps:
+  - {shapes: [1x1x1, 24x24x90], dtype: [fp32, fp16], layout: [nn, tn]}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hunt")
+    (folder / "kernels.py").write_text(KERNELS)
+    (folder / "small.yaml").write_text(SMALL)
+    return folder
+
+
+def hunt(folder, name, *more, config="small.yaml", status=1):
+    out = folder / f"{name}-{len(list(folder.iterdir()))}"
+    arguments = "--function", f"kernels.py:{name}", "--seconds", 1, "--device", "cpu", "--out", out
+    output = call("hunt", *filter(None, [config]), *arguments, *more, status=status, cwd=folder)
+    return output, out, json.loads((out / "hunt.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def found(folder):
+    return hunt(folder, "lost_tail", "--repro", "bug.py")
+
+
+def test_a_fault_gets_its_smallest_case_a_rule_and_a_way_out(found):
+    output, out, record = found
+    assert re.match(r"lost_tail is wrong on [\d,]+ of [\d,]+ cases", output)
+    (fault,) = record["faults"]
+    assert re.fullmatch(r"matmul/1x1x11/fp\d\d/nn", fault["smallest"])
+    assert "the last 3 terms of K (k = 8 to 10) are missing" in output
+    assert "K % 8 = 3" in fault["rule"]["rule"] and fault["rule"]["holds"]
+    assert "Avoided by padding K with zeros to a multiple of 2 (ran it: right" in output
+    run = parity.read_run(out)
+    assert list(run.results["verdict"]) == ["wrong"] and not run.ok
+
+
+def test_the_found_config_the_script_and_explain_show_it_again(folder, found):
+    again = folder / "again"
+    output = call("run", found[1] / "found.yaml", "--device", "cpu", "--out", again, status=1)
+    assert "dropped terms" in output
+    ran = subprocess.run([sys.executable, folder / "bug.py"], capture_output=True, text=True)
+    assert ran.returncode == 1 and "elements are wrong" in ran.stdout
+    assert "parity" not in re.findall(r"import (\w+)", (folder / "bug.py").read_text())
+    assert "Avoided by padding K with zeros" in call("explain", again)
+
+
+def test_a_loss_of_precision_passes_and_the_hunt_says_what_it_left_out(folder):
+    output, out, record = hunt(folder, "lossy", "--dtype", "bf16", config=None, status=0)
+    assert output.startswith("lossy is right on all") and "Left out lossy: " in output
+    covered = record["backends"]["lossy"]
+    assert "addmm" in covered["never_ran"] and "fp32" not in covered["covered"]
+    assert list(record["backends"]) == ["lossy"] and parity.read_run(out).ok
+    call("report", out)
+
+
+def test_a_known_entry_does_not_hide_another_fault(folder):
+    known = "known: [{case: '*', backend: NAME, label: dropped terms, reason: reported}]"
+    for name, status in (("lost_tail", 0), ("two_faults", 1)):
+        backends = f"backends: {{{name}: {{function: 'kernels.py:{name}'}}}}\n"
+        (folder / "known.yaml").write_text(SMALL + backends + known.replace("NAME", name))
+        arguments = "--seconds", 1, "--device", "cpu", "--out", folder / f"known-{name}"
+        assert "Known reported" in call("hunt", "known.yaml", *arguments, status=status, cwd=folder)
+    rows = parity.read_run(folder / "known-two_faults").results
+    assert set(zip(rows["label"], rows["known"], strict=True)) >= {("dropped terms", "reported")}
+    assert "fp16" in set(rows.loc[rows["known"] == "", "dtype"])
+
+
+def test_a_fault_that_comes_and_goes_is_unstable_and_fails(folder):
+    _, out, record = hunt(folder, "racy")
+    (fault,) = record["faults"]
+    assert 0.03 < fault["unstable"]["failed"] / fault["unstable"]["runs"] < 0.08
+    assert list(parity.read_run(out).results["label"]) == ["unstable"]
+
+
+def test_a_crash_costs_one_case(folder):
+    (folder / "crash.yaml").write_text("sweeps: [{shapes: [6x2x2, 8x2x2]}]")
+    _, _, record = hunt(folder, "crashing", config="crash.yaml")
+    (fault,) = record["faults"]
+    assert (fault["finding"], fault["smallest"]) == ("crash", "matmul/7x1x1/fp32/nn")
+
+
+def test_ctrl_c_keeps_what_was_found(tmp_path):
+    (tmp_path / "k.py").write_text(KERNELS)
+    arguments = [
+        "hunt",
+        "--function",
+        "k.py:racy",
+        "--seconds",
+        "600",
+        "--device",
+        "cpu",
+        "--out",
+        "run",
+    ]
+    with subprocess.Popen(
+        [*COMMAND, *arguments],
+        cwd=tmp_path,
+        env=environment(),
+        stderr=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert "failed: racy" in process.stderr.readline()  # progress, in a log
+        process.send_signal(signal.SIGINT)
+        output = process.communicate()[0]
+    assert process.returncode == 130 and "Stopped by Ctrl-C" in output
+    assert "wrong" in set(parity.read_run(tmp_path / "run").results["verdict"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--seconds", "0"], "cannot hunt for 0 seconds"),
+        (["--function", "nothing"], "does not name a function"),
+        (["small.yaml", "--dtype", "fp64"], "no case of the config has that --dtype"),
+    ],
+)
+def test_bad_usage_names_the_fix(folder, arguments, message):
+    assert message in call("hunt", *arguments, "--device", "cpu", status=2, cwd=folder)
+
+
+def test_a_config_narrows_the_draws():
+    sweep = {"op": "linear", "bias": True, "shapes": ["8x16x32", "100x200x300"], "dtype": "bf16"}
+    guide = Guide(
+        Space(load_config({"sweeps": [sweep]}).cases, (), "cpu", every_call=True), Random(0)
+    )
+    cases = set()
+    for _ in range(5):
+        for draw in guide.draws(100):
+            guide.note(draw, True, 0, None)
+            cases.add(draw.case)
+    assert len(cases) > 300
+    for case in cases:
+        assert (case.op, case.dtype, case.addend) == ("linear", BF16, (case.n,))
+        assert 8 <= case.m <= 100 and 16 <= case.n <= 200 and 32 <= case.k <= 300
+
+
+def test_draws_move_away_from_what_a_backend_declines():
+    guide, shares = Guide(Space((), (), "cpu", every_call=False), Random(0)), []
+    for _ in range(12):
+        draws = guide.draws(100)
+        taken = [
+            d.case.dtype == BF16 and d.case.op == "matmul" and d.case.k % 16 == 0 for d in draws
+        ]
+        for draw, ran in zip(draws, taken, strict=True):
+            guide.note(draw, ran, 0, None)
+        shares.append(np.mean(taken))
+    assert shares[0] < 0.15 and shares[-1] > 0.5
+
+
+def test_a_rule_can_relate_the_shape_to_the_choice_of_cublas():
+    def truth(k, choice):
+        return choice.algorithm == "7" and k % 32 >= choice.slices and k // 32 % choice.slices == 0
+
+    def draw(random):
+        k = random.randrange(64, 9000)
+        choice = Choice(random.choice("789"), "64x64", random.randint(1, 6), "none")
+        case = Case(random.randint(1, 99), random.randint(1, 99), k, BF16, BF16)
+        return Sighting(
+            Round(Sums(case), "a", 0, 0), "wrong" if truth(k, choice) else "right", choice
+        )
+
+    random = Random(0)
+    seen = sorted((draw(random) for _ in range(1500)), key=lambda each: not each.failed)
+    failed = np.array([each.failed for each in seen])
+    rule, fresh = fit_rule(seen, failed, failed), [draw(random) for _ in range(1000)]
+    assert inside(rule, fresh).tolist() == [each.failed for each in fresh]
+
+
+def test_a_choice_is_read_from_a_real_log(pytestconfig):
+    first = (pytestconfig.rootpath / "tests/data/h100_cublas.jsonl").read_text().splitlines()[0]
+    assert read_choice(json.loads(first)["log"]) == ("66", "64x32", 2, "compute_type")
+    assert read_choice("") is None
