@@ -26,6 +26,7 @@ class Label(str, Enum):
     FP32_OPERANDS = "fp32 operands", "reduced"
     FP16_OPERANDS = "fp16 operands", "reduced"
     BF16_OPERANDS = "bf16 operands", "reduced"
+    BF16_PASSES = "bf16 passes", "reduced"
     NARROW_SUMS = "narrow sums", "reduced"
     NARROWED_SCALAR = "narrowed scalar", "reduced"
     FLUSHED_SUBNORMALS = "flushed subnormals", "reduced"

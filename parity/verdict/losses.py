@@ -1,10 +1,11 @@
-"""Named ways for a result to go astray, each as something to test against a sample."""
+"""Rules for losses of precision in the operands, the scalars and the output."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,94 +15,100 @@ from parity.core.labels import Detail, Label
 from parity.core.plan import TF32_ROUNDINGS
 from parity.numerics.product import Product
 from parity.numerics.tensors import cut_to_tf32, format_of, torch_dtype
-from parity.verdict.sample import MIN_FOR_STATISTICS, Fit, Sample, rms, round_to
+from parity.verdict.rounding import Fit, Inquiry
+from parity.verdict.sample import Array, Sample, rms, round_to
+from parity.verdict.scan import MIN_FOR_STATISTICS
 
-MIN_TO_NAME = 16  # fewer distinct 16-bit results can match an account by chance
-_TAIL_PROBES = 64
-_FLUSHED_TEXT = "values below the smallest normal number were taken as zero"
-FLUSHED = Detail(Label.FLUSHED_SUBNORMALS, _FLUSHED_TEXT)
-_NARROWED = {FP32: Label.FP32_OPERANDS, BF16: Label.BF16_OPERANDS, FP16: Label.FP16_OPERANDS}
+NARROWED = {FP32: Label.FP32_OPERANDS, BF16: Label.BF16_OPERANDS, FP16: Label.FP16_OPERANDS}
+_FLUSHED = Detail(
+    Label.FLUSHED_SUBNORMALS, "values below the smallest normal number were taken as zero"
+)
+_MIN_TO_MATCH = 8  # elements; so many errors of random sign do not match closely by chance
+_MIN_TO_AVERAGE = 16  # elements; fewer can all be rounded toward zero by chance
+_CLOSELY = 1 / 8  # the share of the noise that a close match leaves
+_LEFT_OVER = 0.8  # the largest share of the residuals that a better account may leave
+_VOTE_SIGMAS = 5  # a dozen accounts are tried on each of millions of results
+_SCALAR_ODDS = 9  # e^9 is about 10,000 to 1, and few scalars are tried
+# A format whose range wipes out this share of the sums has not merely lost precision.
+_WIPED_OUT = 0.25
 
 
-@dataclass(frozen=True, slots=True)
-class Account:
+class Account(NamedTuple):
     """What a backend may have computed in place of the product that it was given."""
 
     detail: Detail
-    product: Product
+    values: Array
 
 
-def accounts(sample: Sample, plain: Fit) -> Iterator[Account]:
-    product = sample.product
-    if not product.arithmetic.narrows_to(product.dtype):
-        for rounding in TF32_ROUNDINGS:
-            cut = _with_factors(product, partial(_tf32, rounding=rounding))
-            yield Account(Detail(Label.TF32, "the operands kept 11 bits"), cut)
-        detail = Detail(Label.BF16_OPERANDS, "they were truncated to 8 bits")
-        yield Account(detail, _with_factors(product, _truncate_to_bf16))
-    for format in (FP32, BF16, FP16):
-        if format.precision < product.dtype.precision:
-            narrow = _with_factors(product, partial(_narrow, format=format))
-            yield Account(Detail(_NARROWED[format], f"they kept {format.precision} bits"), narrow)
-
-    # Within the bound, a small change of scale could as well be truncation's.
-    if not plain.healthy:
-        yield from _narrowed_scalars(product)
-        yield from _one_narrowed_operand(product)
-    yield Account(FLUSHED, _flush(product))
-    if product.c is not None and _lacks_addend(sample):
-        yield Account(Detail(Label.DROPPED_ADDEND, "the result lacks it"), replace(product, c=None))
-    # Some run of k matches errors of a step or two by chance, unless they are many and unrelated.
-    slight = sample.narrow_output and plain.noise < 2 * sample.format.unit_roundoff
-    if product.k and (not slight or (sample.wanders and sample.distinct >= MIN_FOR_STATISTICS)):
-        yield _dropped_terms(sample, plain)
+def changed_operands(inquiry: Inquiry) -> Detail | None:
+    """Rule: the product of cut or flushed operands fits clearly better than the true one."""
+    for detail, values in _operand_accounts(inquiry):
+        fit = inquiry.fit(values)
+        if fit.healthy and _fits_clearly_better(inquiry, fit):
+            return detail
+    return None
 
 
-def missing_tail(sample: Sample, plain: Fit) -> Detail | None:
-    """Where terms share a sign, any loss shrinks the sums. Only the scatter tells which it was."""
-    k = sample.wide.k
-    if sample.wanders or sample.distinct < MIN_FOR_STATISTICS or k < 2:
+def changed_operands_narrowly(inquiry: Inquiry) -> Detail | None:
+    """Rule: the errors are just past rounding's, and cut operands bring them within it."""
+    plain = inquiry.plain
+    if inquiry.sample.distinct >= MIN_FOR_STATISTICS:  # so many would have fitted clearly
         return None
-    if plain.healthy and sample.narrow_output:  # the last rounding hides so slight a scatter
-        return None
-    elements = np.linspace(0, sample.size - 1, _TAIL_PROBES).astype(np.intp)
-    terms = sample.terms(elements) * sample.wide.alpha / sample.scale[elements, None]
-    left = np.cumsum(terms[:, :0:-1], axis=1) + plain.errors[elements, None]
-    start = k - 1 - int(np.argmin(np.nan_to_num((left**2).sum(axis=0), nan=np.inf)))
-    account = _without_terms(sample, start, k)
-    values = sample.evaluate(account.product)
-    fit = sample.fit(values)
-    if fit.noise >= plain.noise / 2 or rms(fit.residuals) >= rms(plain.residuals) / 2:
-        return None
-    if plain.healthy:  # truncation shrinks them too, so a mere change of scale must fit worse
-        shrunk = sample.truth * np.nanmedian(values / sample.truth)
-        if fit.noise >= sample.fit(shrunk).noise / 2:
-            return None
-    return account.detail
+    for detail, values in _operand_accounts(inquiry):
+        fit = inquiry.fit(values)
+        if fit.healthy and fit.noise < plain.noise:
+            return detail
+    return None
 
 
-def fits_truncated_output(sample: Sample) -> bool:
-    """Whether a 16-bit result lies half a step nearer to zero than the truth, on average."""
-    if not sample.narrow_output or sample.distinct < MIN_TO_NAME:
-        return False
+def narrowed_scalar(inquiry: Inquiry) -> Detail | None:
+    """Rule: the result fits an alpha or beta that was rounded to a narrower format."""
+    sample, plain = inquiry.sample, inquiry.plain
+    for detail, values in _scalar_accounts(sample):
+        fit = inquiry.fit(values)
+        if not fit.healthy:
+            continue
+        if not plain.healthy and fit.noise < plain.noise / 2:
+            return detail
+        if sample.narrow_output and not inquiry.rounded_once:
+            # A second rounding errs as much, but it would not tip just these elements.
+            exact = inquiry.fit(values, rounded_twice=False).healthy
+            if exact and sample.surprise(sample.truth) - sample.surprise(values) > _SCALAR_ODDS:
+                return detail
+            if sample.wanders and _wins_vote(sample, fit.errors, plain.errors):
+                return detail
+        # Truncation changes the scale too, but never so evenly.
+        elif _matches_closely(sample, fit, plain):
+            return detail
+    return None
+
+
+def truncated_output(inquiry: Inquiry) -> Detail | None:
+    """Rule: a 16-bit result lies half a step nearer to zero than the truth, on average."""
+    sample = inquiry.sample
+    if not sample.narrow_output or sample.distinct < _MIN_TO_AVERAGE:
+        return None
     errors = sample.scaled(sample.result - sample.truth)
-    if (np.abs(errors) > 2 * sample.half_step + sample.limit + sample.second_rounding).any():
-        return False
     pull = -np.copysign(sample.half_step, sample.truth)
-    # Truncated sums shrink a result too. Where they could do as much, what tells is that the
-    # output's step doubles at each power of two, and only sums that wander blur their own.
+    if (np.abs(errors - pull) > sample.half_step + inquiry.limit + inquiry.second_rounding).any():
+        return None
+    # Truncated sums shrink a result too. Where they could do as much, the difference is that the
+    # output's step doubles at each power of two. That shows only in sums of many terms that wander.
     if rms(sample.half_step) < 2 * sample.unit * sample.wide.k:
         few_terms_matter = rms(sample.magnitude / sample.spread) ** 2 < sample.wide.k / 4
         if few_terms_matter or not sample.wanders:
-            return False
+            return None
         errors, pull = errors - sample.bias(errors), pull - sample.bias(pull)
-    return sample.surely_above(errors**2 - (errors - pull) ** 2, 0, sigmas=4)
+    if sample.surely_above(errors**2 - (errors - pull) ** 2, 0, sigmas=4):
+        return Detail(Label.TRUNCATED_OUTPUT, "it was rounded toward zero, not to nearest")
+    return None
 
 
-def fits_flushing(sample: Sample, plain: Fit) -> bool:
-    """Also covers flushed products, sums and outputs, and kernels that flush only some tiles."""
+def flushed_sums(inquiry: Inquiry) -> Detail | None:
+    """Rule: each element is within what flushing its products, sums or output would lose."""
+    sample, plain = inquiry.sample, inquiry.plain
     least = sample.format.smallest_normal
-    sums = (sample.wide.k + 1) * sample.product.arithmetic.accumulator.smallest_normal
+    sums = (sample.terms + 1) * sample.accumulator.smallest_normal
     scaled = max(1.0, abs(sample.wide.alpha))  # what was lost before alpha grows with it
     # An addend may join after the product was flushed, and leave a subnormal.
     vanished = (sample.result == 0) | (sample.result == round_to(sample.addend, sample.format))
@@ -110,72 +117,107 @@ def fits_flushing(sample: Sample, plain: Fit) -> bool:
         lost *= vanished | (np.abs(sample.result) >= least)
     lost = sample.scaled(lost)
 
-    flushed = sample.fit(sample.evaluate(_flush(sample.product)))
-    matters = lost.max() > sample.limit.max() or flushed.noise < plain.noise / 2
-    allowed = sample.limit + sample.second_rounding + lost
-    return bool(matters and (np.minimum(plain.gaps, flushed.gaps) <= allowed).all())
+    # A kernel may flush the operands of some tiles only, so each element may fit either product.
+    flushed = inquiry.fit(sample.evaluate(_flush(sample.product)))
+    matters = lost.max() > inquiry.limit.max() or flushed.noise < plain.noise / 2
+    allowed = inquiry.limit + inquiry.second_rounding + lost
+    return _FLUSHED if matters and (np.minimum(plain.gaps, flushed.gaps) <= allowed).all() else None
 
 
-def _narrowed_scalars(product: Product) -> Iterator[Account]:
-    given = product.alpha, product.beta
-    for format in (FP32, BF16, FP16):
-        if format.precision < product.arithmetic.accumulator.precision:
+def is_wiped_out(sample: Sample, values: Array) -> bool:
+    return not rms(sample.scaled(values - sample.truth)) < _WIPED_OUT
+
+
+def _fits_clearly_better(inquiry: Inquiry, fit: Fit) -> bool:
+    sample, plain = inquiry.sample, inquiry.plain
+    if not plain.healthy and fit.noise < plain.noise / 2:
+        # Where sums climb, a lost tail shrinks them just as cut operands do. The scatter differs.
+        few = sample.distinct < MIN_FOR_STATISTICS
+        if sample.wanders or few or rms(fit.residuals) < _LEFT_OVER * rms(plain.residuals):
+            return True
+    if _matches_closely(sample, fit, plain):
+        return True
+    if fit.noise > 2 * plain.noise or rms(fit.residuals) >= _LEFT_OVER * rms(plain.residuals):
+        return False
+    telling = fit.errors != plain.errors
+    return _wins_vote(sample, fit.residuals[telling], plain.residuals[telling])
+
+
+def _matches_closely(sample: Sample, fit: Fit, plain: Fit) -> bool:
+    # A narrow output hides small errors, so there a match can be close by chance.
+    telling = sample.wanders and sample.distinct >= _MIN_TO_MATCH and not sample.narrow_output
+    return telling and fit.noise < _CLOSELY * plain.noise
+
+
+def _wins_vote(sample: Sample, errors: Array, plain_errors: Array) -> bool:
+    """A sign test: each element votes for the account that is nearer to it."""
+    votes = np.sign(np.abs(plain_errors) - np.abs(errors))
+    by_chance = math.sqrt(np.count_nonzero(votes) * sample.size / sample.distinct)
+    return bool(votes.sum() > _VOTE_SIGMAS * by_chance)
+
+
+def _operand_accounts(inquiry: Inquiry) -> Iterator[Account]:
+    sample = inquiry.sample
+    for detail, product in _cut_products(sample.product, inquiry.plain):
+        values = sample.evaluate(product)
+        if detail.label != Label.FP16_OPERANDS or not is_wiped_out(sample, values):
+            yield Account(detail, values)
+    yield Account(_FLUSHED, sample.evaluate(_flush(sample.product)))
+
+
+def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Product]]:
+    """The likeliest come first."""
+    full_width = not product.arithmetic.narrows_to(product.dtype)
+    narrower = [each for each in NARROWED if each.precision < product.dtype.precision]
+    if full_width:
+        for rounding in TF32_ROUNDINGS:
+            cut = _with_factors(product, partial(_tf32, rounding=rounding))
+            yield Detail(Label.TF32, "the operands kept 11 bits"), cut
+    for format in narrower:
+        cut = _with_factors(product, partial(_narrow, format=format))
+        yield Detail(NARROWED[format], f"they kept {format.precision} bits"), cut
+    if full_width:
+        cut = _with_factors(product, _truncate_to_bf16)
+        yield Detail(Label.BF16_OPERANDS, "they were truncated to 8 bits"), cut
+    if product.dtype == FP32:
+        detail = Detail(Label.BF16_PASSES, "three of them stood in for fp32, at about 17 bits")
+        for high, low in itertools.product((_round_to_bf16, _truncate_to_bf16), repeat=2):
+            yield detail, _three_passes(product, high, low)
+    if full_width and not plain.healthy:  # as when the weights alone were kept in 16 bits
+        for format in narrower:
+            label, kept = NARROWED[format], f"alone kept {format.precision} bits"
+            yield Detail(label, f"A {kept}"), replace(product, a=_narrow(product.a, format))
+            yield Detail(label, f"B {kept}"), replace(product, b=_narrow(product.b, format))
+
+
+def _scalar_accounts(sample: Sample) -> Iterator[Account]:
+    product = sample.product
+    given = product.alpha, 1.0 if product.c is None else product.beta
+    for format in NARROWED:
+        if format.precision < sample.accumulator.precision:
             narrow = round_to(np.array(given), format).tolist()
             detail = Detail(Label.NARROWED_SCALAR, f"alpha or beta was rounded to {format}")
-            for alpha, beta in itertools.product(*zip(narrow, given, strict=True)):
+            choices = dict.fromkeys(itertools.product(*zip(narrow, given, strict=True)))
+            for alpha, beta in choices:
                 if (alpha, beta) != given:
-                    yield Account(detail, replace(product, alpha=alpha, beta=beta))
+                    change = (sample.truth - sample.addend) * (alpha - given[0]) / (given[0] or 1)
+                    change += sample.addend * (beta - given[1]) / given[1]
+                    yield Account(detail, sample.truth + change)
 
 
-def _one_narrowed_operand(product: Product) -> Iterator[Account]:
-    """As when the weights alone were kept in 16 bits."""
-    for format in (FP32, BF16, FP16):
-        if format.precision < product.dtype.precision and not product.arithmetic.narrows_to(
-            product.dtype
-        ):
-            label, kept = _NARROWED[format], f"alone kept {format.precision} bits"
-            a, b = _narrow(product.a, format), _narrow(product.b, format)
-            yield Account(Detail(label, f"A {kept}"), replace(product, a=a))
-            yield Account(Detail(label, f"B {kept}"), replace(product, b=b))
+Cut = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _lacks_addend(sample: Sample) -> bool:
-    """One that is added after rounding also vanishes, but only where it is under a step."""
-    visible = np.abs(sample.scaled(sample.addend)) > 2 * sample.half_step
-    missing = (sample.truth - sample.result)[visible] / sample.addend[visible]
-    return bool(visible.any() and np.median(missing) > 0.5)
+def _with_factors(product: Product, cut: Cut) -> Product:
+    return replace(product, a=cut(product.a), b=cut(product.b))
 
 
-def _dropped_terms(sample: Sample, plain: Fit) -> Account:
-    """The run of k whose absence would account for the most squared error."""
-    wide = sample.wide
-    a, b = wide.a.nan_to_num(0.0, 0.0, 0.0) * wide.alpha, wide.b.nan_to_num(0.0, 0.0, 0.0)
-    table = np.zeros((2, math.prod(wide.shape)))
-    # A bias is left out, unless it is the terms' own absence that shrinks the sums.
-    errors = plain.residuals if plain.healthy else plain.errors
-    table[:, sample.kept] = errors / sample.scale, sample.scale**-2.0
-    weighted, weights = torch.from_numpy(table).to(a.device).view(2, *wide.shape)
-    overlap = (a * torch.bmm(weighted, b.mT)).sum((0, 1))
-    energy = (a.square() * torch.bmm(weights, b.square().mT)).sum((0, 1))
-    gains = np.nan_to_num((-2 * overlap - energy).cpu().numpy())
-    totals = np.concatenate([[0], gains.cumsum()])
-    stop = 1 + int(np.argmax(totals[1:] - np.minimum.accumulate(totals[:-1])))
-    start = int(np.argmin(totals[:stop]))
-    # With few elements the ends are blurred, and the usual fault is the tail.
-    stop = wide.k if wide.k - stop <= (stop - start) // 4 else stop
-    return _without_terms(sample, start, stop)
-
-
-def _without_terms(sample: Sample, start: int, stop: int) -> Account:
-    without = sample.product.a.clone()
-    without[:, :, start:stop] = 0
-    run = f"from about {start} to" if stop - start > 1 else "at about"
-    detail = Detail(Label.DROPPED_TERMS, f"the sum lacks k {run} {stop - 1}")
-    return Account(detail, replace(sample.product, a=without))
-
-
-def _with_factors(product: Product, change: Callable[[torch.Tensor], torch.Tensor]) -> Product:
-    return replace(product, a=change(product.a), b=change(product.b))
+def _three_passes(product: Product, high: Cut, low: Cut) -> Product:
+    """Each operand is a high and a low bf16 part, and the product of the low parts is left out."""
+    a_high, b_high = high(product.a), high(product.b)
+    a_low, b_low = low(product.a - a_high), low(product.b - b_high)
+    a, b = torch.cat([a_high, a_low], 2), torch.cat([b_high + b_low, b_high], 1)
+    return replace(product, a=a, b=b)
 
 
 def _tf32(values: torch.Tensor, rounding: str) -> torch.Tensor:
@@ -184,6 +226,10 @@ def _tf32(values: torch.Tensor, rounding: str) -> torch.Tensor:
 
 def _narrow(values: torch.Tensor, format: Format) -> torch.Tensor:
     return values.to(torch_dtype(format))
+
+
+def _round_to_bf16(values: torch.Tensor) -> torch.Tensor:
+    return values.bfloat16().float()
 
 
 def _truncate_to_bf16(values: torch.Tensor) -> torch.Tensor:

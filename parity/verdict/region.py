@@ -1,19 +1,164 @@
-"""Where the bad elements of a wrong result lie."""
+"""Where the bad elements of a wrong result lie, in words and as a coarse picture."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+
+from parity.core.error_map import ErrorMap
+from parity.numerics.product import Product
+
+_MOST_LISTED = 3  # runs of lines, single elements or tiles; more would not fit a line of text
+_MOST_LINES = 2**20  # elements in the rows that are measured at once
+_DENSE = 0.25  # bad elements fill an area if they are this share of it: some errors are tiny
+_NEARLY_ALL = 0.75  # of the rows or columns
+_OVER_BACKGROUND = 8  # times the median error, which is over five standard deviations
+_UNDER_WORST = 32  # an error within this factor of the worst is bad, whatever the background
+
+Lines = NDArray[np.intp]
 
 
 class Place(NamedTuple):
     region: str = ""  # for people, such as `rows 16-31, columns 32-47`
-    error_map: str = ""
+    error_map: str = ""  # an `ErrorMap`, as text
+
+
+def find_bad(product: Product, result: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """Marks the elements whose errors stand out from rounding's, and from a loss all over."""
+    errors = _relative_errors(product, result, truth)
+    flat = errors.flatten()
+    background = flat[:: len(flat) // 4096 | 1].float().median().item()
+    worst = errors.nan_to_num(posinf=0.0).max().item() or math.inf
+    rounding = product.arithmetic.accumulator.unit_roundoff * (8 + 4 * math.sqrt(product.k))
+    bad = errors > max(rounding, min(_OVER_BACKGROUND * background, worst / _UNDER_WORST, 1))
+    return bad if bad.any() else errors > 0 if errors.any() else result != truth
+
+
+def _relative_errors(product: Product, result: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """Each error beside the usual size of its sum, in bf16 to save memory. NaN counts as huge."""
+    errors = torch.empty_like(truth, dtype=torch.bfloat16)
+    rows, columns = (
+        torch.linalg.vector_norm(operand, dim=axis, keepdim=True, dtype=torch.float64)
+        for operand, axis in ((product.a, 2), (product.b, 1))
+    )
+    columns *= abs(product.alpha) / math.sqrt(max(product.k, 1))
+    count = max(1, _MOST_LINES // (len(truth) * truth.shape[2]))
+    for out, got, right, norms in zip(
+        *(each.split(count, 1) for each in (errors, result, truth, rows)), strict=True
+    ):
+        got, right = got.double(), right.double()
+        size = torch.maximum((norms * columns).nan_to_num_(0.0, 0.0), right.abs())
+        same = (got == right) | (got.isnan() & right.isnan())
+        out.copy_(((got - right).abs_() / size).nan_to_num_(math.inf, math.inf).masked_fill_(same, 0))
+    # One step of a narrow output is rounding, unless many elements take it.
+    step = 2 * product.out_dtype.unit_roundoff
+    if (errors > 2 * step).any():
+        errors.masked_fill_(errors <= step, 0)
+    return errors
 
 
 def locate(bad: torch.Tensor) -> Place:
     """`bad` marks elements of an output that is batch x M x N."""
-    spans = []
-    for name, others in (("matrices", (1, 2)), ("rows", (0, 2)), ("columns", (0, 1))):
-        if len(hit := bad.any(others).nonzero()):
-            spans.append(f"{name} {int(hit[0])}-{int(hit[-1])}")
-    return Place(", ".join(spans[len(bad) == 1 :]))
+    matrices = _hit(bad.flatten(1), 1) if bad.numel() else []
+    if not len(matrices):
+        return Place()
+    plane = bad.any(0)  # the matrices, laid over each other
+    parts = [_describe_plane(plane)]
+    if len(bad) > 1:
+        parts.insert(0, _describe_lines(matrices, len(bad), "matrix", "matrices"))
+    return Place(", ".join(filter(None, parts)) or "the whole output", str(_draw(plane)))
+
+
+def _hit(plane: torch.Tensor, along: int) -> Lines:
+    return np.flatnonzero(plane.any(along).cpu().numpy())
+
+
+def _describe_plane(plane: torch.Tensor) -> str:
+    """Empty if the bad elements fill it."""
+    (m, n), count = plane.shape, int(plane.count_nonzero())
+    rows, columns = _hit(plane, 1), _hit(plane, 0)
+    if count == m * n:
+        return ""
+    if count == 1:
+        return f"row {rows[0]}, column {columns[0]}"
+    if count <= _MOST_LISTED and count < len(rows) * len(columns):
+        return "elements " + ", ".join(f"({i}, {j})" for i, j in plane.nonzero().tolist())
+    if edges := _describe_edges(plane):
+        return edges
+    if tiles := _describe_tiles(plane, rows, columns, count):
+        return tiles
+    lines = _describe_lines(rows, m, "row", "rows"), _describe_lines(columns, n, "column", "columns")
+    where = ", ".join(filter(None, lines))
+    if count >= _DENSE * len(rows) * len(columns):
+        return where
+    if count == len(rows) == len(columns) and np.array_equal(rows, columns):
+        return f"{count:,} elements of the diagonal" if plane.diagonal().sum() == count else where
+    return f"{count:,} elements, scattered over {where or 'the whole output'}"
+
+
+def _describe_edges(plane: torch.Tensor) -> str:
+    """The last rows together with the last columns, as ragged tiles leave them."""
+    (m, n), spans = plane.shape, []
+    for along, size in ((1, n), (0, m)):
+        thin = np.flatnonzero((plane.sum(along) < _NEARLY_ALL * size).cpu().numpy())
+        spans.append(int(thin[-1]) + 1 if len(thin) else 0)
+    top, left = spans
+    if not (m / 2 <= top < m and n / 2 <= left < n) or plane[:top, :left].any():
+        return ""
+    return f"{_span(top, m - 1, 'row', 'rows')} and {_span(left, n - 1, 'column', 'columns')}"
+
+
+def _describe_tiles(plane: torch.Tensor, rows: Lines, columns: Lines, count: int) -> str:
+    """A few rectangles that share neither rows nor columns."""
+    row_runs, column_runs = _runs(rows), _runs(columns)
+    if not all(1 < len(runs) <= _MOST_LISTED for runs in (row_runs, column_runs)):
+        return ""
+    tiles = [
+        f"{_span(top, bottom, 'row', 'rows')}, {_span(left, right, 'column', 'columns')}"
+        for top, bottom in row_runs
+        for left, right in column_runs
+        if plane[top : bottom + 1, left : right + 1].any()
+    ]
+    few = len(tiles) <= _MOST_LISTED and count >= _DENSE * len(rows) * len(columns) / len(tiles)
+    return "; ".join(tiles) if few else ""
+
+
+def _describe_lines(hit: Lines, size: int, one: str, many: str) -> str:
+    """Empty if they are all the lines, or nearly all with no pattern."""
+    runs = _runs(hit)
+    first, last = int(hit[0]), int(hit[-1])
+    if len(hit) == size:
+        return ""
+    if len(runs) == 1:
+        return _span(first, last, one, many)
+    periods, widths = np.diff([start for start, _ in runs]), {b - a for a, b in runs[:-1]}
+    if len(runs) >= _MOST_LISTED and len(set(periods)) == len(widths) == 1:
+        return f"{_span(*runs[0], one, many)} and every {periods[0]} on, to {last}"
+    if len(runs) <= _MOST_LISTED:
+        return f"{many} " + " and ".join(f"{a}-{b}" if a < b else f"{a}" for a, b in runs)
+    if len(hit) >= _NEARLY_ALL * size:
+        return ""
+    if len(hit) >= _NEARLY_ALL * (last - first + 1):
+        return _span(first, last, one, many)
+    return f"{len(hit):,} of {_span(first, last, one, many)}"
+
+
+def _runs(hit: Lines) -> list[tuple[int, int]]:
+    """The first and last of each run of consecutive lines."""
+    breaks = np.flatnonzero(np.diff(hit) > 1)
+    return list(zip(hit[np.r_[0, breaks + 1]].tolist(), hit[np.r_[breaks, -1]].tolist(), strict=True))
+
+
+def _span(first: int, last: int, one: str, many: str) -> str:
+    return f"{many} {first}-{last}" if first < last else f"{one} {first}"
+
+
+def _draw(plane: torch.Tensor) -> ErrorMap:
+    m, n = plane.shape
+    height, width = ErrorMap.cell_side(m), ErrorMap.cell_side(n)
+    bands = torch.stack([band.sum(0) for band in plane.split(height)]).cpu().numpy()
+    counts = np.add.reduceat(bands, np.arange(0, n, width), axis=1)
+    heights, widths = (np.diff([*range(0, a, b), a]) for a, b in ((m, height), (n, width)))
+    return ErrorMap.of(m, n, (counts / np.outer(heights, widths)).tolist())

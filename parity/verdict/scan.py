@@ -4,36 +4,43 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from parity.core.arithmetic import arithmetic_of
-from parity.core.formats import FP64, Format
+from parity.core.formats import FP32, FP64, Format
 from parity.numerics.passes import address, run_pass
 from parity.numerics.product import Product
 from parity.numerics.reference import ExactBlock, reference
 
+MIN_FOR_STATISTICS = 64  # elements; their noise is then known to about a tenth
+# Noise under these levels can hide no named loss.
+_QUIET = 4e-5  # a fifth of TF32's, or of two slices merged in fp16
+_QUIET_IN_FP32 = 3.3e-6  # three quarters of that of three bf16 passes
+
 _COUNTS = (
     *("judged", "inexact", "beyond_bound"),
     *("bad_nonfinite", "order_overflows", "narrow_overflows"),
+    *("loud", "with_terms", "sensitive"),
 )
-_SUMS = ("excess_by_spread", "excess_by_scale")
+_SUMS = ("excess_by_quiet", "excess_by_scale", "excess_by_term")
 
 
 class _Yardstick(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("value", "magnitude", "spread", "addend")),
-        *((name, ctypes.c_double) for name in ("alpha", "growth", "underflow", "least_scale")),
-        ("accumulator_limit", ctypes.c_double),
-        ("has_epilogue", ctypes.c_int64),
+        *((name, ctypes.c_void_p) for name in ("row_terms", "column_terms")),
+        *((name, ctypes.c_double) for name in ("alpha", "unit", "underflow", "least_scale")),
+        *((name, ctypes.c_double) for name in ("limit", "quiet_by_spread", "quiet_by_scale")),
+        *((name, ctypes.c_int64) for name in ("rows", "columns", "has_epilogue", "few_outputs")),
     )
 
 
 class _Findings(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in _COUNTS),
-        *((name, ctypes.c_double) for name in (*_SUMS, "worst_rank")),
+        *((name, ctypes.c_double) for name in (*_SUMS, "worst_rank", "worst_value", "worst_exact")),
         ("worst_index", ctypes.c_int64),
     )
 
@@ -48,20 +55,44 @@ class Scan:
     bad_nonfinite: int = 0
     order_overflows: int = 0
     narrow_overflows: int = 0
-    excess_by_spread: float = 0.0
+    loud: int = 0
+    with_terms: int = 0
+    sensitive: int = 0
+    excess_by_quiet: float = 0.0
     excess_by_scale: float = 0.0
+    excess_by_term: float = 0.0
     worst_rank: float = -1.0
-    worst: tuple[int, ...] | None = None  # matrix, row, column
+    worst: tuple[int, int, int] | None = None  # matrix, row, column
+    worst_value: float | None = None
+    worst_exact: float | None = None
+
+    @property
+    def quiet(self) -> bool:
+        """Whether the errors are so small that they need no closer look."""
+        return self.excess_by_quiet <= self.judged and not (self.loud or self.beyond_bound)
+
+    @property
+    def noise(self) -> float:
+        """The root mean square error before the last rounding, relative to each sum's size."""
+        return math.sqrt(max(self.excess_by_scale, 0) / max(self.judged, 1))
 
     def add(self, findings: _Findings, block: ExactBlock) -> None:
         for name in (*_COUNTS, *_SUMS):
             setattr(self, name, getattr(self, name) + getattr(findings, name))
         if findings.worst_rank > self.worst_rank:
-            within = np.unravel_index(findings.worst_index, block.value.shape)
+            _, m, n = block.value.shape
+            line, column = divmod(findings.worst_index, n)
+            matrices, rows, columns = block.part
+            self.worst = matrices.start + line // m, rows.start + line % m, columns.start + column
             self.worst_rank = findings.worst_rank
-            self.worst = tuple(
-                int(i) + cut.start for i, cut in zip(within, block.part, strict=True)
-            )
+            self.worst_value, self.worst_exact = findings.worst_value, findings.worst_exact
+
+
+class TermSizes(NamedTuple):
+    magnitude: torch.Tensor  # for each output, the sum of |alpha * a * b| over K
+    spread: torch.Tensor  # the root of the sum of their squares
+    a_live: torch.Tensor  # 1 where `a` is not zero, else 0
+    b_live: torch.Tensor
 
 
 def scan_results(
@@ -69,56 +100,49 @@ def scan_results(
 ) -> tuple[torch.Tensor, list[Scan]]:
     """The reference, and what each result looks like beside it."""
     scans = [Scan() for _ in results]
+    dtype, accumulator = product.dtype, product.arithmetic.accumulator
+    scaling, shape = max(1.0, abs(product.alpha)), product.shape
 
     def scan_block(block: ExactBlock) -> None:
-        wide, accumulator = block.wide, product.arithmetic.accumulator
-        magnitude, spread = term_sizes(wide, product.dtype)
+        wide = block.wide
+        magnitude, spread, a_live, b_live = term_sizes(wide, dtype)
         addend = None if wide.c is None else wide.c * wide.beta
+        row_terms, column_terms = a_live.sum(2), b_live.sum(1).contiguous()
         stick = _Yardstick(
-            *map(address, (block.value, magnitude, spread, addend)),
+            *map(address, (block.value, magnitude, spread, addend, row_terms, column_terms)),
             wide.alpha,
-            growth(wide, accumulator),
-            underflow(wide, accumulator),
-            accumulator.smallest_normal * max(1.0, abs(wide.alpha)),
+            accumulator.unit_roundoff,
+            accumulator.smallest_subnormal * scaling,
+            accumulator.smallest_normal * scaling,
             accumulator.largest,
+            _QUIET,
+            _QUIET_IN_FP32 if dtype == FP32 else math.inf,
+            *block.value.shape[1:],
             wide.has_epilogue,
+            math.prod(shape) < MIN_FOR_STATISTICS,
         )
         for result, scan in zip(results, scans, strict=True):
-            values, findings = result[block.part].contiguous(), _Findings()
+            part = result if block.value.shape == shape else result[block.part]
+            values, findings = part.contiguous(), _Findings()
             run_pass("scan", values, stick, values, block.rounded, findings)
             scan.add(findings, block)
 
     return reference(product, scan_block), scans
 
 
-def roundings(product: Product) -> float:
-    """A tensor core truncates each product, and the sum once for every four or more."""
-    return 1.25 * product.k + 3 * product.has_epilogue
-
-
-def growth(product: Product, accumulator: Format) -> float:
-    """The worst error of truncated sums, relative to the largest partial sum."""
-    first_order = 2 * accumulator.unit_roundoff * roundings(product)
-    return first_order * (1 + first_order)
-
-
-def underflow(product: Product, accumulator: Format) -> float:
-    return accumulator.smallest_subnormal * (roundings(product) * max(1.0, abs(product.alpha)))
-
-
-def term_sizes(wide: Product, dtype: Format) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each output: the sum of |alpha * a * b| over K, and the root of the sum of squares."""
+def term_sizes(wide: Product, dtype: Format) -> TermSizes:
     # A tensor core aligns a subnormal as if it were the smallest normal number, and BLAS may
     # scale an operand by alpha first, which can make it one.
     least = dtype.smallest_normal
-    if dtype == arithmetic_of(dtype).accumulator and least < abs(wide.alpha) < 1:
+    if least < abs(wide.alpha) < 1 and dtype == arithmetic_of(dtype).accumulator:
         least /= abs(wide.alpha)
 
-    def sizes(operand: torch.Tensor) -> torch.Tensor:
+    def sizes(operand: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         size = operand.abs().nan_to_num_(0.0, 0.0)
-        return torch.maximum(size, size.sign().mul_(least), out=size)
+        live = size.sign()
+        return size.clamp_(min=least).mul_(live), live
 
-    a, b = sizes(wide.a), sizes(wide.b)
+    (a, a_live), (b, b_live) = sizes(wide.a), sizes(wide.b)
     magnitude = torch.bmm(a, b)
     if dtype == FP64 and wide.k:
         # Squares would leave fp64's range, so each line is scaled by its largest value. Where
@@ -132,4 +156,5 @@ def term_sizes(wide: Product, dtype: Format) -> tuple[torch.Tensor, torch.Tensor
         spread = torch.bmm(a.square_(), b.square_()).sqrt_()
     if wide.alpha != 1:
         magnitude, spread = magnitude.mul_(abs(wide.alpha)), spread.mul_(abs(wide.alpha))
-    return magnitude, spread.clamp_(max=FP64.largest) if dtype == FP64 else spread
+    spread = spread.clamp_(max=FP64.largest) if dtype == FP64 else spread
+    return TermSizes(magnitude, spread, a_live, b_live)

@@ -1,120 +1,177 @@
-"""Errors that no change to the operands explains: were the sums kept in too few bits?"""
+"""Rules for narrow partial sums that no replay gives bit for bit, as when the cut is unknown.
+
+The running sums of each element say how large an error a merge makes in that element. The result's
+errors must have that size, and must vary from element to element as it does.
+"""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from parity.core.formats import BF16, FP16, FP32, FP64
+from parity.core.formats import BF16, FP16, Format
 from parity.core.labels import Detail, Label
-from parity.verdict.sample import MIN_FOR_STATISTICS, Array, Fit, Sample, rms, round_to
+from parity.numerics.product import Product
+from parity.verdict.merges import MOST_SLICES
+from parity.verdict.rounding import Inquiry
+from parity.verdict.sample import Array, Indices, Sample, rms, round_to, step_of
+from parity.verdict.scan import MIN_FOR_STATISTICS
 
-_REPLAYED = 8  # elements
-_STEPS = (1, 2, 4, 8, 16, 32, 64)  # terms that a 16-bit accumulator may take between roundings
-_WIDESPREAD = 1 / 16  # of the elements
-_OUTLIER = 12  # times the typical error
-_MOST_SLICES = 64
-_FLATTENED = 16  # roundings of the output
-# Past these shares of a result's size, an error is too large to be called a loss of precision.
-_LARGEST_LOSS, _LARGEST_LOSS_OF_FEW = 0.6, 0.1
+_TERMS = 2**23  # the most that are held at once
+_FEWEST_ELEMENTS, _MOST_ELEMENTS, _WORST = 128, 512, 16
+_POINTS = 512  # along K; the running sum changes little between them
+_SLICE_RATIO = 1.5  # from one count of slices to the next; errors grow as its root
+_OUTLIER = 6  # standard deviations; passed once in 500 million elements
+_LEAST_SHARE, _MOST_SHARE = 0.35, 2.0  # of the predicted squared error
+_MILD_SLICES = 8  # their errors are about one step of the output, so they excuse little
+_SPARE_BITS = 4  # that the sum of a few narrow slices has, beyond the format's own
+_EXACT_MARGIN = 0.2  # how much larger the share of exact elements may be than predicted
+_SIGMAS = 5
+_IN_STEP = 0.1  # the share of the squared error that may follow the sums themselves
+_TERMS_PER_UNIT = 4  # a tensor core's truncation shrinks a sum by at most a unit for so many
+_SWAMPED = 0.25  # errors this large beside the truth would hide any other result as well
+_RIVAL_ODDS = 8  # e^8 is 3,000 to 1
+_OVERFLOW_ELEMENTS = 64
 
 
-def narrow_sums(sample: Sample, fit: Fit) -> Detail | None:
-    """Names the loss if the errors are those of sums kept in too few bits, in some order."""
-    k = sample.wide.k
-    if not k:
+class _Model(NamedTuple):
+    """The errors that one kind of merge makes in each element, in units of its scale."""
+
+    slices: int
+    variance: Array
+    worst: Array  # if every rounding errs the same way
+    follows_path: bool  # the running total is rounded, so errors grow where it is far from zero
+
+
+def merge_of_this_size(inquiry: Inquiry) -> Detail | None:
+    """Rule: the errors have the size and the pattern of some merge of these sums."""
+    sample, plain = inquiry.sample, inquiry.plain
+    formats = [sample.format] if sample.narrow_output else _coarse_formats(sample)
+    if sample.wide.k < 2 or not formats or not (inquiry.probed or _looks_random(inquiry)):
         return None
-    if _is_scattered(sample, fit) and not _is_unrelated(sample):
-        level = max(fit.noise, rms(fit.gaps[fit.off]))
-        if any(level <= most for most in _narrow_levels(sample, fit)):
-            bits = -math.log2(max(level, sample.unit))
-            return Detail(Label.NARROW_SUMS, f"about {bits:.0f} bits were kept")
-    if _replays_in_16_bits(sample, fit):
-        return Detail(Label.NARROW_SUMS, "the accumulator was rounded to 16 bits")
+    even = sample.evenly(min(max(_TERMS // sample.wide.k, _FEWEST_ELEMENTS), _MOST_ELEMENTS))
+    elements = np.concatenate([even, np.argsort(-plain.gaps)[:_WORST]])
+    running = sample.running_sums(elements)
+    for format in formats:
+        for model in _models(inquiry, elements, running, format):
+            if _has_size(inquiry, model, elements, even) and _has_pattern(inquiry, model, even):
+                bits = -math.log2(max(plain.noise, sample.unit))
+                text = f"about {bits:.0f} bits were kept, as by partial sums in {format}"
+                return Detail(Label.NARROW_SUMS, text)
     return None
 
 
-def fits_16_bits(sample: Sample) -> bool:
-    return any(np.array_equal(round_to(sample.result, f), sample.result) for f in (FP16, BF16))
+def could_overflow(product: Product, result: torch.Tensor, truth: torch.Tensor) -> bool:
+    """Whether a slice of K leaves the output's range wherever only the result is not finite."""
+    places = (~result.isfinite() & truth.isfinite()).nonzero()
+    matrices, rows, columns = places[:: -(-len(places) // _OVERFLOW_ELEMENTS) or 1].T
+    terms = product.a[matrices, rows].double() * product.b.mT[matrices, columns]
+    running = torch.nn.functional.pad(terms, (1, 0)).cumsum(1)
+    largest = (running.amax(1) - running.amin(1)) * max(1.0, abs(product.alpha))
+    if product.c is not None:
+        largest += (product.c[matrices, rows, columns].double() * product.beta).abs()
+    # Half will do, since slices that take blocks of K in turn follow other paths.
+    return bool((largest >= product.out_dtype.largest / 2).all())
 
 
-def replays_sorted(sample: Sample, fit: Fit) -> bool:
-    """At long K, a full-width sum of the terms in order of value is as noisy as a narrow one."""
-    if sample.unit * sample.wide.k < fit.noise or sample.format == FP64:
+def _coarse_formats(sample: Sample) -> list[Format]:
+    """A wide sum of a few narrow slices has few more bits than they do."""
+
+    def is_coarse(format: Format) -> bool:
+        finer = replace(format, precision=format.precision + _SPARE_BITS)
+        return bool(np.mean(round_to(sample.result, finer) == sample.result) > 0.5)
+
+    return list(filter(is_coarse, (FP16, BF16)))
+
+
+def _models(
+    inquiry: Inquiry, elements: Indices, running: Array, format: Format
+) -> Iterator[_Model]:
+    sample, k = inquiry.sample, inquiry.sample.wide.k
+    scale, spread = sample.scale[elements, None], sample.spread[elements, None]
+    addend = sample.addend[elements, None]
+    ladder = range(math.ceil(math.log(k / 2, _SLICE_RATIO)) + 1)
+    for slices in sorted({min(round(2 * _SLICE_RATIO**rung), k) for rung in ladder}):
+        points = min(slices, _POINTS)
+        each = slices / points  # slices that one point stands for
+        totals = running[:, np.arange(points + 1) * k // points] * sample.wide.alpha
+        # The cut is unknown, so a slice is taken to be no smaller than is usual for it.
+        usual = spread / math.sqrt(slices)
+        parts = np.maximum(np.abs(np.diff(totals)) / each, usual)
+        if slices <= MOST_SLICES:
+            steps = step_of(parts, format) / scale
+            yield _Model(slices, (steps**2).sum(1) / 12, steps.sum(1) / 2, False)
+        if format == sample.format:
+            sizes = np.maximum(np.abs(totals[:, 1:]), np.abs(totals[:, 1:] + addend))
+            steps = step_of(np.maximum(sizes, usual), format) / scale
+            # A total cannot move further than the slice that is added to it.
+            variance = np.minimum(steps**2 / 12, (parts / scale) ** 2).sum(1) * each
+            worst = np.minimum(steps / 2, parts / scale).sum(1) * each
+            yield _Model(slices, variance, worst, True)
+
+
+def _has_size(inquiry: Inquiry, model: _Model, elements: Indices, even: Indices) -> bool:
+    sample, plain = inquiry.sample, inquiry.plain
+    # What the sums may add without any merge: a second rounding and truncation, each usually a
+    # quarter of its most.
+    others = inquiry.second_rounding**2 + _truncation(sample) ** 2
+    variance = model.variance + others[elements] / 4**2
+    if inquiry.probed and not sample.wanders:  # like slices are all rounded the same way
+        variance = np.maximum(variance, (model.worst / 3) ** 2)
+    if (plain.gaps[elements] > _OUTLIER * np.sqrt(variance)).any():
         return False
-    elements = np.argsort(fit.gaps)[-_REPLAYED:]
-    terms = np.sort(sample.terms(elements).astype(np.float32))
-    replays = (np.add.accumulate(order, 1)[:, -1] for order in (terms, terms[:, ::-1]))
-    return any(_matches(sample, elements, sums) for sums in replays)
-
-
-def _is_scattered(sample: Sample, fit: Fit) -> bool:
-    """Narrow sums touch many elements, and none far more than the rest."""
-    worst = fit.gaps.max()
-    if fit.off.mean() >= _WIDESPREAD:
-        return bool(worst <= _OUTLIER * max(rms(fit.gaps[fit.off]), fit.noise))
-    # They touch few where most partial sums fit anyway, as integers do, or where only a few errors
-    # tip the last rounding. Then they move none by more than a step or two.
-    return bool(worst <= max(4 * sample.format.unit_roundoff, _OUTLIER / 2 * fit.noise))
-
-
-def _is_unrelated(sample: Sample) -> bool:
-    """Sums that climb all end close together, so a misplaced one is only a little off.
-
-    But a narrow sum still rises and falls with the truth, if that varies by more than the steps
-    of many merges can flatten.
-    """
-    if sample.wanders or sample.distinct < MIN_FOR_STATISTICS:
+    if sample.distinct < MIN_FOR_STATISTICS and inquiry.probed:
+        return True
+    variance, luck = variance[: len(even)], 1 + _SIGMAS / math.sqrt(len(even))
+    share = np.mean(plain.excess[even] / variance)
+    least = _LEAST_SHARE * np.mean(model.variance[: len(even)] / variance)
+    if not least / luck <= share <= _MOST_SHARE * luck:
         return False
-    size = np.median(sample.scale)
-    truth, result = (each / size - np.mean(each / size) for each in (sample.truth, sample.result))
-    if rms(truth) < _FLATTENED * sample.format.unit_roundoff:
+    # A merge moves elements all over the output. A fault in one place leaves the rest exact.
+    deviations = np.sqrt(2 * share * variance)
+    stay = torch.from_numpy(sample.half_step[even] / deviations).erf().mean().item()
+    exact = np.mean(plain.gaps[even] <= sample.unit)
+    return bool(exact <= stay + _EXACT_MARGIN + 1 / math.sqrt(len(even)))
+
+
+def _has_pattern(inquiry: Inquiry, model: _Model, even: Indices) -> bool:
+    """Whether the errors are large in the elements where this merge would make them large."""
+    sample = inquiry.sample
+    mild = model.slices <= _MILD_SLICES or not model.follows_path
+    if sample.distinct < MIN_FOR_STATISTICS:
+        return inquiry.probed or mild
+    errors = sample.scaled(sample.result - sample.truth)[even]
+    last_rounding = sample.half_step[even] ** 2 / 3 + sample.unit**2
+
+    def surprise(shape: Array) -> float:
+        variance = shape * np.mean(errors**2) / np.mean(shape) + last_rounding
+        return float(np.log(variance).sum() + len(even) * np.log(np.mean(errors**2 / variance))) / 2
+
+    # The rivals are noise of one level, and noise in proportion to each element's value.
+    rivals = (sample.scaled(each)[even] ** 2 for each in (sample.spread, sample.truth))
+    lead = min(map(surprise, rivals)) - surprise(model.variance[: len(even)])
+    if model.slices > MOST_SLICES:  # errors this large need positive evidence
+        return lead > _RIVAL_ODDS
+    return lead > (-_RIVAL_ODDS if mild or inquiry.probed else 0)
+
+
+def _looks_random(inquiry: Inquiry) -> bool:
+    """A result that was scaled, misplaced or cut short errs in step with the sums themselves."""
+    sample = inquiry.sample
+    errors = sample.scaled(sample.result - sample.truth)
+    if inquiry.plain.noise > _SWAMPED * rms(sample.scaled(sample.truth)):
         return False
-    return sample.surely_above(truth * (truth / 2 - result), 0, sigmas=4)
+    # Sums that climb all end close together, so what counts is how each differs from the rest.
+    middle = np.median(sample.truth)
+    trends = np.array([*sample.features, *sample.scaled(np.array([sample.truth - middle]))]).T
+    followed = trends @ np.linalg.lstsq(trends, errors, rcond=1e-9)[0]
+    by_chance = (math.sqrt(trends.shape[1]) + _SIGMAS) ** 2 / sample.distinct
+    share = math.sqrt(max(_IN_STEP, by_chance))
+    return rms(followed) <= share * rms(errors) + rms(_truncation(sample))
 
 
-def _narrow_levels(sample: Sample, fit: Fit) -> list[float]:
-    """The most noise that each narrower format could cause, given how the errors look."""
-    k, enough = sample.wide.k, sample.distinct >= MIN_FOR_STATISTICS
-    # A result that was scaled, or lacks a part, errs in step with its partial sums.
-    patterned = enough and rms(fit.residuals) < 0.6 * rms(fit.errors)
-    levels = []
-    if sample.format == FP64:
-        levels.append(FP32.unit_roundoff * (4 + math.sqrt(k)))
-    for format in (FP16, BF16):
-        # Partial sums are rounded once each. A running total is rounded at every step, and then
-        # the result fits its format.
-        running = np.array_equal(round_to(sample.result, format), sample.result)
-        units = 1 + 0.6 * math.sqrt(k if running else 1)
-        if running and not sample.wanders:  # like steps are rounded alike, which makes a pattern
-            units = min(k, _MOST_SLICES) / 4 + (0 if patterned else units)
-        elif patterned:
-            continue
-        if format == sample.format:  # subnormals keep fewer bits
-            units *= rms(np.maximum(format.smallest_normal / sample.scale[fit.gaps > 0], 1))
-        levels.append(
-            min(units * format.unit_roundoff, _LARGEST_LOSS if enough else _LARGEST_LOSS_OF_FEW)
-        )
-    return levels
-
-
-def _replays_in_16_bits(sample: Sample, fit: Fit) -> bool:
-    """Such a sum stalls once its terms are under half a step, and can end up far too low."""
-    elements = np.argsort(fit.gaps)[-_REPLAYED:]
-    terms = sample.terms(elements)
-    for step in _STEPS:
-        steps = np.add.reduceat(terms, np.arange(0, sample.wide.k, step), axis=1)
-        for narrow in (np.float16, ml_dtypes.bfloat16):
-            if _matches(sample, elements, np.add.accumulate(steps.astype(narrow), 1)[:, -1]):
-                return True
-    return False
-
-
-def _matches(sample: Sample, elements: NDArray[np.intp], sums: Array) -> bool:
-    """Whether these sums leave little of those elements' errors, the worst one's included."""
-    replayed = sums.astype(float) * sample.wide.alpha + sample.addend[elements]
-    result, scale = sample.result[elements], sample.scale[elements]
-    left = np.abs(result - round_to(replayed, sample.format)) / scale
-    errors = np.abs(result - sample.truth[elements]) / scale
-    return bool(np.median(left) < np.median(errors) / 4 and left[-1] < errors[-1] / 2)
+def _truncation(sample: Sample) -> Array:
+    return sample.unit * sample.terms / _TERMS_PER_UNIT

@@ -11,12 +11,16 @@ struct Yardstick {
   const double* magnitude;  // the sum of |alpha * a * b| over K
   const double* spread;     // the root of the sum of their squares
   const double* addend;     // beta * c, or null
+  const double *row_terms, *column_terms;  // how many values of each line are not zero
   double alpha;
-  double growth;     // the most that rounding can add, relative to the largest partial sum
-  double underflow;  // the same for rounding among subnormals, in absolute terms
+  double unit;       // the accumulator's unit roundoff
+  double underflow;  // the most that one rounding among subnormals can add
   double least_scale;
   double accumulator_limit;
+  double quiet_by_spread, quiet_by_scale;  // the most noise that can hide no named loss
+  int64_t rows, columns;
   int64_t has_epilogue;
+  int64_t few_outputs;  // too few for statistics, so that only the bound can show a fault
 };
 
 struct Findings {
@@ -26,14 +30,20 @@ struct Findings {
   int64_t bad_nonfinite = 0;
   int64_t order_overflows = 0;
   int64_t narrow_overflows = 0;  // only partial sums in the output format could have overflowed
-  double excess_by_spread = 0, excess_by_scale = 0;  // sums of squares
-  double worst_rank = -1;
+  int64_t loud = 0;              // past the bound for a sum that never strays from its own size
+  int64_t with_terms = 0;        // some term is not zero
+  int64_t sensitive = 0;         // the loss of a typical term would move them visibly
+  // Sums of squared errors, each divided by what its name says. The last covers `sensitive` only.
+  double excess_by_quiet = 0, excess_by_scale = 0, excess_by_term = 0;
+  double worst_rank = -1, worst_value = 0, worst_exact = 0;
   int64_t worst_index = 0;
 
-  HOST_DEVICE void rank(double rank, int64_t index) {
+  HOST_DEVICE void rank(double rank, int64_t index, double value, double exact) {
     if (rank > worst_rank || (rank == worst_rank && index < worst_index)) {
       worst_rank = rank;
       worst_index = index;
+      worst_value = value;
+      worst_exact = exact;
     }
   }
 
@@ -44,9 +54,13 @@ struct Findings {
     bad_nonfinite += other.bad_nonfinite;
     order_overflows += other.order_overflows;
     narrow_overflows += other.narrow_overflows;
-    excess_by_spread += other.excess_by_spread;
+    loud += other.loud;
+    with_terms += other.with_terms;
+    sensitive += other.sensitive;
+    excess_by_quiet += other.excess_by_quiet;
+    excess_by_term += other.excess_by_term;
     excess_by_scale += other.excess_by_scale;
-    rank(other.worst_rank, other.worst_index);
+    rank(other.worst_rank, other.worst_index, other.worst_value, other.worst_exact);
   }
 };
 
@@ -61,6 +75,12 @@ struct Scan : Pass {
 
   HOST_DEVICE void visit(int64_t i, Findings& findings, Histogram) const {
     const Bits bits = F::canonical(results[i]), right = rounded[i];
+    const double terms = count_terms(i), roundings = 1.25 * terms + 3 * stick.has_epilogue;
+    // `growth` in scan.py.
+    const double growth = 2 * stick.unit * roundings * (1 + 2 * stick.unit * roundings);
+    const bool sensitive = F::is_finite(right) && is_sensitive(i, terms, growth);
+    findings.with_terms += F::is_finite(right) && stick.magnitude[i] > 0;
+    findings.sensitive += sensitive;
     if (bits == right || F::magnitude(bits | right) == 0) {
       findings.judged += F::is_finite(bits);
       return;
@@ -71,10 +91,12 @@ struct Scan : Pass {
     // No partial sum, in any order, exceeds the total of the terms of one sign.
     // Nor, in a finite result, does one exceed fp64's range before alpha scales it.
     const double reach = magnitude / 2 + fabs(value) / 2;
-    const double ceiling = stick.growth * 0x1.fffffffffffffp1023 * larger(1.0, fabs(stick.alpha));
+    const double ceiling = growth * 0x1.fffffffffffffp1023 * larger(1.0, fabs(stick.alpha));
     const double bound =
-        smaller(stick.growth * reach, ceiling) + stick.underflow + second_rounding(i, addend);
-    if (!F::is_finite(bits) || !finite(value)) return nonfinite(i, magnitude, bound, findings);
+        smaller(growth * reach, ceiling) + stick.underflow * roundings + second_rounding(i, addend);
+    if (!F::is_finite(bits) || !finite(value)) {
+      return nonfinite(i, magnitude, growth, bound, findings);
+    }
 
     const double error = fabs(F::widen(bits) - value), gap = gap_to(bits, value);
     const double spread = larger(larger(stick.spread[i], fabs(addend)), stick.least_scale);
@@ -83,11 +105,43 @@ struct Scan : Pass {
     // squared error before the last rounding.
     const double least = F::is_finite(right) ? fabs(F::widen(right) - value) : error - gap;
     const double excess = smaller((error - least) / spread * ((error + least) / spread), cap);
+    const double share = spread / scale;
+    // Rounding errors add up as a random walk, and a tensor core's truncation adds a drift.
+    const double usual = stick.unit * (4 * sqrt(terms) + 4 + terms / 8);
+    const double quiet =
+        smaller(smaller(usual, stick.quiet_by_spread), stick.quiet_by_scale / share);
     ++findings.judged;
-    findings.excess_by_spread += excess;
-    findings.excess_by_scale += excess * (spread / scale) * (spread / scale);
+    findings.excess_by_quiet += excess / (quiet * quiet);
+    findings.excess_by_scale += excess * share * share;
+    if (sensitive) {
+      const double per_term = spread / stick.magnitude[i] * terms;
+      findings.excess_by_term += excess * per_term * per_term;
+    }
     findings.beyond_bound += gap > bound;
-    findings.rank(smaller(gap / scale, cap) * (gap > bound ? cap : 1), i);
+    findings.loud += gap > growth * scale;
+    rank(i, smaller(gap / scale, cap) * (gap > bound ? cap : 1), findings);
+  }
+
+  HOST_DEVICE void rank(int64_t i, double rank, Findings& findings) const {
+    findings.rank(rank, i, F::widen(results[i]), F::widen(rounded[i]));
+  }
+
+  // At least as many as the terms of this sum that are not zero. Only those can be rounded.
+  HOST_DEVICE double count_terms(int64_t i) const {
+    // A block has fewer than 2^32 elements, and 32-bit division is much faster.
+    const uint32_t row = uint32_t(i) / uint32_t(stick.columns), matrix = row / uint32_t(stick.rows);
+    const int64_t column = i - (row - int64_t(matrix)) * stick.columns;
+    return smaller(stick.row_terms[row], stick.column_terms[column]);
+  }
+
+  // Whether a term of the mean size exceeds the output's step and all that rounding is allowed.
+  HOST_DEVICE bool is_sensitive(int64_t i, double terms, double growth) const {
+    const int field = larger(int(F::magnitude(rounded[i]) >> (F::precision - 1)), 1);
+    const double step = power_of_two(field - F::max_exponent) * power_of_two(1 - F::precision);
+    const double value = fabs(stick.value[i]), spread = stick.spread[i];
+    const double allowed = stick.few_outputs ? 2 * growth * larger(value, spread)
+                                             : stick.unit * (terms * value + 8 * spread);
+    return stick.magnitude[i] > terms * (step + allowed);
   }
 
   // How far `value` is from the numbers that round to `bits`.
@@ -108,7 +162,8 @@ struct Scan : Pass {
     return rounded_parts * power_of_two(-F::precision) + subnormal;
   }
 
-  HOST_DEVICE void nonfinite(int64_t i, double magnitude, double bound, Findings& findings) const {
+  HOST_DEVICE void nonfinite(int64_t i, double magnitude, double growth, double bound,
+                             Findings& findings) const {
     const double result = F::widen(results[i]), value = stick.value[i];
     const double limit = F::widen(F::infinity - 1);
     // The product is summed before alpha shrinks it.
@@ -129,15 +184,15 @@ struct Scan : Pass {
     } else if (value == value && result != result) {
       needed = magnitude;  // finite terms may overflow against an infinite one
     }
-    needed *= unscaled * (1 + stick.growth);
+    needed *= unscaled * (1 + growth);
     if (by_rounding || needed >= stick.accumulator_limit) {
       ++findings.order_overflows;
     } else if (needed >= limit) {
       ++findings.narrow_overflows;
-      findings.rank(0, i);
+      rank(i, 0, findings);
     } else {
       ++findings.bad_nonfinite;
-      findings.rank(cap * cap * cap, i);
+      rank(i, cap * cap * cap, findings);
     }
   }
 };

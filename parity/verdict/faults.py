@@ -1,0 +1,143 @@
+"""Rules that name a fault: a part of the sum is missing, or was counted twice."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from parity.core.labels import Detail, Label
+from parity.verdict.rounding import Inquiry
+from parity.verdict.sample import Array, Sample, rms
+from parity.verdict.scan import MIN_FOR_STATISTICS
+
+_END_ELEMENTS = 64  # on which every tail and head of K is tried
+_ODDS = 10  # e^10 is over 20,000 to 1, on top of the odds against the best of many runs
+_TOO_QUIET = 0.02  # of a typical term; healthy noise this small cannot be a missing one
+# What a run must gain in each element if it leaves other errors, which could be mimicking it.
+_GAIN_PER_ELEMENT = 0.1
+# The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
+_OWN_SCATTER = 0.05
+
+
+class _Run(NamedTuple):
+    """Consecutive values of k whose terms were lost (`sign` -1) or counted twice (+1)."""
+
+    sign: int
+    start: int
+    stop: int
+
+
+def dropped_addend(inquiry: Inquiry) -> Detail | None:
+    """Rule: the product alone fits, and the addend is too large to have been rounded away."""
+    sample, plain = inquiry.sample, inquiry.plain
+    visible = np.abs(sample.scaled(sample.addend)) > 2 * sample.half_step
+    if not visible.any():
+        return None
+    missing = (sample.truth - sample.result)[visible] / sample.addend[visible]
+    if np.median(missing) <= 0.5:
+        return None
+    values = sample.truth - sample.addend
+    fit = inquiry.fit(values)
+    if not plain.healthy and fit.healthy and fit.noise < plain.noise / 2:
+        return Detail(Label.DROPPED_ADDEND, "the result lacks it")
+    if _gain(inquiry, values) > _ODDS + _GAIN_PER_ELEMENT * sample.distinct:
+        return Detail(Label.DROPPED_ADDEND, "the result lacks it")
+    return None
+
+
+def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:
+    """Rule: leaving out or doubling one run of k explains the errors far better than chance."""
+    sample, plain = inquiry.sample, inquiry.plain
+    typical = rms(sample.scaled(sample.magnitude / np.maximum(sample.terms, 1)))
+    if not sample.wide.k or (plain.healthy and plain.noise < _TOO_QUIET * typical):
+        return None
+    tried = {run: sample.truth + _sum_of(sample, run) for run in _likeliest_runs(inquiry)}
+    gains = {run: _gain(inquiry, tried[run]) - _odds_against(run, sample.wide.k) for run in tried}
+    run = max(gains, key=lambda each: gains[each])
+    if gains[run] <= _ODDS or not _is_believable(inquiry, tried[run], gains[run]):
+        return None
+    span = f"from about {run.start} to" if run.stop - run.start > 1 else "at about"
+    if run.sign < 0:
+        return Detail(Label.DROPPED_TERMS, f"the sum lacks k {span} {run.stop - 1}")
+    return Detail(Label.REPEATED_TERMS, f"the sum counts k {span} {run.stop - 1} twice")
+
+
+def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
+    sample, plain, fit = inquiry.sample, inquiry.plain, inquiry.fit(values)
+    if plain.healthy:  # the result passes without it, so it must be beyond doubt
+        change = sample.scaled(values - sample.truth)
+        own = rms(change - sample.bias(change)) > _OWN_SCATTER * rms(change)
+        return own and fit.healthy and rms(fit.residuals) < rms(plain.residuals) / 2
+    if fit.healthy:
+        return True
+    many = sample.distinct >= MIN_FOR_STATISTICS
+    return many and not inquiry.probed and gain > _ODDS + _GAIN_PER_ELEMENT * sample.distinct
+
+
+def _gain(inquiry: Inquiry, values: Array) -> float:
+    """How much less surprising these values make the result than the truth does.
+
+    Both may have a bias added, since truncation can cause one.
+    """
+    sample = inquiry.sample
+
+    def biased(base: Array, toward: Array) -> Array:
+        return base + sample.bias(sample.scaled(toward - base)) * sample.scale
+
+    rivals = sample.truth, biased(sample.truth, sample.result), biased(sample.truth, values)
+    own = values, biased(values, sample.result)
+    return min(map(sample.surprise, rivals)) - min(map(sample.surprise, own))
+
+
+def _odds_against(run: _Run, k: int) -> float:
+    """The logarithm of how many runs as simple as this one could have matched by chance."""
+    places = 2 if run.start == 0 or run.stop == k else k
+    return math.log(2 * places * (run.stop - run.start))
+
+
+def _likeliest_runs(inquiry: Inquiry) -> Iterator[_Run]:
+    yield from _likeliest_ends(inquiry.sample)
+    yield from _likeliest_middles(inquiry)
+
+
+def _likeliest_ends(sample: Sample) -> Iterator[_Run]:
+    """The tail and the head of K that leave the least squared error, when lost and when doubled."""
+    elements, k = sample.evenly(_END_ELEMENTS), sample.wide.k
+    heads = sample.running_sums(elements)
+    heads *= sample.wide.alpha / sample.scale[elements, None]
+    errors, whole = sample.scaled(sample.result - sample.truth)[elements], heads[:, -1]
+    energy, along_errors, along_whole = (
+        np.einsum("ek,ek->k", heads, heads),
+        errors @ heads,
+        whole @ heads,
+    )
+    for sign in (-1, 1):
+        yield _Run(sign, 0, 1 + int(np.argmin((energy - 2 * sign * along_errors)[1:])))
+        # A tail is the whole less a head.
+        left = energy + 2 * (sign * along_errors - along_whole)
+        yield _Run(sign, int(np.argmin(left[:-1])), k)
+
+
+def _likeliest_middles(inquiry: Inquiry) -> Iterator[_Run]:
+    """Scores each k by the squared error that it would remove, and takes the best run of them."""
+    sample, plain, wide = inquiry.sample, inquiry.plain, inquiry.sample.wide
+    a, b = wide.a.nan_to_num(0.0, 0.0, 0.0) * wide.alpha, wide.b.nan_to_num(0.0, 0.0, 0.0)
+    table = np.zeros((2, math.prod(wide.shape)))
+    # A bias is left out, unless it is the terms' own absence that shrinks the sums.
+    errors = plain.residuals if plain.healthy else plain.errors
+    table[:, sample.kept] = errors / sample.scale, sample.scale**-2.0
+    weighted, weights = torch.from_numpy(table).to(a.device).view(2, *wide.shape)
+    overlap = (a * torch.bmm(weighted, b.mT)).sum((0, 1)).cpu().numpy()
+    energy = (a.square() * torch.bmm(weights, b.square().mT)).sum((0, 1)).cpu().numpy()
+    for sign in (-1, 1):
+        totals = np.concatenate([[0], np.nan_to_num(2 * sign * overlap - energy).cumsum()])
+        stop = 1 + int(np.argmax(totals[1:] - np.minimum.accumulate(totals[:-1])))
+        yield _Run(sign, int(np.argmin(totals[:stop])), stop)
+
+
+def _sum_of(sample: Sample, run: _Run) -> Array:
+    wide = sample.wide
+    sums = torch.bmm(wide.a[:, :, run.start : run.stop], wide.b[:, run.start : run.stop])
+    return sample.pick(sums) * (run.sign * wide.alpha)

@@ -1,0 +1,184 @@
+"""What sums at full width can do to a sample, in any order, rounded or truncated."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from parity.core.formats import FP64
+from parity.core.labels import NO_DETAIL, Detail, Label
+from parity.verdict.sample import Array, Sample, rms, round_to
+from parity.verdict.scan import MIN_FOR_STATISTICS
+
+# Orders that take one sign first are noisier than this at long K, but so are 16-bit partial sums.
+# By output format, it is as near to their mildest form as that format's rounding lets us see.
+_ANY_ORDER_CAP = {"fp64": 8e-5, "fp32": 8e-5, "fp16": 4e-5, "bf16": 3e-4}
+_CLIMBING = 0.25  # a sum climbs if its spread is under this share of its scale
+_SIGMAS_BY_MODEL = 5  # passed by chance once in millions, if errors scatter as expected
+_SIGMAS_AS_SEEN = 3  # fewer will do by their own scatter, since the expected level is generous
+_SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """A result against the exact values of one account of what was computed."""
+
+    errors: Array  # from those values, correctly rounded
+    residuals: Array  # what is left of them after any bias that truncation could cause
+    gaps: Array  # the least error before the last rounding
+    excess: Array  # an estimate of its square
+    noise: float  # its root mean square
+    healthy: bool  # full-width sums can cause these errors
+
+
+class Inquiry:
+    """What each rule is given."""
+
+    def __init__(self, sample: Sample, *, probed: bool, beyond_bound: bool = False) -> None:
+        self.sample, self.probed, self._beyond_bound = sample, probed, beyond_bound
+        self.limit = _worst_case(sample)
+        self.usual = _usual_noise(sample)
+        self.second_rounding = _second_rounding(sample)
+
+    @cached_property
+    def plain(self) -> Fit:
+        """The result against the product that was asked for."""
+        fit = self.fit(self.sample.truth)
+        return replace(fit, healthy=False) if self._beyond_bound else fit
+
+    @cached_property
+    def rounded_once(self) -> bool:
+        """Whether the result is healthy with no allowance for a second rounding."""
+        if not self.plain.healthy or not self.second_rounding.any():
+            return self.plain.healthy
+        return self.fit(self.sample.truth, rounded_twice=False).healthy
+
+    @cached_property
+    def innocent(self) -> Fit:
+        """The best fit that needs no loss of precision. An accusation must improve on it."""
+        if not self.plain.healthy:
+            return self.plain
+        sample = self.sample
+        biased = sample.truth + sample.bias(self.plain.errors) * sample.scale
+        accounts = [sample.truth, biased, *_rounded_twice(sample)]
+        return self.fit(min(accounts, key=sample.surprise))
+
+    def fit(self, values: Array, *, rounded_twice: bool = True) -> Fit:
+        sample = self.sample
+        rounded = round_to(values, sample.format)
+        errors = sample.scaled(sample.result - rounded)
+        distance = np.abs(sample.scaled(sample.result - values))
+        gaps = np.maximum(distance - sample.half_step, 0)
+        # The squared error beyond the correctly rounded result's estimates that before rounding.
+        excess = np.maximum(distance**2 - sample.scaled(rounded - values) ** 2, 0)
+        bias = sample.bias(errors)
+
+        slack = self.second_rounding * rounded_twice
+        healthy = bool((gaps <= self.limit + slack + _sorted_truncation(sample, errors)).all())
+        if healthy and sample.distinct >= MIN_FOR_STATISTICS:
+            healthy = not self._is_noisier(excess, errors, bias, slack)
+        return Fit(errors, errors - bias, gaps, excess, math.sqrt(excess.mean()), healthy)
+
+    def _is_noisier(self, excess: Array, errors: Array, bias: Array, slack: Array) -> bool:
+        """Whether these squared errors are surely larger than rounding would make them."""
+        sample = self.sample
+        # A regression explains some of any error. Only the rest of the bias is real.
+        by_chance = rms(errors - bias) ** 2 * len(sample.features) / sample.distinct
+        real = 1 - by_chance / rms(bias) ** 2 if rms(bias) ** 2 > by_chance else 0
+        # The bias counts twice: once for itself, and once for its scatter between elements.
+        expected = self.usual**2 + (slack / 2) ** 2 + 2 * real * bias**2
+        # A small error shows only where it tips the last rounding, so its square is a noisy count.
+        tips = 2 * sample.half_step * np.sqrt(expected)
+        deviation = math.sqrt(np.mean(2 * expected * (expected + tips)) / sample.distinct)
+        one_tip = 2 * tips.max() / sample.distinct
+        most = expected.mean() + _SIGMAS_BY_MODEL * deviation + one_tip
+        return excess.mean() > most or sample.surely_above(excess, expected.mean(), _SIGMAS_AS_SEEN)
+
+
+def full_width_sums(inquiry: Inquiry) -> Detail | None:
+    """Rule: the errors are no larger than full-width sums make them."""
+    if inquiry.rounded_once:
+        return NO_DETAIL
+    if inquiry.plain.healthy:
+        return Detail(Label.ROUNDED_TWICE, "before and after alpha or the addend")
+    return None
+
+
+def sorted_sum(inquiry: Inquiry) -> Detail | None:
+    """Rule: a sum in order of value gives the result. At long K it is as noisy as a narrow one."""
+    sample, plain = inquiry.sample, inquiry.plain
+    if sample.unit * sample.wide.k < plain.noise or sample.accumulator == FP64:
+        return None
+    elements = np.argsort(plain.gaps)[-_SORTED_ELEMENTS:]
+    terms = np.sort(sample.terms_of(elements).float().cpu().numpy())
+    errors = np.abs(sample.scaled(sample.result - sample.truth))[elements]
+    for order in (terms, terms[:, ::-1]):
+        sums = np.add.accumulate(order, 1)[:, -1].astype(float)
+        replayed = round_to(sums * sample.wide.alpha + sample.addend[elements], sample.format)
+        left = np.abs(sample.result[elements] - replayed) / sample.scale[elements]
+        # The replay must remove most of the usual error, and half of the worst.
+        if np.median(left) < np.median(errors) / 4 and left[-1] < errors[-1] / 2:
+            return Detail(Label.SORTED_SUM, "the terms were added in order of value")
+    return None
+
+
+def _worst_case(sample: Sample) -> Array:
+    """The largest error of truncated sums whose running sum stays within twice the scale."""
+    # A tensor core truncates each product, and the sum once for every four or more.
+    roundings = 1.25 * sample.terms + 3 * sample.wide.has_epilogue
+    first_order = 2 * sample.unit * roundings
+    underflow = sample.accumulator.smallest_subnormal * max(1.0, abs(sample.wide.alpha))
+    limit: Array = 2 * first_order * (1 + first_order) + roundings * underflow / sample.scale
+    return limit
+
+
+def _usual_noise(sample: Sample) -> Array:
+    """A generous root mean square for errors that are not a bias."""
+    spread, steps = sample.spread / sample.scale, np.sqrt(sample.terms)
+    # Each rounding errs by up to a unit of the running sum, and these add up as a random walk.
+    walk = sample.unit * (2 * steps + 4)
+    # In an order that takes one sign first, the running sum averages a quarter of the magnitude.
+    any_order = sample.unit * steps * (sample.magnitude / sample.scale) / 4
+    any_order = np.minimum(any_order, _ANY_ORDER_CAP[sample.format.name] * spread)
+    # A sum that climbs by like steps can round the same way every time.
+    climb = sample.unit * sample.terms / 2 * np.maximum(1 - spread / _CLIMBING, 0)
+    noise: Array = np.maximum(walk, any_order) + climb
+    return noise
+
+
+def _sorted_truncation(sample: Sample, errors: Array) -> Array:
+    """Truncated sums that take one sign first all err by one share of their magnitude.
+
+    That share is read from the errors, so errors that differ in sign gain little from it.
+    """
+    magnitude = sample.magnitude / sample.scale
+    seen = abs(errors @ magnitude) / max(magnitude @ magnitude, 1.0)
+    most = sample.unit * sample.terms / (1 if sample.distinct >= MIN_FOR_STATISTICS else 4)
+    allowed: Array = 2 * np.minimum(seen, most) * magnitude
+    return allowed
+
+
+def _rounded_twice(sample: Sample) -> Iterator[Array]:
+    """What a framework gets if it scales and adds in separate steps, each in the output format."""
+    if not sample.narrow_output or not sample.wide.has_epilogue:
+        return
+    scaled, alpha = sample.truth - sample.addend, sample.wide.alpha or 1.0
+    rounded = alpha * round_to(scaled / alpha, sample.format)
+    for product in (scaled, rounded, *(round_to(each, sample.format) for each in (scaled, rounded))):
+        yield product + sample.addend
+        yield product + round_to(sample.addend, sample.format)
+
+
+def _second_rounding(sample: Sample) -> Array:
+    """What rounding the product to the output format before alpha or the addend can add."""
+    if not sample.narrow_output or not sample.wide.has_epilogue:
+        return np.zeros(sample.size)
+    # The product may be rounded before and after alpha, and the addend after beta.
+    parts = 2 * np.abs(sample.truth - sample.addend) + np.abs(sample.addend)
+    if sample.wide.alpha != 1:  # or alpha scales an operand, and so every term is rounded
+        parts += np.minimum(sample.magnitude, 3 * sample.spread)
+    subnormal = sample.format.smallest_subnormal * (1 + abs(sample.wide.alpha))
+    slack: Array = (sample.format.unit_roundoff * parts + subnormal) / sample.scale
+    return slack
