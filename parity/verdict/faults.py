@@ -84,7 +84,8 @@ def _gain(inquiry: Inquiry, values: Array) -> float:
     sample = inquiry.sample
 
     def biased(base: Array, toward: Array) -> Array:
-        return base + sample.bias(sample.scaled(toward - base)) * sample.scale
+        moved: Array = base + sample.bias(sample.scaled(toward - base)) * sample.scale
+        return moved
 
     rivals = sample.truth, biased(sample.truth, sample.result), biased(sample.truth, values)
     own = values, biased(values, sample.result)

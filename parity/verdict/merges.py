@@ -50,7 +50,10 @@ class _Merge(NamedTuple):
 
 class _Sums(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("running", "result", "half_step", "addend", "scale")),
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("running", "result", "half_step", "addend", "scale")
+        ),
         *((name, ctypes.c_int64) for name in ("elements", "k")),
         *((name, ctypes.c_double) for name in ("alpha", "unit")),
     )
@@ -136,7 +139,7 @@ class _Replayer:
         self.sums = _Sums(*addresses, len(elements), sample.wide.k, sample.wide.alpha, sample.unit)
 
     def best(self, cuts: Cuts, format: Format, merge: _Merge) -> tuple[int, float]:
-        """The slices of the cut that fits best, or 0, and the logarithm of the odds against luck."""
+        """The slices of the best cut, or 0, and the logarithm of the odds against luck."""
         kept, totals = np.empty(len(cuts), np.int64), np.empty((len(cuts), len(self.result)))
         found = _library().parity_replay_merges(
             ctypes.byref(self.sums),

@@ -51,7 +51,9 @@ def _relative_errors(product: Product, result: torch.Tensor, truth: torch.Tensor
         got, right = got.double(), right.double()
         size = torch.maximum((norms * columns).nan_to_num_(0.0, 0.0), right.abs())
         same = (got == right) | (got.isnan() & right.isnan())
-        out.copy_(((got - right).abs_() / size).nan_to_num_(math.inf, math.inf).masked_fill_(same, 0))
+        out.copy_(
+            ((got - right).abs_() / size).nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
+        )
     # One step of a narrow output is rounding, unless many elements take it.
     step = 2 * product.out_dtype.unit_roundoff
     if (errors > 2 * step).any():
@@ -61,7 +63,7 @@ def _relative_errors(product: Product, result: torch.Tensor, truth: torch.Tensor
 
 def locate(bad: torch.Tensor) -> Place:
     """`bad` marks elements of an output that is batch x M x N."""
-    matrices = _hit(bad.flatten(1), 1) if bad.numel() else []
+    matrices = _hit(bad.flatten(1), 1)
     if not len(matrices):
         return Place()
     plane = bad.any(0)  # the matrices, laid over each other
@@ -89,7 +91,10 @@ def _describe_plane(plane: torch.Tensor) -> str:
         return edges
     if tiles := _describe_tiles(plane, rows, columns, count):
         return tiles
-    lines = _describe_lines(rows, m, "row", "rows"), _describe_lines(columns, n, "column", "columns")
+    lines = (
+        _describe_lines(rows, m, "row", "rows"),
+        _describe_lines(columns, n, "column", "columns"),
+    )
     where = ", ".join(filter(None, lines))
     if count >= _DENSE * len(rows) * len(columns):
         return where
@@ -148,7 +153,9 @@ def _describe_lines(hit: Lines, size: int, one: str, many: str) -> str:
 def _runs(hit: Lines) -> list[tuple[int, int]]:
     """The first and last of each run of consecutive lines."""
     breaks = np.flatnonzero(np.diff(hit) > 1)
-    return list(zip(hit[np.r_[0, breaks + 1]].tolist(), hit[np.r_[breaks, -1]].tolist(), strict=True))
+    return list(
+        zip(hit[np.r_[0, breaks + 1]].tolist(), hit[np.r_[breaks, -1]].tolist(), strict=True)
+    )
 
 
 def _span(first: int, last: int, one: str, many: str) -> str:

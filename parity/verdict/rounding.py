@@ -166,7 +166,11 @@ def _rounded_twice(sample: Sample) -> Iterator[Array]:
         return
     scaled, alpha = sample.truth - sample.addend, sample.wide.alpha or 1.0
     rounded = alpha * round_to(scaled / alpha, sample.format)
-    for product in (scaled, rounded, *(round_to(each, sample.format) for each in (scaled, rounded))):
+    for product in (
+        scaled,
+        rounded,
+        *(round_to(each, sample.format) for each in (scaled, rounded)),
+    ):
         yield product + sample.addend
         yield product + round_to(sample.addend, sample.format)
 

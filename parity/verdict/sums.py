@@ -174,4 +174,5 @@ def _looks_random(inquiry: Inquiry) -> bool:
 
 
 def _truncation(sample: Sample) -> Array:
-    return sample.unit * sample.terms / _TERMS_PER_UNIT
+    most: Array = sample.unit * sample.terms / _TERMS_PER_UNIT
+    return most
