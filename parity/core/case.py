@@ -86,6 +86,7 @@ class Case:
     addend_offset: int = 0
     expand: str = ""  # the operands whose batch has stride 0: a, b or ab
     operands: str = ""  # names stored operands, which replace generated ones
+    call: int | None = None  # in a trace: the call's place, from 0
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -297,5 +298,6 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "addend_offset": int,
     "expand": str,
     "operands": str,
+    "call": int,
 }
 _DEFAULTS = {field.name: field.default for field in fields(Case) if field.default is not MISSING}

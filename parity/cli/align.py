@@ -1,0 +1,27 @@
+"""`parity align`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from parity.cli.options import FailOn, Out
+
+
+def align(
+    a: Annotated[Path, typer.Argument(metavar="TRACE_A", help="The original's trace.")],
+    b: Annotated[Path, typer.Argument(metavar="TRACE_B", help="The port's trace.")],
+    out: Out = None,
+    fail_on: FailOn = "wrong",
+) -> None:
+    """Match the calls of two traces, and find the first place where they part."""
+    from parity.report.align import summarize_alignment, write_alignment
+    from parity.report.terminal import make_console, show_summary
+    from parity.store.files import HTML, fresh_folder
+    from parity.tracing.align import align_traces
+
+    alignment = align_traces(a, b)
+    folder = out or fresh_folder("align")
+    write_alignment(alignment, folder)
+    show_summary(summarize_alignment(alignment), make_console(), f"Report: {folder / HTML}")
+    raise typer.Exit(alignment.exit_status(fail_on))

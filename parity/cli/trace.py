@@ -1,0 +1,40 @@
+"""`parity trace`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from parity.cli.options import FailOn, Out
+
+# What follows the script is the script's, even if it looks like a flag of ours.
+SETTINGS = {"allow_interspersed_args": False}
+
+
+def trace(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A PyTorch or Paddle script.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARG]...", help="Passed on to the script.")
+    ] = None,
+    out: Out = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="PY", help="The script's interpreter. Default: parity's.")
+    ] = None,
+    fail_on: FailOn = "wrong",
+) -> None:
+    """Run a script, and judge every matmul that it makes."""
+    from parity.core.errors import InputError
+
+    if out is None:
+        raise InputError("name the trace's folder before the script: parity trace --out DIR SCRIPT")
+
+    from parity.report import write_views
+    from parity.report.terminal import make_console, show_summary
+    from parity.report.trace import summarize_trace
+    from parity.store.files import HTML
+    from parity.tracing.trace import trace_script, trace_status
+
+    run = trace_script(script, arguments or [], out, python)
+    write_views(run, fail_on=fail_on)
+    show_summary(summarize_trace(run), make_console(), f"Report: {out / HTML}")
+    raise typer.Exit(trace_status(run, fail_on))

@@ -1,0 +1,50 @@
+"""What there is to say about a trace: a run's summary, with each finding put in its layer."""
+
+import shlex
+from dataclasses import replace
+from typing import Any
+
+from parity.report.parts import Entry, Section, Summary, counted
+from parity.report.summary import summarize
+from parity.store import Run
+
+
+def place_of(call: Any, layer: str) -> str:
+    return f"call {call}" + (f" in {layer}" if layer else "")
+
+
+def wrong_calls(run: Run, side: str = "") -> list[Entry]:
+    return [
+        Entry(
+            f"{side}{place_of(row['call'], row['layer'])}",
+            "wrong",
+            "bad",
+            row["case"],
+            "; ".join(filter(None, [row["detail"], row["region"]])),
+        )
+        for row in run.results[run.results["verdict"] == "wrong"].to_dict("records")
+    ]
+
+
+def summarize_trace(run: Run) -> Summary:
+    info, summary = run.info, summarize(run)
+    failure, unrecorded = info.config["failure"], sum(info.config["unrecorded"].values())
+    conclusion, tone = summary.conclusion, summary.tone
+    if run.results.empty:
+        conclusion = ["Nothing was judged: no matmul of PyTorch or Paddle was recorded."]
+    if unrecorded:
+        conclusion = [*conclusion, f"{counted(unrecorded, 'more call')} could not be recorded."]
+        tone = "warn" if tone == "good" else tone
+    if failure:
+        conclusion, tone = [f"The program {failure}. Up to there:", *conclusion], "bad"
+    wrong = wrong_calls(run)
+    command = f"parity align {shlex.quote(str(run.folder))} OTHER_TRACE"
+    return replace(
+        summary,
+        title=f"{info.name}: {counted(len(run.results), 'call')}, on "
+        + info.machine.get("gpu", "the CPU"),
+        conclusion=conclusion,
+        tone=tone,
+        sections=[*([Section("Wrong calls", wrong)] if wrong else []), *summary.sections],
+        command="" if run.results.empty else command,
+    )

@@ -1,0 +1,119 @@
+"""What a trace keeps of each call beside its row, and the file that holds it."""
+
+import struct
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from parity.core.errors import InputError
+from parity.core.formats import FORMATS, Format
+from parity.store import Run, read_run
+from parity.store.files import INFO, read_file
+from parity.tracing.sketch import KEPT, Array, Sketch
+
+SKETCHES = "sketches.bin"  # for each call: four bytes of length, and a `Call` as MessagePack
+_LENGTH = struct.Struct("<I")
+# The axes of each tensor of a call.
+AXES = {"a": "mk", "b": "kn", "c": "mn", "out": "mn"}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """out = alpha * a @ b + beta * c, with any batch that shares one matrix folded into M."""
+
+    place: int
+    layer: str
+    backward: bool
+    dtype: str
+    out_dtype: str
+    alpha: float
+    beta: float
+    tensors: dict[str, Sketch]  # by the keys of AXES; c may be missing
+    hashes: tuple[str, str]  # of the output, and of its transpose
+    lacks_bias: bool  # its layer has no parameter that could be added after the call
+
+    @property
+    def batch(self) -> int:
+        return self.tensors["a"].shape[0]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        (_, m, k), n = self.tensors["a"].shape, self.tensors["b"].shape[2]
+        return {"m": m, "n": n, "k": k}
+
+    @property
+    def formats(self) -> tuple[Format, Format]:
+        return FORMATS[self.dtype], FORMATS[self.out_dtype]
+
+    def transposed(self) -> "Call":
+        """The same sums, written as out.T = b.T @ a.T."""
+        other = {"a": "b", "b": "a"}
+        tensors = {other.get(role, role): x.transposed() for role, x in self.tensors.items()}
+        return replace(self, tensors=tensors, hashes=self.hashes[::-1])
+
+    def part(self, axis: str, start: int, count: int) -> "Call | None":
+        """What one of several calls would have done. Along K, the output stays the whole sum."""
+        tensors = {}
+        for role, x in self.tensors.items():
+            cut = x.run(1 + AXES[role].index(axis), start, count) if axis in AXES[role] else x
+            if cut is None:
+                return None
+            tensors[role] = cut
+        return replace(self, tensors=tensors, hashes=("", ""))
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    run: Run
+    calls: list[Call]
+
+
+def encode(call: Call) -> bytes:
+    data = msgspec.msgpack.encode(call, enc_hook=lambda array: array.astype("<f8").tobytes())
+    return _LENGTH.pack(len(data)) + data
+
+
+def _to_array(_: type, data: bytes) -> Array:
+    return np.frombuffer(data, "<f8").reshape(-1, KEPT)
+
+
+def read_trace(folder: Path) -> Trace:
+    run = read_run(folder) if (folder / INFO).is_file() else None
+    if run is None or run.info.command != "trace":
+        what = f"it holds a run of `parity {run.info.command}`" if run else f"it has no {INFO}"
+        raise InputError(
+            f"{folder} is not a trace: {what if folder.exists() else 'it does not exist'}. "
+            "Make one with `parity trace --out DIR SCRIPT`."
+        )
+    path = folder / SKETCHES
+    damaged = InputError(f"{path} is missing or damaged. Restore it, or trace the script again.")
+    if not path.is_file():
+        raise damaged
+    data, at, calls = memoryview(read_file(path)), 0, []
+    decoder = msgspec.msgpack.Decoder(Call, dec_hook=_to_array)
+    try:
+        for _ in range(len(run.results)):
+            (length,), at = _LENGTH.unpack_from(data, at), at + _LENGTH.size
+            calls.append(decoder.decode(data[at : at + length]))
+            at += length
+    except (struct.error, msgspec.DecodeError):
+        raise damaged from None
+    rows = run.results.sort_values("call", ignore_index=True)  # a spreadsheet may have sorted them
+    if rows["call"].tolist() != [call.place for call in calls] or not all(map(_is_sound, calls)):
+        raise damaged
+    return Trace(replace(run, results=rows), calls)
+
+
+def _is_sound(call: Call) -> bool:
+    if not {"a", "b", "out"} <= call.tensors.keys() <= AXES.keys():
+        return False
+    return {call.dtype, call.out_dtype} <= FORMATS.keys() and all(
+        x.shape == (call.batch, *(call.sizes[axis] for axis in AXES[role]))
+        and lines is not None
+        and lines.width > 0
+        and len(lines.bins) == -(-x.shape[0] * count // lines.width)
+        for role, x in call.tensors.items()
+        for lines, count in ((x.rows, x.shape[1]), (x.columns, x.shape[2]))
+    )

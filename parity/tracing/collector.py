@@ -1,0 +1,157 @@
+"""Receives a program's calls from its recorders, and writes the trace as they come."""
+
+import json
+import math
+import socket
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parity.backends import Target
+from parity.core.arch import DEFAULT_ARCH
+from parity.core.errors import InputError
+from parity.core.rows import RunInfo
+from parity.numerics.operands import Operands
+from parity.store import Run, RunWriter, read_run
+from parity.store.columns import RESULTS
+from parity.store.files import INFO, refuse_overwriting, replace_file, writing
+from parity.store.frames import from_frame
+from parity.store.info import dump_info
+from parity.sweep.calls import case_of
+from parity.tracing.calls import SKETCHES, encode
+from parity.tracing.judging import judge_call
+
+_UNTIL_KNOWN = "program"  # the backend's name, until the end shows which frameworks it used
+_CUT_SHORT = "was stopped before its trace was finished"
+# How to make a call that cannot be recorded into ones that can, by the start of the reason.
+_EXPOSURES = {
+    "fused attention": 'Pass attn_implementation="eager" to a Hugging Face model, or run under '
+    "torch.nn.attention.sdpa_kernel(SDPBackend.MATH). In Paddle, write it with paddle.matmul.",
+    "a fused activation": "Call torch.backends.mha.set_fastpath_enabled(False), or apply the "
+    "activation after the matmul.",
+    "a fused recurrent layer": "Step through the sequence with the layer's cell, such as LSTMCell.",
+    "a CUDA graph": "Run without CUDA graphs.",
+    "a static graph": "Call paddle.jit.enable_to_static(False).",
+    "a second backward pass": "Repeat the forward pass in place of retain_graph.",
+    "": "Write it with matmul or linear, on dense fp64, fp32, fp16 or bf16 tensors.",
+}
+
+
+class Collector:
+    """A context manager, which holds the folder."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        refuse_overwriting(folder, (INFO, SKETCHES))
+        self._folder, self._name = folder, name
+        self._calls = 0
+        self._frameworks: dict[str, dict[str, Any]] = {}
+        self._left_out: Counter[str] = Counter()
+
+    def __enter__(self) -> "Collector":
+        with ExitStack() as stack, writing(self._folder):
+            info = self._info(_UNTIL_KNOWN, _CUT_SHORT)
+            self._writer = stack.enter_context(RunWriter(self._folder, info))
+            self._sketches = stack.enter_context((self._folder / SKETCHES).open("wb"))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def collect(self, channel: socket.socket) -> None:
+        """Until the program's end closes the channel."""
+        with channel, channel.makefile("rb") as stream:
+            while (line := stream.readline()).endswith(b"\n"):
+                message = json.loads(line)
+                if message["is"] == "framework":
+                    self._frameworks.setdefault(message["framework"], {}).update(message)
+                elif message["is"] == "left out":
+                    self._left_out[message["reason"]] += 1
+                else:
+                    self._receive_call(message, stream)
+
+    def _receive_call(self, message: dict[str, Any], stream: BufferedReader) -> None:
+        forms = message["tensors"]
+        try:
+            tensors = {role: _read(stream, form) for role, form in forms.items() if form["sent"]}
+            case, _ = case_of(message, forms)
+            if tensors["result"].numel() != math.prod(case.result_shape):
+                raise InputError("its output has another shape than a matmul's")
+        except EOFError:
+            return
+        except InputError as error:
+            self._left_out[f"{error} ({message['op']})"] += 1
+            return
+        case = replace(case, operands="traced", call=self._calls)
+        on_gpu = message["device"] == "cuda" and torch.cuda.is_available()
+        try:
+            row, call = judge_call(case, message, _placed(tensors, forms, on_gpu))
+        except torch.OutOfMemoryError:  # the program has first claim on the GPU
+            row, call = judge_call(case, message, _placed(tensors, forms, False))
+        with writing(self._folder):
+            self._sketches.write(encode(call))
+            self._sketches.flush()
+        self._writer.append([replace(row, backend=_UNTIL_KNOWN)], [])
+        self._calls += 1
+
+    def finish(self, failure: str = "") -> Run:
+        """`failure` completes the sentence "The program ...", if it did not reach its end."""
+        backend = "+".join(self._frameworks) or _UNTIL_KNOWN
+        rows = read_run(self._folder).results.assign(backend=backend)
+        self._calls = len(rows)
+        info = replace(self._info(backend, failure), created=self._writer.info.created)
+        with writing(self._folder):
+            replace_file(self._folder / RESULTS.file, RESULTS.header + from_frame(RESULTS, rows))
+            replace_file(self._folder / INFO, dump_info(info))
+        return read_run(self._folder)
+
+    def _info(self, backend: str, failure: str) -> RunInfo:
+        frameworks = self._frameworks.values()
+        gpu = {key: x[key] for x in frameworks for key in ("gpu", "gpu_arch") if key in x}
+        facts: dict[str, Any] = {"kind": backend, "fidelity": "measured" if gpu else "host"}
+        facts["settings"] = {}
+        facts["version"] = "+".join(each["version"] for each in frameworks)
+        notes = [f"The program {failure}, so later calls are missing."] if failure else []
+        return RunInfo(
+            command="trace",
+            name=self._name,
+            arch=gpu.get("gpu_arch", DEFAULT_ARCH.name),
+            device="cuda" if gpu else "cpu",
+            seed=0,
+            config={"failure": failure, "unrecorded": dict(self._left_out)},
+            backends={backend: facts},
+            machine=Target(DEFAULT_ARCH, None).machine() | gpu,
+            case_count=self._calls,
+            cases_digest="",
+            notes=[*notes, *self._describe_left_out()],
+        )
+
+    def _describe_left_out(self) -> list[str]:
+        groups: dict[str, list[str]] = {}
+        for reason, count in self._left_out.items():
+            advice = next(text for start, text in _EXPOSURES.items() if reason.startswith(start))
+            groups.setdefault(advice, []).append(f"{count:,} call{'s' * (count != 1)} of {reason}")
+        return [f"Not recorded: {', '.join(calls)}. {advice}" for advice, calls in groups.items()]
+
+
+def _read(stream: BufferedReader, form: dict[str, Any]) -> torch.Tensor:
+    shape, dtype = form["shape"], getattr(torch, form["dtype"])
+    raw = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    if stream.readinto(raw.numpy()) != len(raw):  # type: ignore[arg-type]
+        raise EOFError
+    flat = raw.view(dtype) if len(raw) else raw.to(dtype)
+    return flat.view(*shape[:-2], *shape[:-3:-1]).mT if form["sent"] == "t" else flat.view(shape)
+
+
+def _placed(tensors: Operands, forms: dict[str, Any], on_gpu: bool) -> Operands:
+    """On the device that judges. A matrix that the whole batch shares is made one again."""
+    placed = {}
+    for role, tensor in tensors.items():
+        once = tuple(slice(None if stride else 1) for stride in forms[role]["strides"][:-2])
+        placed[role] = tensor[once].to("cuda" if on_gpu else "cpu").expand(tensor.shape)
+    return placed

@@ -1,0 +1,128 @@
+"""Decides which call of one trace stands for which of the other, whatever their names and order.
+
+The surest matches are made first. Each later round asks for less, and chooses among the calls that
+are left, the nearest first. After a fault only the weights still agree, or only the shapes.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from parity.tracing.calls import Call
+from parity.tracing.pairing import ALIKE, Pairing, Part, part_pairings, whole_pairings
+
+Test = Callable[[Pairing], bool]
+_NEARBY = 24  # calls that are tried, on either side of the expected one
+
+
+def _both_operands_agree(pairing: Pairing) -> bool:
+    # Lengths are quick to compare, and rule most pairings out.
+    norms = [(x.norm, y.norm) for x, y in map(pairing.tensors, "ab")]
+    return all(abs(x - y) <= ALIKE * max(x, y) for x, y in norms) and pairing.alike == 2
+
+
+def _same_kind(pairing: Pairing) -> bool:
+    return pairing.has_same_parameters
+
+
+_ROUNDS: tuple[Test, ...] = (
+    _both_operands_agree,
+    lambda pairing: _same_kind(pairing) and pairing.alike > 0,
+    lambda pairing: pairing.alike > 0,
+    _same_kind,
+    lambda pairing: pairing.part is None,
+)
+
+
+class _Matcher:
+    def __init__(self, a: Sequence[Call], b: Sequence[Call]) -> None:
+        self.calls = a, b
+        # For each side, by a call's place: its pairings so far.
+        self.found: tuple[list[list[Pairing]], ...] = tuple([[] for _ in x] for x in (a, b))
+
+    def parts(self, side: int, place: int) -> list[Part]:
+        return [x.part for x in self.found[side][place] if x.part and x.part.side == side]
+
+    def is_open(self, side: int, place: int) -> bool:
+        """It has no partner yet, or it is fused and some part of it has none."""
+        if parts := self.parts(side, place):
+            return sum(part.stop - part.start for part in parts) < parts[0].total
+        return not self.found[side][place]
+
+    def play(self, test: Test, in_parts: bool) -> None:
+        open_b = [b.place for b in self.calls[1] if self.is_open(1, b.place)]
+        expected = misses = 0
+        for a in self.calls[0]:
+            while open_b and self.is_open(0, a.place):
+                # One side may make a long run of calls that the other does not. So now and then,
+                # while nothing is found nearby, a sure match is looked for everywhere.
+                everywhere = test is _both_operands_agree and misses.bit_count() <= 1
+                places = islice(_outwards(open_b, expected), None if everywhere else 2 * _NEARBY)
+                choices = (self._best(a, self.calls[1][place], test, in_parts) for place in places)
+                if not (pairing := next(filter(None, choices), None)):
+                    misses += 1
+                    break
+                self.found[0][a.place].append(pairing)
+                self.found[1][pairing.b.place].append(pairing)
+                if not self.is_open(1, pairing.b.place):
+                    open_b.remove(pairing.b.place)
+                misses = 0
+            if self.found[0][a.place]:
+                expected = self.found[0][a.place][-1].b.place + 1
+
+    def _best(self, a: Call, b: Call, test: Test, in_parts: bool) -> Pairing | None:
+        if a.backward != b.backward and test is not _both_operands_agree:
+            return None
+        taken = self.parts(0, a.place), self.parts(1, b.place)
+        if in_parts:
+            pairings = part_pairings(a, b, taken)
+        else:
+            pairings = iter(()) if any(taken) else whole_pairings(a, b)
+        # Among tensors that are not alike, a smaller distance is chance, and the first will do.
+        return min(
+            filter(test, pairings),
+            key=lambda each: sum(min(each.distances[role], ALIKE) for role in "ab"),
+            default=None,
+        )
+
+    def drop_doubtful_parts(self) -> None:
+        """Unless the parts make up the whole, only those that agree in full are kept."""
+        doubtful = [
+            pairing
+            for side, calls in enumerate(self.calls)
+            for call in calls
+            if self.is_open(side, call.place)
+            for pairing in self.found[side][call.place]
+            if pairing.alike < 2
+        ]
+        for pairing in doubtful:
+            for side, call in enumerate((pairing.a, pairing.b)):
+                found = self.found[side][call.place]
+                found[:] = [each for each in found if each is not pairing]
+
+
+def _outwards(places: list[int], centre: int) -> Iterator[int]:
+    """The sorted `places`, by their distance from `centre`."""
+    after = bisect_left(places, centre)
+    before = after - 1
+    while before >= 0 or after < len(places):
+        if before < 0 or (after < len(places) and places[after] - centre < centre - places[before]):
+            yield places[after]
+            after += 1
+        else:
+            yield places[before]
+            before -= 1
+
+
+def match(a: Sequence[Call], b: Sequence[Call]) -> list[Pairing]:
+    """In the order of trace A."""
+    matcher = _Matcher(a, b)
+    for test in _ROUNDS:
+        matcher.play(test, in_parts=False)
+        if test is _ROUNDS[-1]:
+            break
+        matcher.play(test, in_parts=True)
+        if test is _same_kind:
+            matcher.drop_doubtful_parts()
+    pairings = [pairing for found in matcher.found[0] for pairing in found]
+    return sorted(pairings, key=lambda each: (each.a.place, each.b.place))

@@ -1,0 +1,146 @@
+"""Two calls, one of each trace, laid over each other so that their tensors can be compared."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from parity.tracing.calls import AXES, Call
+from parity.tracing.sketch import Sketch, distance, distance_in_any_row_order
+
+# Tensors this close are taken for the same one. Unrelated tensors are about 1.4 apart.
+ALIKE = 0.1
+_MOST_PARTS = 128  # a single head of K, beside all the heads of Q, can be this small a part
+_REORDERING_GAIN = 16  # how much closer the tensors must come, for their order to be blamed
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A stretch of a fused call, which the other side makes as a call of its own."""
+
+    side: int  # of the fused call: 0 for trace A, 1 for trace B
+    axis: str  # m, n or k, as the fused call has it
+    start: int
+    stop: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """`a` and `b` are as they are compared: one may be transposed, and one cut to its `part`."""
+
+    a: Call
+    b: Call
+    transposed: bool = False  # b is
+    part: Part | None = None
+
+    def tensors(self, role: str) -> tuple[Sketch, Sketch]:
+        return self.a.tensors[role], self.b.tensors[role]
+
+    @property
+    def is_summand(self) -> bool:
+        """The fused call's output is then the sum of the other side's."""
+        return self.part is not None and self.part.axis == "k"
+
+    @property
+    def has_same_parameters(self) -> bool:
+        return all(x.parameter == y.parameter for x, y in map(self.tensors, "ab"))
+
+    @property
+    def has_same_epilogue(self) -> bool:
+        return self.a.alpha == self.b.alpha and self.a.tensors.keys() == self.b.tensors.keys()
+
+    def is_parameter(self, role: str) -> bool:
+        return any(role in x.tensors and x.tensors[role].parameter for x in (self.a, self.b))
+
+    @cached_property
+    def outputs(self) -> tuple[Sketch, Sketch] | None:
+        """What one side does inside the call, the other may do after it. So it is done here."""
+        a, b = self.a, self.b
+        x, y = self.tensors("out")
+        if ("c" in a.tensors) == ("c" in b.tensors):
+            rescales = a.alpha != b.alpha and "c" not in a.tensors
+            return (
+                (x.plus(None, own_scale=b.alpha), y.plus(None, own_scale=a.alpha))
+                if rescales
+                else (x, y)
+            )
+        fused, bare = (a, b) if "c" in a.tensors else (b, a)
+        if not (fused.tensors["c"].is_finite and bare.alpha):
+            return None
+        added = bare.tensors["out"].plus(fused.tensors["c"], fused.beta, fused.alpha / bare.alpha)
+        return (x, added) if fused is a else (added, y)
+
+    @cached_property
+    def distances(self) -> dict[str, float]:
+        """By role, for the tensors that both calls have."""
+        pairs = {r: self.tensors(r) for r in "abc" if r in self.a.tensors and r in self.b.tensors}
+        if self.outputs and not self.is_summand:
+            pairs["out"] = self.outputs
+        plain = {role: distance(*pair) for role, pair in pairs.items()}
+        for axis in "mnk" if self.a.batch == 1 and max(plain["a"], plain["b"]) > 1e-3 else "":
+            along = [role for role in pairs if axis in AXES[role]]
+            if any(self.is_parameter(role) for role in along if role != "c"):
+                continue  # only tokens come in another order, never a weight's rows
+            reordered = {role: _in_any_order(*pairs[role], AXES[role][0] == axis) for role in along}
+            closer = max(plain[role] for role in along) / _REORDERING_GAIN
+            if all(each < closer for each in reordered.values()):
+                return plain | {role: min(plain[role], reordered[role]) for role in along}
+        return plain
+
+    @property
+    def alike(self) -> int:
+        """How many of the two operands are."""
+        return sum(self.distances[role] <= ALIKE for role in "ab")
+
+
+def _in_any_order(x: Sketch, y: Sketch, of_rows: bool) -> float:
+    return distance_in_any_row_order(*((x, y) if of_rows else (x.transposed(), y.transposed())))
+
+
+def whole_pairings(a: Call, b: Call) -> Iterator[Pairing]:
+    sizes, other = a.sizes, b.sizes
+    if a.batch == b.batch and sizes["k"] == other["k"]:
+        if (sizes["m"], sizes["n"]) == (other["m"], other["n"]):
+            yield Pairing(a, b)
+        if (sizes["m"], sizes["n"]) == (other["n"], other["m"]):
+            yield Pairing(a, b.transposed(), transposed=True)
+
+
+def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Iterator[Pairing]:
+    """Those in which one call is a part of the other. `taken` has each one's earlier parts."""
+    for transposed in (False, True) if a.batch == b.batch == 1 else ():
+        own = {"m": "n", "n": "m"} if transposed else {}  # b's axis, for each of a's
+        sizes = a.sizes, {axis: b.sizes[own.get(axis, axis)] for axis in "mnk"}
+        unequal = [axis for axis in "mnk" if sizes[0][axis] != sizes[1][axis]]
+        if len(unequal) != 1:
+            continue
+        [axis] = unequal
+        side = int(sizes[1][axis] > sizes[0][axis])
+        total, count = sizes[side][axis], sizes[1 - side][axis]
+        if taken[1 - side] or total > count * _MOST_PARTS:
+            continue
+        part = Part(side, own.get(axis, axis) if side else axis, 0, count, total)
+        for start in _free_starts(part, taken[side]):
+            calls = [a, b.transposed() if transposed else b]
+            if cut := calls[side].part(axis, start, count):
+                calls[side] = cut
+                placed = replace(part, start=start, stop=start + count)
+                pairing = Pairing(calls[0], calls[1], transposed, placed)
+                if not any(math.isnan(pairing.distances[role]) for role in "ab"):
+                    yield pairing
+
+
+def _free_starts(part: Part, taken: list[Part]) -> list[int]:
+    """Beside an end or an earlier part, or up to two more parts of its size away from one."""
+    if any(each.axis != part.axis for each in taken):
+        return []
+    count = part.stop
+    starts = {edge + i * count for edge in (0, *(x.stop for x in taken)) for i in range(3)}
+    starts |= {edge - i * count for edge in (part.total, *(x.start for x in taken)) for i in (1, 2)}
+    return [
+        start
+        for start in sorted(starts)
+        if 0 <= start <= part.total - count
+        and all(start >= each.stop or start + count <= each.start for each in taken)
+    ]

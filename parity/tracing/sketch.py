@@ -1,0 +1,190 @@
+"""A small summary of a tensor, from which its distance to another can be estimated.
+
+Each row is multiplied by a few fixed random vectors, the probes, and so is each column. That is
+linear, and keeps lengths on average, so two sketches are about as far apart as their tensors. A
+change to any one element shows. A transpose, or a run of rows or columns, can be read off too.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+MOST_LINES = 384  # past this, neighbouring rows or columns are merged into bins
+PROBES = 6
+# What is kept of a line: its product with each probe, its sum, and the sum of its squares.
+SUM, SQUARES, KEPT = PROBES, PROBES + 1, PROBES + 2
+# Lines get random signs before they are merged, so that equal errors do not pile up. The signs
+# repeat with this period, which the widths of real layers are multiples of.
+_PERIOD = 32
+_PROBE_LENGTH = 2**16 + 1  # a longer probe repeats
+
+
+@cache
+def _random() -> tuple[Array, Array]:
+    draw = np.random.RandomState(0)  # NumPy promises never to change this generator's stream
+    # Sizes near 1 measure a single element well, and unequal ones never cancel exactly.
+    sizes = draw.uniform(0.5, 1.43, (_PROBE_LENGTH, PROBES))
+    probes = np.ones((_PROBE_LENGTH, SQUARES))
+    probes[:, :PROBES] = sizes * draw.choice([-1, 1], sizes.shape)
+    signs = np.ones((_PERIOD, KEPT))
+    signs[:, :SQUARES] = draw.choice([-1, 1], (_PERIOD, SQUARES))
+    return probes, signs
+
+
+def probes(start: int, stop: int) -> Array:
+    """A stretch of each probe, and a column of ones for the sum."""
+    return _random()[0].take(np.arange(start, stop), axis=0, mode="wrap")
+
+
+@dataclass(frozen=True, slots=True)
+class Lines:
+    """What is kept of all the rows, or all the columns, of a stack of matrices."""
+
+    bins: Array  # one row of KEPT values for each
+    width: int = 1  # lines in a bin: a power of two
+    start: int = 0  # of a run of lines: its place in the whole, which decides the signs
+    ends: Array | None = None  # the first line and the last, never merged
+
+    @staticmethod
+    def of(lines: Array) -> "Lines":
+        width = 1 << (max(math.ceil(len(lines) / MOST_LINES), 1) - 1).bit_length()
+        return Lines(Lines(lines).merged(width), width, 0, lines[[0, -1]] if len(lines) else None)
+
+    def merged(self, width: int, start: int = 0) -> Array:
+        """In wider bins, as if these lines began at `start`."""
+        if width == self.width:
+            return self.bins
+        bins = self.bins
+        if self.width == 1:
+            bins = bins * _random()[1][(start + np.arange(len(bins))) % _PERIOD]
+        return np.add.reduceat(bins, np.arange(0, len(bins), width // self.width))
+
+    def run(self, start: int, count: int, total: int) -> "Lines | None":
+        """None if it would cut through a bin."""
+        stop = start + count
+        if start % self.width or (stop % self.width and stop != total):
+            return None
+        return Lines(self.bins[start // self.width : -(-stop // self.width)], self.width, start)
+
+    def beside(self, other: "Lines") -> tuple[Array, Array] | None:
+        """Both in the same bins. None if they were merged with different signs."""
+        fixed = {each.start % _PERIOD for each in (self, other) if each.width > 1}
+        if len(fixed) > 1:
+            return None
+        width, start = max(self.width, other.width), min(fixed, default=0)
+        return self.merged(width, start), other.merged(width, start)
+
+
+@dataclass(frozen=True, slots=True)
+class Sketch:
+    """A run of rows has lost its `columns`, and a run of columns its `rows`."""
+
+    shape: tuple[int, int, int]  # matrices, rows and columns
+    rows: Lines | None
+    columns: Lines | None
+    norm: float
+    largest: float
+    zeros: float  # the share of its elements that are zero
+    is_finite: bool  # in the sketch, NaN and infinity count as zero
+    parameter: bool
+
+    @property
+    def rms(self) -> float:
+        return self.norm / math.sqrt(max(math.prod(self.shape), 1))
+
+    def transposed(self) -> "Sketch":
+        shape = self.shape[0], self.shape[2], self.shape[1]
+        return replace(self, shape=shape, rows=self.columns, columns=self.rows)
+
+    def run(self, axis: int, start: int, count: int) -> "Sketch | None":
+        """Of a single matrix: some rows if `axis` is 1, or some columns if it is 2."""
+        if axis == 2:
+            rows = self.transposed().run(1, start, count)
+            return rows and rows.transposed()
+        lines = self.rows and self.rows.run(start, count, self.shape[1])
+        if lines is None:
+            return None
+        norm = math.sqrt(lines.bins[:, SQUARES].sum())
+        return replace(self, shape=(1, count, self.shape[2]), rows=lines, columns=None, norm=norm)
+
+    def plus(self, other: "Sketch | None", scale: float = 1, own_scale: float = 1) -> "Sketch":
+        """own_scale * self + scale * other, for two tensors that were sketched alike."""
+
+        def add(own: Lines | None, added: Lines | None) -> Lines | None:
+            if own is None or (other and added is None):
+                return None
+            bins, ends = own.bins * own_scale, None if own.ends is None else own.ends * own_scale
+            bins[:, SQUARES] = own.bins[:, SQUARES] * own_scale**2
+            if added:
+                bins += added.bins * scale
+                bins[:, SQUARES] = 0  # a sum's squares are not known
+                ends = None if ends is None or added.ends is None else ends + added.ends * scale
+            return replace(own, bins=bins, ends=ends)
+
+        rows = add(self.rows, other.rows if other else None)
+        columns = add(self.columns, other.columns if other else None)
+        kept = [_length(each.bins) for each in (rows, columns) if each]
+        norm = max(kept, default=0.0) if other else self.norm * abs(own_scale)
+        return replace(self, rows=rows, columns=columns, norm=norm)
+
+
+def _length(bins: Array) -> float:
+    return float(np.linalg.norm(bins[:, :PROBES])) / math.sqrt(PROBES)
+
+
+def _paired(x: Sketch, y: Sketch) -> list[tuple[Array, Array]]:
+    both = ((x.rows, y.rows), (x.columns, y.columns))
+    return [pair for left, right in both if left and right and (pair := left.beside(right))]
+
+
+def _relative(gaps: list[float], x: Sketch, y: Sketch) -> float:
+    if not gaps:
+        return math.nan
+    gap = math.hypot(*gaps) / math.sqrt(len(gaps))
+    return gap and gap / (max(x.norm, y.norm) or gap)
+
+
+def distance(x: Sketch, y: Sketch) -> float:
+    """The root mean square of x - y, over the larger of their own. NaN if it cannot be told."""
+    return _relative([_length(left - right) for left, right in _paired(x, y)], x, y)
+
+
+def distance_without_outliers(x: Sketch, y: Sketch) -> float:
+    """The same, without the few rows, or else the few columns, that differ most."""
+    gaps = []
+    for left, right in _paired(x, y):
+        difference = (left - right)[:, :PROBES]
+        order = np.argsort(np.abs(difference).sum(axis=1))
+        few = 1 + len(order) // 32 if len(order) >= 8 else 0
+        gaps.append(_length(difference[order[: len(order) - few]]))
+    return _relative([max(gaps)] if gaps else [], x, y)
+
+
+def distance_in_any_row_order(x: Sketch, y: Sketch) -> float:
+    """For rows that go by batch on one side and by token on the other.
+
+    Each column keeps its sum and its length, and the first row and the last keep their places.
+    """
+    if not (x.columns and y.columns and (pair := x.columns.beside(y.columns))):
+        return math.nan
+    sums, lengths = [each[:, SUM] for each in pair], [each[:, SQUARES] ** 0.5 for each in pair]
+    scale = max(x.norm, y.norm) or 1.0
+    gaps = [np.linalg.norm(sums[0] - sums[1]) / max(scale, float(np.linalg.norm(sums[0])))]
+    if lengths[0].any() and lengths[1].any():
+        gaps.append(np.linalg.norm(lengths[0] - lengths[1]) / scale)
+    if x.rows and y.rows and x.rows.ends is not None and y.rows.ends is not None:
+        gaps.append(_length(x.rows.ends - y.rows.ends) * math.sqrt(x.shape[1] / 2) / scale)
+    return float(max(gaps))
+
+
+def ratio(x: Sketch, y: Sketch, tolerance: float) -> float | None:
+    """The number by which x is multiplied to give y, if there is one."""
+    if not (x.norm and y.norm) or math.prod(x.shape) < 2:  # any two numbers have a ratio
+        return None
+    factors = (sign * y.norm / x.norm for sign in (1, -1))
+    return next((f for f in factors if distance(x.plus(None, own_scale=f), y) <= tolerance), None)

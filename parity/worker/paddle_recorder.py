@@ -1,0 +1,243 @@
+"""Records Paddle's matmuls in dynamic graph.
+
+Forward calls pass through Python, where they are wrapped. Backward calls are made in C++, and
+each one's gradient node hands over what went in and what came out.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+from unittest.mock import patch
+
+import paddle
+from numpy import ascontiguousarray
+
+from .layers import Layers, Maker
+from .recorder import ALIGNMENT, Recorder, Seen, Unrecordable
+from .spelling import Message
+
+# For each function of paddle._C_ops: its op here, and its leading arguments.
+_FUNCTIONS = {
+    "matmul": ("matmul", "a b transpose_x transpose_y"),
+    "bmm": ("bmm", "a b"),
+    **dict.fromkeys(("mv", "dot"), ("matmul", "a b")),
+    **dict.fromkeys(("addmm", "addmm_"), ("addmm", "c a b beta alpha")),
+    **dict.fromkeys(("baddbmm", "baddbmm_"), ("baddbmm", "c a b beta alpha")),
+    **dict.fromkeys(("linear", "linear_v2"), ("linear", "a b c transpose_y")),
+    "einsum": ("bmm", "operands equation"),
+}
+_METHODS = {"__matmul__": ("matmul", "a b"), "__rmatmul__": ("matmul", "b a")}
+_KEYWORDS = {"x": "a", "input": "a", **dict.fromkeys(("y", "other", "mat2", "tensor", "vec"), "b")}
+_FLAGS = {"a": "transpose_x", "b": "transpose_y"}
+# Functions that multiply matrices in a way that no case describes, by parts of their names.
+_UNRECORDED = {
+    "fused attention": ("flash_attn", "attention", "fused_multi_transformer"),
+    "a fused recurrent layer": ("rnn", "lstm"),
+    "a quantised matmul": ("fp8_gemm", "fp8_fp8", "int8_linear", "weight_only_linear"),
+    "another op": ("conv2d", "conv3d", "multi_dot", "_gemm", "gemm_", "fused_linear"),
+}
+
+
+class PaddleRecorder:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._layers = Layers(
+            paddle.nn.Layer,
+            lambda layer: layer.named_sublayers(include_self=True),
+            lambda layer, below: layer.parameters(include_sublayers=below),
+        )
+        self._devices: set[str] = set()
+
+    def recording(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        op, leading = {**_FUNCTIONS, **_METHODS}[name]
+        attempt = partial(self._recorder.attempt, f"paddle {name}")
+
+        @wraps(function)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            if not self._recorder.is_watching:
+                return function(*args, **kwargs)
+            given = dict(zip(leading.split(), args))  # noqa: B905
+            given.update({_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
+            if name.endswith("mm_") and not (addend := attempt(lambda: _seen(given["c"]))):
+                return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            earlier = {"c": addend} if name.endswith("mm_") else {}  # the call overwrote it
+            if result is not NotImplemented:
+                attempt(lambda: self._forward(name, op, given, earlier, result))
+            return result
+
+        return recorded
+
+    def counting(self, reason: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if self._recorder.is_watching:
+                self._recorder.leave_out(reason)
+            return result
+
+        return counted
+
+    def _forward(
+        self, name: str, op: str, given: Message, earlier: dict[str, Seen], result: Any
+    ) -> None:
+        if not paddle.in_dynamic_mode():
+            raise Unrecordable("a static graph")
+        if name == "einsum":
+            if len(given["operands"]) != 2:
+                return
+            (given["a"], given["b"]), result = given["operands"], result[0]
+        if name == "dot" and given["a"].ndim > 1:
+            raise Unrecordable("another op")
+        maker = self._layers.maker() or Maker()
+        originals = {role: given[role] for role in "abc" if given.get(role) is not None}
+        operands = _as_multiplied(originals, result)
+        marks = {role: _is_parameter(role, x, maker) for role, x in originals.items()}
+        flagged = [role for role, flag in _FLAGS.items() if given.get(flag)]
+
+        def see(role: str, tensor: Any, read: bool = True) -> Seen:
+            seen = _seen(tensor, read)._replace(parameter=read and marks.get(role, False))
+            return seen.transposed() if role in flagged else seen
+
+        tensors = {role: see(role, x) for role, x in operands.items()}
+        tensors.update(earlier, result=_seen(result))
+        if name == "einsum" and not (tensors := _as_bmm(given["equation"], tensors)):
+            return
+        call: Message = {"framework": "paddle", "device": self._device(result), "op": op}
+        call.update({key: float(given[key]) for key in ("alpha", "beta") if key in given})
+        call.update(layer=maker.path, backward=False)
+        call["lacks_bias"] = maker.lacks_bias(tensors["b"].form["shape"][-1])
+        self._recorder.record({**call, "out_dtype": tensors["result"].form["dtype"]}, tensors)
+        if not result.stop_gradient:
+            self._watch_backward(name, {**call, "backward": True}, operands, see, result)
+
+    def _watch_backward(
+        self, name: str, call: Message, operands: Message, see: Callable[..., Seen], result: Any
+    ) -> None:
+        recorder, node = self._recorder, result.grad_fn
+        if name == "einsum" or not hasattr(node, "_register_post_hook"):
+            reason = f"a gradient that Paddle does not show (paddle {name})"
+            result.register_hook(lambda _: recorder.leave_out(reason))
+            return
+        if name == "linear" and "c" in operands:  # it is a matmul, and then an addition
+            node = node.next_functions[0]
+        if node is None or all(operands[role].stop_gradient for role in "ab"):
+            return
+        first = 1 if call["op"] in ("addmm", "baddbmm") else 0
+        saved = {role: x.detach() for role, x in operands.items()}
+
+        def record_gradients(gradients: Any, incoming: Any) -> None:
+            if not saved:
+                raise Unrecordable("a second backward pass through one graph")
+            for role, other, gradient in zip("ab", "ba", gradients[first:]):  # noqa: B905
+                if isinstance(gradient, paddle.Tensor):
+                    tensors = {each: see(each, x, each == other) for each, x in saved.items()}
+                    tensors.update(g=_seen(incoming[0]), result=see(role, gradient))
+                    recorder.record({**call, "grad": role}, tensors)
+            saved.clear()  # as Paddle frees its own, though the graph may live on
+
+        def hook(gradients: Any, incoming: Any) -> Any:
+            if recorder.is_watching:
+                recorder.attempt(f"paddle {name}", lambda: record_gradients(gradients, incoming))
+            return gradients
+
+        node._register_post_hook(hook)
+
+    def _device(self, result: Any) -> str:
+        place = result.place
+        device = "cuda" if place.is_gpu_place() else "cpu" if place.is_cpu_place() else str(place)
+        if device not in self._devices:
+            self._devices.add(device)
+            facts = {"version": paddle.__version__}
+            if device == "cuda":
+                facts["gpu"] = paddle.device.cuda.get_device_name()
+                facts["gpu_arch"] = "sm{}{}".format(*paddle.device.cuda.get_device_capability())
+            self._recorder.introduce("paddle", facts)
+        return device
+
+
+def _as_multiplied(operands: Message, result: Any) -> Message:
+    """Automatic mixed precision and type promotion cast the operands inside the call."""
+    if not all(isinstance(x, paddle.Tensor) for x in operands.values()):
+        operands = {role: paddle.to_tensor(x) for role, x in operands.items()}
+    a, b = operands["a"], operands["b"]
+    if a.dtype == b.dtype and a.element_size() < result.element_size():
+        return operands  # out_dtype
+    return {
+        r: x if x.dtype == result.dtype else x.astype(result.dtype) for r, x in operands.items()
+    }
+
+
+def _seen(tensor: Any, read: bool = True) -> Seen:
+    dtype = _DTYPES.get(tensor.dtype)
+    if dtype is None:
+        raise Unrecordable(f"dtype {str(tensor.dtype).rpartition('.')[2]} is not audited")
+    offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size() if all(tensor.shape) else 0
+    form = {"shape": list(tensor.shape), "dtype": dtype, "strides": list(tensor.strides)}
+    return Seen({**form, "offset": offset}, tensor.numpy() if read else None)
+
+
+_DTYPES = {getattr(paddle, x): x for x in ("float64", "float32", "float16", "bfloat16")}
+
+
+def _is_parameter(role: str, tensor: Any, maker: Maker) -> bool:
+    if not isinstance(tensor, paddle.Tensor):
+        return False
+    is_learnt = role != "a" and tensor.ndim <= 2 and tensor.is_leaf and not tensor.stop_gradient
+    is_declared = isinstance(tensor, paddle.base.framework.EagerParamBase)
+    return is_learnt or is_declared or maker.owns(tensor.data_ptr())
+
+
+def _as_bmm(equation: str, tensors: dict[str, Seen]) -> dict[str, Seen]:
+    """An einsum's tensors as stacks of matrices. There are none if it sums no products."""
+    left, right, out = labels = equation.replace("->", ",").split(",")
+    k = [x for x in left if x in right and x not in out]
+    if not k:
+        return {}
+    batch = [x for x in out if x in left and x in right]
+    m, n = ([x for x in out if x not in other] for other in (right, left))
+    stacks, sizes = {}, {}  # type: ignore[var-annotated]
+    axes = {"a": (batch, m, k), "b": (batch, k, n), "result": (batch, m, n)}
+    for (role, groups), own in zip(axes.items(), labels):  # noqa: B905
+        form, values, parameter = tensors[role]
+        order = [own.index(x) for group in groups for x in group]
+        lengths = dict(zip(own, form["shape"]))  # noqa: B905
+        if len(order) != len(own) or any(
+            sizes.setdefault(x, lengths[x]) != lengths[x] for x in own
+        ):
+            raise Unrecordable("another op")
+        assert values is not None
+        shape = [math.prod(sizes[x] for x in group) for group in groups]
+        values = ascontiguousarray(values.transpose(order)).reshape(shape)
+        form = {**form, "shape": shape, "strides": [shape[1] * shape[2], shape[2], 1], "offset": 0}
+        stacks[role] = Seen(form, values, parameter)
+    return stacks
+
+
+@contextmanager
+def watch(recorder: Recorder) -> Iterator[None]:
+    calls, functions = PaddleRecorder(recorder), vars(paddle._C_ops)
+    wrappers = {
+        name: calls.recording(name, functions[name]) for name in _FUNCTIONS.keys() & functions
+    }
+    for reason, words in _UNRECORDED.items():
+        for name in functions:
+            if any(word in name for word in words):
+                wrappers[name] = calls.counting(f"{reason} (paddle {name})", functions[name])
+    originals = {name: functions[name] for name in wrappers}
+    # Some of Paddle's modules have imported these functions by name.
+    modules = [x for name, x in list(sys.modules.items()) if name.split(".")[0] == "paddle" and x]
+    with ExitStack() as stack:
+        for module in modules:
+            for name in originals.keys() & vars(module).keys():
+                if vars(module)[name] is originals[name]:
+                    stack.enter_context(patch.object(module, name, wrappers[name]))
+        for name in _METHODS.keys() & vars(paddle.Tensor).keys():
+            wrapper = calls.recording(name, getattr(paddle.Tensor, name))
+            stack.enter_context(patch.object(paddle.Tensor, name, wrapper))
+        yield

@@ -1,0 +1,125 @@
+"""Records PyTorch's matmuls, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .layers import Layers, Maker
+from .recorder import Recorder, Seen, Unrecordable
+from .torch_hook import UNRECORDED, form_of, intercept, operands_of, settings_of
+
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16
+
+
+class TorchRecorder:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._layers = Layers(
+            torch.nn.Module, torch.nn.Module.named_modules, torch.nn.Module.parameters
+        )
+        # For each autograd node, the layer whose forward call made it, and the memory of that
+        # call's parameters.
+        self._nodes: dict[tuple[int, ...], tuple[str, set[StorageWeakRef]]] = {}
+        self._devices: set[torch.device] = set()
+
+    def record(self, name: str, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
+        recorder, op = self._recorder, f"aten.{name}"
+        if not recorder.is_watching:
+            return call()
+        if name in UNRECORDED:
+            result = call()
+            recorder.leave_out(f"{UNRECORDED[name]} ({op})")
+            return result
+        if not (operands := operands_of(name, args)) or operands["a"].is_meta:
+            return call()
+        before = recorder.attempt(op, partial(self._before, name, operands))
+        result = call()
+        if before:
+            context, tensors = before
+            context.update(settings_of(name, args, kwargs))
+            recorder.attempt(
+                op, lambda: recorder.record(context, {**tensors, "result": _seen(result)})
+            )
+        return result
+
+    def _before(self, name: str, operands: dict[str, torch.Tensor]) -> Any:
+        a, b = operands["a"], operands["b"]
+        if name == "_addmm_activation":
+            raise Unrecordable("a fused activation")
+        if a.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise Unrecordable("a CUDA graph")
+        tensors = {role: _seen(x, will_change=role == "c") for role, x in operands.items()}
+        self._introduce(a.device)
+
+        # Modules that run inside the backward pass are recomputing their forward calls.
+        node, maker = torch._C._current_autograd_node(), self._layers.maker("_engine_run_backward")
+        backward = node is not None and maker is None
+        maker = maker or Maker()
+        memory = {role: StorageWeakRef(x.untyped_storage()) for role, x in operands.items()}
+        parameters = {memory[role] for role, x in operands.items() if _is_parameter(x, maker)}
+        if not backward:
+            parameters |= {
+                memory[role] for role, x in operands.items() if role != "a" and _is_learnt(x)
+            }
+        # Each thread numbers its own nodes, so the sizes, which a gradient shares, are added.
+        sizes = sorted({*a.shape[-2:], *b.shape[-2:]} - {1})
+        if backward:
+            layer, earlier = self._nodes.get((node._sequence_nr(), *sizes), ("", set()))
+            parameters |= earlier
+        else:
+            layer = maker.path
+            newest = torch._C._autograd._get_sequence_nr() - 1
+            self._nodes.setdefault((newest, *sizes), (layer, parameters))
+
+        context = {"framework": "torch", "device": a.device.type, "backward": backward}
+        context.update(layer=layer, lacks_bias=maker.lacks_bias(b.shape[-1]))
+        return context, {
+            role: each._replace(parameter=memory[role] in parameters)
+            for role, each in tensors.items()
+        }
+
+    def _introduce(self, device: torch.device) -> None:
+        if device not in self._devices:
+            self._devices.add(device)
+            facts = {"version": str(torch.__version__)}
+            if device.type == "cuda":
+                facts["gpu"] = torch.cuda.get_device_name(device)
+                facts["gpu_arch"] = "sm{}{}".format(*torch.cuda.get_device_capability(device))
+            self._recorder.introduce("torch", facts)
+
+
+def _seen(tensor: torch.Tensor, will_change: bool = False) -> Seen:
+    form = form_of(tensor)
+    if not tensor.is_floating_point() or tensor.element_size() not in _BITS:
+        raise Unrecordable(f"dtype {form['dtype']} is not audited")
+    on_host = tensor.detach().to("cpu", copy=will_change).resolve_neg()
+    return Seen(form, on_host.view(_BITS[tensor.element_size()]).numpy())
+
+
+def _is_learnt(tensor: torch.Tensor) -> bool:
+    """A script without modules keeps its weights in plain tensors that ask for gradients."""
+    whole = tensor if tensor._base is None else tensor._base
+    return whole.ndim <= 2 and whole.is_leaf and whole.requires_grad
+
+
+def _is_parameter(tensor: torch.Tensor, maker: Maker) -> bool:
+    """Whether it is one, a view of one, or the copy that autocast made of one."""
+    whole = tensor if tensor._base is None else tensor._base
+    if isinstance(whole, torch.nn.Parameter) or maker.owns(tensor.data_ptr()):
+        return True
+    return any(
+        each.dtype != whole.dtype
+        and (each.shape, each.device) in ((x.shape, x.device) for x in (tensor, tensor.t()))
+        and any(torch.equal(each.detach().to(x.dtype), x) for x in (tensor, tensor.t()))
+        for each in (maker.nearby if tensor.ndim <= 2 else ())
+    )
+
+
+def watch(recorder: Recorder) -> AbstractContextManager[None]:
+    return intercept(TorchRecorder(recorder).record)
