@@ -7,14 +7,40 @@ from program import PYTHONPATH
 
 # torch is imported late here, so that the process that only hands out tests does without it.
 
+# These start first, so that no worker is left with a long file when the other has finished.
+LONGEST_FIRST = (
+    "test_faults.py",
+    "test_cuda_compiles.py",
+    "test_install.py",
+    "test_decision.py",
+    "test_explain.py",
+    "test_build.py",
+    "test_promises.py",
+    "test_run.py",
+    "test_twin.py",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimise-cuda", action="store_true", help="Compile for every GPU as a real build does."
+    )
+
 
 def pytest_configure(config):
+    config.option.loadscopereorder = False  # else xdist starts with the files of the most tests
     # Idle threads sleep instead of spinning on the cores that other tests need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not hasattr(config, "workerinput"):  # xdist's workers share their controller's servers
         servers = contextlib.ExitStack()
         servers.enter_context(warm.serving(PYTHONPATH=PYTHONPATH))
         config.add_cleanup(servers.close)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 def pytest_collection_finish():

@@ -1,4 +1,8 @@
-"""The CUDA sources compile for each target. CUDA_HOME and NVCC_CCBIN choose the toolchain."""
+"""The CUDA sources compile for each target. CUDA_HOME and NVCC_CCBIN choose the toolchain.
+
+Optimising takes most of nvcc's time, so only the test of the optimiser's report asks for it.
+`pytest --optimise-cuda` compiles every target as a real build does.
+"""
 
 import os
 import re
@@ -14,6 +18,7 @@ from parity.native import toolchain
 pytestmark = pytest.mark.nvcc
 
 PACKAGE = Path(__file__).parents[2] / "parity"
+WGMMA = PACKAGE / "kernel/csrc/wgmma.cu"
 DEVICE_SOURCES = sorted(PACKAGE.rglob("*.cu"))
 # The host files of the libraries that have device code.
 HOST_SOURCES = sorted({path for each in DEVICE_SOURCES for path in each.parent.glob("*.cpp")})
@@ -37,7 +42,7 @@ def nvcc(source, *flags):
 def compile_all(sources, folder, *flags):
     def compile_one(source):
         output = folder / f"{source.parents[1].name}-{source.stem}.o"
-        return nvcc(source, *flags, "-c", "-o", output)
+        return nvcc(source, *flags, "-o", output)
 
     assert sources
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -52,18 +57,26 @@ def device_flags(arch):
     ("arch", "standard"),
     [*((arch, 20) for arch in ("sm80", "sm89", "sm90", "sm100", "sm120")), ("sm75", 17)],
 )
-def test_device_code_compiles(arch, standard, tmp_path):
-    flags = [*device_flags(arch), f"-std=c++{standard}", "-Xptxas=-v"]
-    reports = compile_all(DEVICE_SOURCES, tmp_path, *flags)
-    if arch == "sm90":
-        report = reports[PACKAGE / "kernel/csrc/wgmma.cu"]
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
-        assert "serialized" not in report
+def test_device_code_compiles(arch, standard, tmp_path, pytestconfig):
+    """Each target's code goes through the assembler, which refuses an instruction that it lacks."""
+    if pytestconfig.getoption("optimise_cuda"):
+        depth = ["-c"]
+    else:
+        # The launchers are the same for every target, so each standard compiles them once.
+        depth = ["--Ofast-compile=max", "-c" if arch in ("sm75", "sm100") else "-cubin"]
+    compile_all(DEVICE_SOURCES, tmp_path, *device_flags(arch), f"-std=c++{standard}", *depth)
+
+
+def test_hoppers_kernel_neither_spills_nor_serialises(tmp_path):
+    flags = *device_flags("sm90"), "-std=c++20", "-Xptxas=-v", "-cubin"
+    report = nvcc(WGMMA, *flags, "-o", tmp_path / "wgmma.cubin")
+    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+    assert "serialized" not in report
 
 
 def test_hopper_uses_wgmma_and_tma(tmp_path):
     ptx = tmp_path / "wgmma.ptx"
-    nvcc(PACKAGE / "kernel/csrc/wgmma.cu", *device_flags("sm90"), "-std=c++17", "-ptx", "-o", ptx)
+    nvcc(WGMMA, *device_flags("sm90"), "-std=c++17", "--Ofast-compile=max", "-ptx", "-o", ptx)
     assert "wgmma.mma_async" in ptx.read_text()
     assert "cp.async.bulk.tensor" in ptx.read_text()
 
@@ -71,4 +84,4 @@ def test_hopper_uses_wgmma_and_tma(tmp_path):
 @pytest.mark.parametrize("standard", [17, 20])
 def test_host_code_compiles(standard, tmp_path):
     # Given a .cpp file, nvcc only calls its host compiler, with the toolkit's include paths.
-    compile_all(HOST_SOURCES, tmp_path, f"-std=c++{standard}", "-Xcompiler=-fsyntax-only")
+    compile_all(HOST_SOURCES, tmp_path, f"-std=c++{standard}", "-Xcompiler=-fsyntax-only", "-c")
