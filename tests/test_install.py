@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import pytest
+import warm
 from program import ROOT, call
 
 from parity import __version__, read_run
@@ -38,9 +39,15 @@ def test_the_wheel_holds_every_file_of_the_package(installed):
 def test_the_readmes_commands_work_in_order(installed, tmp_path):
     env = {"PYTHONPATH": str(installed), "CUDA_VISIBLE_DEVICES": ""}
     example = re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]
-    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
-    for command in dict.fromkeys(map(str.strip, COMMANDS)):
-        call(*shlex.split(command), cwd=tmp_path, env=env)
+    where = "import parity; print(parity.__file__)"
+    with warm.serving(**env):
+        python = warm.python("parity")
+        assert str(installed) in subprocess.check_output(
+            [python, "-c", where], text=True, cwd=tmp_path
+        )
+        subprocess.run([python, "-c", example], cwd=tmp_path, check=True)
+        for command in dict.fromkeys(map(str.strip, COMMANDS)):
+            call(*shlex.split(command), cwd=tmp_path, env=env)
     for name in ("hopper", "compare-sm100"):
         results = read_run(next(tmp_path.glob(f"reports/{name}-*"))).results
         ran = set(results.loc[results["status"] == "ok", "backend"].str.partition("-")[0])

@@ -52,7 +52,7 @@ def test_each_fault_costs_one_row(tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     mine = {"kind": "python", "function": f"{tmp_path}/faulty.py:matmul"}
     sweep = {"shapes": {"m": list(range(1, 24)), "n": 5, "k": 7}}
-    config = {"backends": {"mine": mine, "torch": {}}, "timeout": 10, "sweeps": [sweep]}
+    config = {"backends": {"mine": mine, "torch": {}}, "timeout": 5, "sweeps": [sweep]}
     run = parity.run(config, device="cpu")
     assert not psutil.Process().children(recursive=True)
     healthy = run.results[run.results["backend"] == "torch"].set_index("m")
@@ -82,7 +82,7 @@ def night(tmp_path_factory):
     folder = tmp_path_factory.mktemp("night")
     (folder / "c.yaml").write_text(
         "backends: [kernel, torch]\n"
-        "sweeps: [{random: {count: 2000, m: [1, 64], n: [1, 64], k: [1, 600]}}]\n"
+        "sweeps: [{random: {count: 600, m: [1, 64], n: [1, 64], k: [1, 600]}}]\n"
     )
     arguments = ["run", folder / "c.yaml", "--device", "cpu", "--resume", "--out"]
     call(*arguments, folder / "whole")

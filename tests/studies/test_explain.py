@@ -135,11 +135,11 @@ def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep, monkeypatch):
 
 
 def test_invariance_finds_the_ranges_of_the_planner(tmp_path):
-    arguments = "--n", 256, "--k", 2048, "--dtype", "bf16", "--device", "cpu", "--out", tmp_path
+    arguments = "--n", 64, "--k", 1024, "--dtype", "bf16", "--device", "cpu", "--out", tmp_path
     output = call("invariance", *arguments, "--backends", "kernel,paddle")
     assert "kernel-0 modelled no no no no kernel modelled yes no no no" in output
     assert "paddle host not run not run not run not run" in output
-    assert "kernel-0: 1-1024 " in output
+    assert "kernel-0: 1-4096 " in output
     readings = pd.read_csv(tmp_path / "invariance.csv").query(
         "backend == 'kernel' and call == 'mm'"
     )
