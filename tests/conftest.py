@@ -1,5 +1,6 @@
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 import warm
@@ -43,6 +44,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    with mock.patch.dict(os.environ):  # as `_restore_environment`, for a test file's own imports
+        return (yield)
+
+
 def pytest_collection_finish():
     warm.share_work()
 
@@ -60,6 +67,13 @@ def pytest_runtest_setup(item):
             toolchain.nvcc()
         except SetupError:
             pytest.skip("needs nvcc")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _restore_environment():
+    """Some imports set variables, after which no process could be a fork (see `warm`)."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -10,6 +10,7 @@ import sys
 # No import reads a variable that begins like this, so a fork can take a new value.
 READ_LATE = (
     *("PARITY_", "PYTEST_", "CUDA_VISIBLE_DEVICES", "CXX", "TORCH_PYTHON", "PADDLE_PYTHON"),
+    "TORCHINDUCTOR_CACHE_DIR",  # a capture sets it, by importing torch's compiler
     *("COLUMNS", "LINES", "NO_COLOR", "PWD", "OLDPWD", "SHLVL", "_"),
 )
 
