@@ -5,7 +5,7 @@
 
 namespace parity {
 
-constexpr int block_size = 256, max_blocks = 1056, max_summary_bytes = 96, max_bins = 2048;
+constexpr int block_size = 256, max_blocks = 1056, max_summary_bytes = 160, max_bins = 2048;
 
 template <class P>
 __global__ void __launch_bounds__(block_size)
