@@ -49,7 +49,16 @@ def test_the_message_says_what_and_where(device):
         parity.assert_matmul(*(each.to(device) for each in (BAD_TILE, A, B)))
     lines = [line.strip() for line in str(failure.value).splitlines()]
     assert lines[0] == "matmul/48x64x512/fp32/nn is wrong"
+    assert "region: rows 16-31, columns 32-47" in lines
     assert f"worst element: [20, 40] is 1000000.0, not {EXACT[20, 40].item()!r}" in lines
+
+
+def test_a_pass_that_could_not_have_shown_a_fault_warns_at_the_caller():
+    # The sum is near 32,768, where bf16's values lie 128 apart, and each term is about 1.
+    a, b = (torch.rand(shape, generator=RANDOM).add(0.5).bfloat16() for shape in (2**15, 2**15))
+    with pytest.warns(UserWarning, match="passed on weak evidence") as caught:
+        parity.assert_matmul((a.double() @ b.double()).bfloat16(), a, b)
+    assert caught[0].filename == __file__
 
 
 def test_ok_is_what_the_command_would_say():
