@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from parity.core.error_map import DARKEST, ErrorMap
 from parity.core.rows import RunInfo
-from parity.findings.marks import was_compared
+from parity.findings.marks import Marked, was_compared
 from parity.report.parts import formats, name_of, pair_order
 
 MAX_CHARTS = 48  # of each kind
@@ -21,6 +22,18 @@ class ShapeMap:
     title: str
     columns: list[str]  # K
     rows: dict[str, list[tuple[int, int]]]  # by M x N: the cases that differ, and all cases
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """The bad elements of one output. Coordinates count its columns and rows."""
+
+    title: str
+    case: str
+    region: str
+    m: int
+    n: int
+    cells: list[tuple[int, int, int, int, float]]  # left, top, width, height and share
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +72,32 @@ def shape_maps(info: RunInfo, pairs: pd.DataFrame) -> list[ShapeMap]:
             }
             maps.append(ShapeMap(name_of(info, pair), list(map(_power, depths)), grid))
     return maps[:MAX_CHARTS]
+
+
+def error_pictures(info: RunInfo, marked: Marked) -> list[Picture]:
+    """One for each `wrong` finding: its example's, or that of the next case with a readable map."""
+    wrong = marked.results[marked.results["finding"] == "wrong"]
+    pictures = []
+    for finding in [each for each in marked.findings() if each.kind == "wrong"][:MAX_CHARTS]:
+        alike = (wrong["label"] == finding.label) & (wrong["known"] == finding.known)
+        rows = wrong[alike & (wrong["backend"] == finding.who[0])]
+        rows = pd.concat([rows[rows["case"] == finding.example], rows])
+        for case, region, text in rows[["case", "region", "error_map"]].itertuples(index=False):
+            if drawn := ErrorMap.parse(text):
+                title = f"{name_of(info, finding.who)}: {finding.label}"
+                pictures.append(Picture(title, case, region, drawn.m, drawn.n, _cells(drawn)))
+                break
+    return pictures
+
+
+def _cells(drawn: ErrorMap) -> list[tuple[int, int, int, int, float]]:
+    height, width = drawn.cell_side(drawn.m), drawn.cell_side(drawn.n)
+    return [
+        (left, top, min(width, drawn.n - left), min(height, drawn.m - top), int(digit) / DARKEST)
+        for top, row in zip(range(0, drawn.m, height), drawn.rows, strict=True)
+        for left, digit in zip(range(0, drawn.n, width), row, strict=True)
+        if digit != "0"
+    ]
 
 
 def histograms(info: RunInfo, results: pd.DataFrame) -> list[Histogram]:

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from parity.findings.marks import mark
-from parity.report.charts import error_plots, histograms, shape_maps
+from parity.report.charts import error_pictures, error_plots, histograms, shape_maps
 from parity.report.parts import FILE_LIMIT, Summary, figure, name_of, pair_order, printable, shorten
 from parity.store import Run
 
@@ -40,6 +40,7 @@ def to_html(run: Run, summaries: Sequence[Summary]) -> str:
         summaries=summaries,
         limit=FILE_LIMIT,
         legend=[name_of(run.info, [name]) for name in run.info.backends],
+        pictures=error_pictures(run.info, marked),
         maps=shape_maps(run.info, pairs),
         histograms=histograms(run.info, results),
         plots=error_plots(run.info, results),

@@ -13,13 +13,15 @@ from parity.core.rows import Metrics
 from parity.numerics.metrics import measure
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
+from parity.verdict.losses import may_be_tf32, plainly_tf32
 from parity.verdict.region import Place, find_bad, locate
 from parity.verdict.rounding import Inquiry
-from parity.verdict.rules import elements, first_answer, unexplained
+from parity.verdict.rules import RULES, elements, first_answer, unexplained
 from parity.verdict.sample import Sample
 from parity.verdict.scan import MIN_FOR_STATISTICS, Scan, scan_results
 from parity.verdict.sums import could_overflow
 
+_GLANCE, _SAMPLE = 256, 4096  # elements, for the commonest loss alone and for every rule
 # Sensitive elements are those that a lost term would visibly move. Evidence is weak without:
 _SENSITIVE_COUNT = 8  # this many, or half of a smaller output, since any one term may be tiny
 _SENSITIVE_SHARE = 1 / 16  # and this share, so that a sample holds some
@@ -59,7 +61,8 @@ def judge(
         if changed and _verdict(detail) == "rounding":
             detail = Detail(Label.ZERO_TIMES_NAN, "a term with a zero scalar was still read")
         verdict = _verdict(detail) if detail or scan.inexact else "exact"
-        weak = verdict != "wrong" and _is_weak(scan, distinct if verdict == "reduced" else 0)
+        searched = distinct if verdict == "reduced" else 0
+        weak = verdict != "wrong" and read.k > 0 and truth.numel() > 0 and _is_weak(scan, searched)
         judgements.append(
             Judgement(
                 verdict,
@@ -85,18 +88,28 @@ def _decide(
     detail, distinct = NO_DETAIL, 0
     if scan.worst and not scan.quiet:
         with np.errstate(all="ignore"):
-            sample = Sample.around(scan.worst, product, result, truth)
-            found = None if scan.beyond_bound else NO_DETAIL
-            if sample.size:
-                inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0)
-                found, distinct = first_answer(inquiry), sample.distinct
-        detail = unexplained(scan.noise, scan.beyond_bound, scan.judged) if found is None else found
+            detail, distinct = _look_closely(product, result, truth, scan, probed)
     if scan.narrow_overflows and _verdict(detail) != "wrong":
         detail = _narrow_overflow(product, result, truth, scan, detail)
     if scan.order_overflows and _verdict(detail) == "rounding":
         text = f"in {elements(scan.order_overflows)} it depends on the order of the sum"
         detail = Detail(Label.OVERFLOW, text)
     return detail, distinct
+
+
+def _look_closely(
+    product: Product, result: torch.Tensor, truth: torch.Tensor, scan: Scan, probed: bool
+) -> tuple[Detail, int]:
+    assert scan.worst
+    looks = [(_GLANCE, [plainly_tf32])] if may_be_tf32(product, scan.noise) else []
+    for size, rules in (*looks, (_SAMPLE, RULES)):
+        sample = Sample.around(scan.worst, size, product, result, truth)
+        inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0)
+        if sample.size and (found := first_answer(inquiry, rules)) is not None:
+            return found, sample.distinct
+    if not sample.size and not scan.beyond_bound:
+        return NO_DETAIL, 0
+    return unexplained(scan.noise, scan.beyond_bound, scan.judged), 0
 
 
 def _narrow_overflow(
@@ -118,10 +131,8 @@ def _is_weak(scan: Scan, searched: int) -> bool:
 
     `searched` counts the elements in which such a term was looked for among larger errors.
     """
-    if not scan.with_terms:  # there is no term to lose, unless overflow hides them all
-        return not scan.judged and scan.inexact > 0
-    needed = max(min(_SENSITIVE_COUNT, scan.with_terms / 2), _SENSITIVE_SHARE * scan.with_terms)
-    if scan.sensitive < needed:
+    needed = max(min(_SENSITIVE_COUNT, scan.polled / 2), _SENSITIVE_SHARE * scan.polled)
+    if not scan.sensitive or scan.sensitive < needed:
         return True
     blur_squared = scan.excess_by_term / scan.sensitive
     found_anyway = searched >= MIN_FOR_STATISTICS and searched >= _POWER * blur_squared

@@ -8,17 +8,21 @@ import numpy as np
 import torch
 
 from parity.core.labels import Detail, Label
-from parity.verdict.rounding import Inquiry
+from parity.verdict.rounding import CLIMBING, Inquiry
 from parity.verdict.sample import Array, Sample, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
 _END_ELEMENTS = 64  # on which every tail and head of K is tried
 _ODDS = 10  # e^10 is over 20,000 to 1, on top of the odds against the best of many runs
 _TOO_QUIET = 0.02  # of a typical term; healthy noise this small cannot be a missing one
+_MIN_TO_ACCUSE = 8  # elements; in fewer, some run can mimic the bias of healthy sums
 # What a run must gain in each element if it leaves other errors, which could be mimicking it.
 _GAIN_PER_ELEMENT = 0.1
 # The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
 _OWN_SCATTER = 0.05
+_MOST = 0.7  # of the elements; about those within one standard deviation
+_STANDS_OUT = 6  # times that, which no normal error in a sample reaches
+_REPLAYED = 8  # elements
 
 
 class _Run(NamedTuple):
@@ -51,7 +55,8 @@ def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:
     """Rule: leaving out or doubling one run of k explains the errors far better than chance."""
     sample, plain = inquiry.sample, inquiry.plain
     typical = rms(sample.scaled(sample.magnitude / np.maximum(sample.terms, 1)))
-    if not sample.wide.k or (plain.healthy and plain.noise < _TOO_QUIET * typical):
+    hopeless = plain.noise < _TOO_QUIET * typical or sample.distinct < _MIN_TO_ACCUSE
+    if not sample.wide.k or (plain.healthy and hopeless):
         return None
     tried = {run: sample.truth + _sum_of(sample, run) for run in _likeliest_runs(inquiry)}
     gains = {run: _gain(inquiry, tried[run]) - _odds_against(run, sample.wide.k) for run in tried}
@@ -62,6 +67,31 @@ def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:
     if run.sign < 0:
         return Detail(Label.DROPPED_TERMS, f"the sum lacks k {span} {run.stop - 1}")
     return Detail(Label.REPEATED_TERMS, f"the sum counts k {span} {run.stop - 1} twice")
+
+
+def lone_errors(inquiry: Inquiry) -> Detail | None:
+    """Rule: a few sums that climb have overshot, by far more than the rest err.
+
+    Rounding's worst case is wide for such sums, but only truncation and like terms come near it.
+    The first never overshoots, and a replay shows the second.
+    """
+    sample, plain = inquiry.sample, inquiry.plain
+    if sample.wanders or sample.distinct < MIN_FOR_STATISTICS or not plain.healthy:
+        return None
+    # What most elements stay under. An error under the output's step may hide in any of them.
+    usual = np.quantile(plain.gaps, _MOST) + sample.half_step
+    least = np.maximum(_STANDS_OUT * usual, 2 * inquiry.walk + inquiry.second_rounding)
+    overshoot = np.minimum(plain.gaps, plain.residuals * np.sign(sample.ramp))
+    climbs = sample.spread < CLIMBING * sample.scale
+    if not (lone := np.flatnonzero(climbs & (overshoot > least))).size:
+        return None
+    elements = np.concatenate([lone[:_REPLAYED], sample.evenly(_REPLAYED)])
+    terms = sample.terms_of(elements).cpu().numpy()
+    in_order = np.add.accumulate(terms.astype(sample.accumulator.long_name), 1)[:, -1]
+    errors = np.abs((in_order - terms.sum(1)) * sample.wide.alpha) / sample.scale[elements]
+    if overshoot[lone].max() <= _STANDS_OUT * errors.max():
+        return None
+    return Detail(Label.LARGE_ERRORS, "a few elements err far more than the rest")
 
 
 def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
@@ -81,12 +111,7 @@ def _gain(inquiry: Inquiry, values: Array) -> float:
 
     Both may have a bias added, since truncation can cause one.
     """
-    sample = inquiry.sample
-
-    def biased(base: Array, toward: Array) -> Array:
-        moved: Array = base + sample.bias(sample.scaled(toward - base)) * sample.scale
-        return moved
-
+    sample, biased = inquiry.sample, inquiry.biased
     rivals = sample.truth, biased(sample.truth, sample.result), biased(sample.truth, values)
     own = values, biased(values, sample.result)
     return min(map(sample.surprise, rivals)) - min(map(sample.surprise, own))

@@ -23,6 +23,7 @@ NARROWED = {FP32: Label.FP32_OPERANDS, BF16: Label.BF16_OPERANDS, FP16: Label.FP
 _FLUSHED = Detail(
     Label.FLUSHED_SUBNORMALS, "values below the smallest normal number were taken as zero"
 )
+_TF32_NOISE = 1e-4, 2e-3  # it is 3e-4 if the operands are rounded, and 8e-4 if truncated
 _MIN_TO_MATCH = 8  # elements; so many errors of random sign do not match closely by chance
 _MIN_TO_AVERAGE = 16  # elements; fewer can all be rounded toward zero by chance
 _CLOSELY = 1 / 8  # the share of the noise that a close match leaves
@@ -38,6 +39,23 @@ class Account(NamedTuple):
 
     detail: Detail
     values: Array
+
+
+def may_be_tf32(product: Product, noise: float) -> bool:
+    return product.dtype == FP32 and _TF32_NOISE[0] < noise < _TF32_NOISE[1]
+
+
+def plainly_tf32(inquiry: Inquiry) -> Detail | None:
+    """Rule: the product of operands cut to TF32 fits clearly better than the true one.
+
+    It is the commonest loss by far, and this much shows on a few hundred elements.
+    """
+    sample = inquiry.sample
+    for detail, product in _tf32_products(sample.product):
+        fit = inquiry.fit(sample.evaluate(product))
+        if fit.healthy and _fits_clearly_better(inquiry, fit):
+            return detail
+    return None
 
 
 def changed_operands(inquiry: Inquiry) -> Detail | None:
@@ -170,9 +188,7 @@ def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Produc
     full_width = not product.arithmetic.narrows_to(product.dtype)
     narrower = [each for each in NARROWED if each.precision < product.dtype.precision]
     if full_width:
-        for rounding in TF32_ROUNDINGS:
-            cut = _with_factors(product, partial(_tf32, rounding=rounding))
-            yield Detail(Label.TF32, "the operands kept 11 bits"), cut
+        yield from _tf32_products(product)
     for format in narrower:
         cut = _with_factors(product, partial(_narrow, format=format))
         yield Detail(NARROWED[format], f"they kept {format.precision} bits"), cut
@@ -188,6 +204,12 @@ def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Produc
             label, kept = NARROWED[format], f"alone kept {format.precision} bits"
             yield Detail(label, f"A {kept}"), replace(product, a=_narrow(product.a, format))
             yield Detail(label, f"B {kept}"), replace(product, b=_narrow(product.b, format))
+
+
+def _tf32_products(product: Product) -> Iterator[tuple[Detail, Product]]:
+    for rounding in TF32_ROUNDINGS:
+        cut = _with_factors(product, partial(_tf32, rounding=rounding))
+        yield Detail(Label.TF32, "the operands kept 11 bits"), cut
 
 
 def _scalar_accounts(sample: Sample) -> Iterator[Account]:

@@ -19,13 +19,12 @@ from parity.core.formats import BF16, FP16, FP32, Format
 from parity.core.labels import Detail, Label
 from parity.native.build import load
 from parity.verdict.rounding import Inquiry
-from parity.verdict.sample import Array, Indices, Sample, round_to
+from parity.verdict.sample import Array, Sample, round_to
 
 MOST_SLICES = 320  # a little over the most that cuBLAS was seen to use
 _FEW_SLICES = 16  # most real merges, and quick to try
 _GRAINS = (1, 8, 16, 32, 64, 128)  # libraries end their slices on a multiple of one of these
 _STEPS = (64, 32, 16, 8, 4, 2, 1)  # terms that a narrow accumulator may take between roundings
-_WORST, _EVENLY = 24, 40  # the elements that are replayed
 _TOO_QUIET = 1 / 16  # of the format's unit roundoff; the mildest merge gives about 0.3
 _EXPLAINED = 1 / 4  # if a bias or a second rounding leaves this share of the noise, that is all
 _LEFT_OVER = 1 / 4  # the largest share of the squared error that a replay may leave
@@ -121,8 +120,7 @@ def _merges(sample: Sample, format: Format) -> Iterator[_Merge]:
 class _Replayer:
     def __init__(self, inquiry: Inquiry) -> None:
         self.sample = sample = inquiry.sample
-        worst = np.argsort(-inquiry.innocent.excess)[:_WORST]
-        elements = _without_repeats(sample, np.concatenate([worst, sample.evenly(_EVENLY)]))
+        elements = sample.telling(inquiry.innocent.excess)
         self.result, self.scale = sample.result[elements], sample.scale[elements]
         self.half_step = sample.half_step[elements]
         self.errors = np.abs(inquiry.innocent.errors[elements])
@@ -158,15 +156,6 @@ class _Replayer:
         evidence[(left**2).sum(1) > _LEFT_OVER * (self.errors**2).sum()] = -np.inf
         best = int(np.argmax(evidence))
         return int(cuts[kept[best], 2]), float(evidence[best])
-
-
-def _without_repeats(sample: Sample, elements: Indices) -> Indices:
-    """Keeps their order, so that the worst element, which rejects most replays, is tried first."""
-    rows = np.array([sample.ramp, sample.addend, sample.result]).T[elements].tolist()
-    firsts: dict[tuple[float, ...], int] = {}
-    for row, element in zip(rows, elements.tolist(), strict=True):
-        firsts.setdefault(tuple(row), element)
-    return np.array(list(firsts.values()))
 
 
 @cache

@@ -11,11 +11,13 @@ from parity.core.error_map import ErrorMap
 from parity.numerics.product import Product
 
 _MOST_LISTED = 3  # runs of lines, single elements or tiles; more would not fit a line of text
-_MOST_LINES = 2**20  # elements in the rows that are measured at once
+_AT_ONCE = 2**20  # elements, which limits the memory for fp64 copies
 _DENSE = 0.25  # bad elements fill an area if they are this share of it: some errors are tiny
 _NEARLY_ALL = 0.75  # of the rows or columns
 _OVER_BACKGROUND = 8  # times the median error, which is over five standard deviations
 _UNDER_WORST = 32  # an error within this factor of the worst is bad, whatever the background
+_GROSS = 1 / 8  # and so is one of this share of its sum
+_FOR_MEDIAN = 4096  # elements
 
 Lines = NDArray[np.intp]
 
@@ -28,11 +30,14 @@ class Place(NamedTuple):
 def find_bad(product: Product, result: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """Marks the elements whose errors stand out from rounding's, and from a loss all over."""
     errors = _relative_errors(product, result, truth)
-    flat = errors.flatten()
-    background = flat[:: len(flat) // 4096 | 1].float().median().item()
-    worst = errors.nan_to_num(posinf=0.0).max().item() or math.inf
+    flat, worst = errors.flatten(), errors.max().item()
+    step = 2 * product.out_dtype.unit_roundoff
+    background = max(flat[:: len(flat) // _FOR_MEDIAN | 1].float().median().item(), step / 2)
+    # Rounding errors add up as a random walk. One step of the output is rounding too, unless no
+    # error is much larger.
     rounding = product.arithmetic.accumulator.unit_roundoff * (8 + 4 * math.sqrt(product.k))
-    bad = errors > max(rounding, min(_OVER_BACKGROUND * background, worst / _UNDER_WORST, 1))
+    rounding = max(rounding, step if worst > 2 * step else 0)
+    bad = errors > max(rounding, min(_OVER_BACKGROUND * background, worst / _UNDER_WORST, _GROSS))
     return bad if bad.any() else errors > 0 if errors.any() else result != truth
 
 
@@ -44,7 +49,7 @@ def _relative_errors(product: Product, result: torch.Tensor, truth: torch.Tensor
         for operand, axis in ((product.a, 2), (product.b, 1))
     )
     columns *= abs(product.alpha) / math.sqrt(max(product.k, 1))
-    count = max(1, _MOST_LINES // (len(truth) * truth.shape[2]))
+    count = max(1, _AT_ONCE // (len(truth) * truth.shape[2]))
     for out, got, right, norms in zip(
         *(each.split(count, 1) for each in (errors, result, truth, rows)), strict=True
     ):
@@ -54,10 +59,6 @@ def _relative_errors(product: Product, result: torch.Tensor, truth: torch.Tensor
         out.copy_(
             ((got - right).abs_() / size).nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
         )
-    # One step of a narrow output is rounding, unless many elements take it.
-    step = 2 * product.out_dtype.unit_roundoff
-    if (errors > 2 * step).any():
-        errors.masked_fill_(errors <= step, 0)
     return errors
 
 

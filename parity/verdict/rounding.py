@@ -1,5 +1,6 @@
 """What sums at full width can do to a sample, in any order, rounded or truncated."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ from parity.verdict.scan import MIN_FOR_STATISTICS
 # Orders that take one sign first are noisier than this at long K, but so are 16-bit partial sums.
 # By output format, it is as near to their mildest form as that format's rounding lets us see.
 _ANY_ORDER_CAP = {"fp64": 8e-5, "fp32": 8e-5, "fp16": 4e-5, "bf16": 3e-4}
-_CLIMBING = 0.25  # a sum climbs if its spread is under this share of its scale
+CLIMBING = 0.25  # a sum climbs if its spread is under this share of its scale
 _SIGMAS_BY_MODEL = 5  # passed by chance once in millions, if errors scatter as expected
 _SIGMAS_AS_SEEN = 3  # fewer will do by their own scatter, since the expected level is generous
+_LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a few
 _SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
 
 
@@ -39,7 +41,10 @@ class Inquiry:
     def __init__(self, sample: Sample, *, probed: bool, beyond_bound: bool = False) -> None:
         self.sample, self.probed, self._beyond_bound = sample, probed, beyond_bound
         self.limit = _worst_case(sample)
-        self.usual = _usual_noise(sample)
+        # Errors of rounding to nearest add up as a random walk. This is about six of its
+        # standard deviations.
+        self.walk = sample.unit * (2 * np.sqrt(sample.terms) + 4)
+        self.usual = _usual_noise(sample, self.walk)
         self.second_rounding = _second_rounding(sample)
 
     @cached_property
@@ -61,9 +66,25 @@ class Inquiry:
         if not self.plain.healthy:
             return self.plain
         sample = self.sample
-        biased = sample.truth + sample.bias(self.plain.errors) * sample.scale
-        accounts = [sample.truth, biased, *_rounded_twice(sample)]
-        return self.fit(min(accounts, key=sample.surprise))
+        accounts = sample.truth, self.biased(sample.truth, sample.result), self.in_separate_steps
+        best = min(accounts, key=sample.surprise)
+        return self.plain if best is sample.truth else self.fit(best)
+
+    @cached_property
+    def in_separate_steps(self) -> Array:
+        """The likeliest values, if the product was rounded before alpha or the addend."""
+        return min(_rounded_twice(self.sample), key=self.mismatches, default=self.sample.truth)
+
+    def mismatches(self, values: Array) -> int:
+        return int(np.count_nonzero(round_to(values, self.sample.format) != self.sample.result))
+
+    def biased(self, values: Array, toward: Array) -> Array:
+        """These values, moved as near to the others as truncation could move them."""
+        sample = self.sample
+        bias = sample.bias(sample.scaled(toward - values))
+        most = self.limit + sample.unit * sample.terms * sample.magnitude / sample.scale
+        moved: Array = values + np.clip(bias, -most, most) * sample.scale
+        return moved
 
     def fit(self, values: Array, *, rounded_twice: bool = True) -> Fit:
         sample = self.sample
@@ -97,6 +118,15 @@ class Inquiry:
         return excess.mean() > most or sample.surely_above(excess, expected.mean(), _SIGMAS_AS_SEEN)
 
 
+def rounded_twice(inquiry: Inquiry) -> Detail | None:
+    """Rule: rounding the product before alpha or the addend gives nearly every bit."""
+    if not inquiry.second_rounding.any():
+        return None
+    left = inquiry.mismatches(inquiry.in_separate_steps)
+    explained = left < _LEFT_UNMATCHED * inquiry.mismatches(inquiry.sample.truth)
+    return full_width_sums(inquiry) if explained else None
+
+
 def full_width_sums(inquiry: Inquiry) -> Detail | None:
     """Rule: the errors are no larger than full-width sums make them."""
     if inquiry.rounded_once:
@@ -124,6 +154,25 @@ def sorted_sum(inquiry: Inquiry) -> Detail | None:
     return None
 
 
+def truncated_sums(inquiry: Inquiry) -> Detail | None:
+    """Rule: each error is one that truncating that element's own running sum can cause.
+
+    Such errors are usually a plain bias. They are not where a few early terms make most of a sum.
+    """
+    sample, plain = inquiry.sample, inquiry.plain
+    slack = inquiry.walk + inquiry.second_rounding
+    if (plain.gaps > inquiry.limit + slack).any():
+        return None
+    elements = sample.telling(plain.gaps)
+    running = sample.running_sums(elements) * sample.wide.alpha / sample.scale[elements, None]
+    # A truncation moves the running sum toward zero, by up to two units of it.
+    pulls = -2 * sample.unit * running * (np.diff(running, prepend=0) != 0)
+    down, up = np.minimum(pulls, 0).sum(1), np.maximum(pulls, 0).sum(1)
+    errors = sample.scaled(sample.result - sample.truth)[elements]
+    beyond = np.maximum(down - errors, errors - up)
+    return NO_DETAIL if (beyond <= (sample.half_step + slack)[elements]).all() else None
+
+
 def _worst_case(sample: Sample) -> Array:
     """The largest error of truncated sums whose running sum stays within twice the scale."""
     # A tensor core truncates each product, and the sum once for every four or more.
@@ -134,16 +183,14 @@ def _worst_case(sample: Sample) -> Array:
     return limit
 
 
-def _usual_noise(sample: Sample) -> Array:
+def _usual_noise(sample: Sample, walk: Array) -> Array:
     """A generous root mean square for errors that are not a bias."""
     spread, steps = sample.spread / sample.scale, np.sqrt(sample.terms)
-    # Each rounding errs by up to a unit of the running sum, and these add up as a random walk.
-    walk = sample.unit * (2 * steps + 4)
     # In an order that takes one sign first, the running sum averages a quarter of the magnitude.
     any_order = sample.unit * steps * (sample.magnitude / sample.scale) / 4
     any_order = np.minimum(any_order, _ANY_ORDER_CAP[sample.format.name] * spread)
     # A sum that climbs by like steps can round the same way every time.
-    climb = sample.unit * sample.terms / 2 * np.maximum(1 - spread / _CLIMBING, 0)
+    climb = sample.unit * sample.terms / 2 * np.maximum(1 - spread / CLIMBING, 0)
     noise: Array = np.maximum(walk, any_order) + climb
     return noise
 
@@ -164,15 +211,16 @@ def _rounded_twice(sample: Sample) -> Iterator[Array]:
     """What a framework gets if it scales and adds in separate steps, each in the output format."""
     if not sample.narrow_output or not sample.wide.has_epilogue:
         return
-    scaled, alpha = sample.truth - sample.addend, sample.wide.alpha or 1.0
-    rounded = alpha * round_to(scaled / alpha, sample.format)
-    for product in (
-        scaled,
-        rounded,
-        *(round_to(each, sample.format) for each in (scaled, rounded)),
-    ):
-        yield product + sample.addend
-        yield product + round_to(sample.addend, sample.format)
+    wide, format = sample.wide, sample.format
+    scaled = sample.truth - sample.addend
+    products, addends = [round_to(scaled, format)], [sample.addend]
+    if wide.alpha not in (0, 1):
+        rounded_first = wide.alpha * round_to(scaled / wide.alpha, format)
+        products += [scaled, rounded_first, round_to(rounded_first, format)]
+    if wide.beta != 1:
+        addends.append(round_to(sample.addend, format))
+    for product, addend in itertools.product(products, addends):
+        yield product + addend
 
 
 def _second_rounding(sample: Sample) -> Array:

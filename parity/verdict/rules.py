@@ -36,13 +36,15 @@ def narrower_call(inquiry: Inquiry) -> Detail | None:
 
 
 RULES: Sequence[Rule] = (
-    # A named loss or fault can be smaller than rounding's worst case, so these come first.
+    rounding.rounded_twice,
+    # A named loss or fault can be smaller than rounding's worst case, so these come before it.
     losses.changed_operands,
     losses.narrowed_scalar,
     losses.truncated_output,
     merges.replayed_merge,
     faults.dropped_addend,
     faults.lost_or_repeated_terms,
+    faults.lone_errors,
     rounding.full_width_sums,
     # From here on the errors are too large for rounding, and only evidence can excuse them.
     losses.flushed_sums,
@@ -50,6 +52,7 @@ RULES: Sequence[Rule] = (
     rounding.sorted_sum,
     narrower_call,
     sums.merge_of_this_size,
+    rounding.truncated_sums,
 )
 _RULES_IN_NARROWER_CALL: Sequence[Rule] = (
     merges.replayed_merge,
@@ -59,7 +62,7 @@ _RULES_IN_NARROWER_CALL: Sequence[Rule] = (
 )
 
 
-def first_answer(inquiry: Inquiry, rules: Sequence[Rule] = RULES) -> Detail | None:
+def first_answer(inquiry: Inquiry, rules: Sequence[Rule]) -> Detail | None:
     for rule in rules:
         if (detail := rule(inquiry)) is not None:
             return detail

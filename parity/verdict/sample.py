@@ -21,12 +21,14 @@ from parity.verdict.scan import term_sizes
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
-_ELEMENTS, _SIDE = 4096, 256
+_SIDE = 256  # the most rows or columns, since each must be copied
 _BLOCKS = 8  # of K, whose sums trace the path of the running sum
 _ELEMENTS_PER_FEATURE = 16  # with fewer, a regression would explain much of any error
 _MIN_TO_REGRESS = 4  # elements, for one feature
+_WORST, _OTHERS = 24, 40  # elements to replay; a fault shows in the first, a loss in both
 _LARGEST_RATIO = 1e30  # squares of it can still be summed
 _LARGEST_STEP = 1e20  # less, or a huge error would seem to be within its own step
+_EXPONENT_BITS = 0x7FF << 52
 _SHRINK = 2.0**-128
 
 
@@ -35,21 +37,19 @@ def rms(values: Array) -> float:
 
 
 def round_to(values: Array, format: Format) -> Array:
-    """To nearest, as if the format's range had no upper end."""
-    exponent = _step_exponent(values, format)
-    rounded: Array = np.ldexp(np.rint(np.ldexp(values, -exponent)), exponent)
+    """To nearest even, as if the format's range had no upper end."""
+    if format == FP64:
+        return values
+    steps = step_of(values, format)
+    rounded: Array = np.rint(values / steps) * steps
     return rounded
 
 
 def step_of(values: Array, format: Format) -> Array:
     """The distance between neighbouring numbers of the format, around each value."""
-    steps: Array = np.ldexp(1.0, _step_exponent(values, format))
+    powers = (values.view(np.int64) & _EXPONENT_BITS).view(np.float64)
+    steps: Array = np.maximum(powers, format.smallest_normal) * (2 * format.unit_roundoff)
     return steps
-
-
-def _step_exponent(values: Array, format: Format) -> NDArray[np.int32]:
-    _, exponent = np.frexp(np.maximum(np.abs(values), format.smallest_normal))
-    return exponent - format.precision
 
 
 class Sample:
@@ -57,12 +57,17 @@ class Sample:
 
     @classmethod
     def around(
-        cls, worst: tuple[int, ...], product: Product, result: torch.Tensor, truth: torch.Tensor
+        cls,
+        worst: tuple[int, ...],
+        size: int,
+        product: Product,
+        result: torch.Tensor,
+        truth: torch.Tensor,
     ) -> "Sample":
-        """Evenly spaced rows and columns, and those of the worst element."""
-        if math.prod(product.shape) <= _ELEMENTS and max(product.shape) <= _SIDE:
+        """About `size` elements in evenly spaced rows and columns, and those of the worst one."""
+        if math.prod(product.shape) <= size and max(product.shape) <= _SIDE:
             return cls(product, result, truth)
-        chosen = spread(product.shape, _ELEMENTS, _SIDE)
+        chosen = spread(product.shape, size, _SIDE)
         chosen = [sorted({*indices, extra}) for indices, extra in zip(chosen, worst, strict=True)]
         part = as_part(chosen, product)
         return cls(product.select(part), take(result, part), take(truth, part))
@@ -153,6 +158,15 @@ class Sample:
         order = np.argsort(distinct * 0.6180339887 % 1)
         chosen: Indices = distinct[order[:count]]
         return chosen
+
+    def telling(self, badness: Array) -> Indices:
+        """A few elements to replay: the worst, in order, and then others. None repeats another."""
+        elements = np.concatenate([np.argsort(-badness)[:_WORST], self.evenly(_OTHERS)])
+        rows = np.array([self.ramp, self.addend, self.result]).T[elements].tolist()
+        firsts: dict[tuple[float, ...], int] = {}
+        for row, element in zip(rows, elements.tolist(), strict=True):
+            firsts.setdefault(tuple(row), element)
+        return np.array(list(firsts.values()))
 
     def terms_of(self, elements: Indices) -> torch.Tensor:
         """For each of these elements, its K products, without alpha."""

@@ -15,6 +15,7 @@ from parity.numerics.product import Product
 from parity.numerics.reference import ExactBlock, reference
 
 MIN_FOR_STATISTICS = 64  # elements; their noise is then known to about a tenth
+_MANY_OUTPUTS = 4000  # past this, the scan saves time by polling only some for a lost term
 # Noise under these levels can hide no named loss.
 _QUIET = 4e-5  # a fifth of TF32's, or of two slices merged in fp16
 _QUIET_IN_FP32 = 3.3e-6  # three quarters of that of three bf16 passes
@@ -22,7 +23,7 @@ _QUIET_IN_FP32 = 3.3e-6  # three quarters of that of three bf16 passes
 _COUNTS = (
     *("judged", "inexact", "beyond_bound"),
     *("bad_nonfinite", "order_overflows", "narrow_overflows"),
-    *("loud", "with_terms", "sensitive"),
+    *("loud", "polled", "sensitive"),
 )
 _SUMS = ("excess_by_quiet", "excess_by_scale", "excess_by_term")
 
@@ -33,15 +34,15 @@ class _Yardstick(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("row_terms", "column_terms")),
         *((name, ctypes.c_double) for name in ("alpha", "unit", "underflow", "least_scale")),
         *((name, ctypes.c_double) for name in ("limit", "quiet_by_spread", "quiet_by_scale")),
-        *((name, ctypes.c_int64) for name in ("rows", "columns", "has_epilogue", "few_outputs")),
+        *((name, ctypes.c_int64) for name in ("rows", "columns", "has_epilogue")),
+        *((name, ctypes.c_int64) for name in ("few_outputs", "many_outputs")),
     )
 
 
 class _Findings(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in _COUNTS),
+        *((name, ctypes.c_int32) for name in (*_COUNTS, "worst_index")),
         *((name, ctypes.c_double) for name in (*_SUMS, "worst_rank", "worst_value", "worst_exact")),
-        ("worst_index", ctypes.c_int64),
     )
 
 
@@ -56,7 +57,7 @@ class Scan:
     order_overflows: int = 0
     narrow_overflows: int = 0
     loud: int = 0
-    with_terms: int = 0
+    polled: int = 0
     sensitive: int = 0
     excess_by_quiet: float = 0.0
     excess_by_scale: float = 0.0
@@ -120,6 +121,7 @@ def scan_results(
             *block.value.shape[1:],
             wide.has_epilogue,
             math.prod(shape) < MIN_FOR_STATISTICS,
+            math.prod(shape) > _MANY_OUTPUTS,
         )
         for result, scan in zip(results, scans, strict=True):
             part = result if block.value.shape == shape else result[block.part]

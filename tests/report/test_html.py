@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+import torch
 from stored_runs import APART, HOSTILE_DETAIL, HOSTILE_NAME, make_info, make_run
 
 from parity.findings.marks import mark
 from parity.report import write_views
-from parity.report.charts import error_plots, histograms, shape_maps
+from parity.report.charts import error_pictures, error_plots, histograms, shape_maps
 from parity.report.parts import printable
+from parity.verdict.region import locate
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -53,6 +55,33 @@ def test_the_charts_bin_the_rows():
     assert plot.lines[0] == [(0, 0), (0.5, 0), (1, 0)]
     ticks = {label: y for y, label in plot.y_ticks.items()}
     assert all(ticks["2"] < y < ticks["4"] for _, y in plot.lines[1])
+
+
+def test_each_wrong_finding_gets_a_map(tmp_path):
+    bad = torch.zeros(1, 40, 64, dtype=torch.bool)
+    bad[0, 36:, 8:12] = True
+    wrong = {"verdict": "wrong", "detail": "large errors: many", **locate(bad)._asdict()}
+    edits = {(3, "torch"): wrong, (4, "torch"): wrong, (4, "paddle"): wrong | {"region": "<img>"}}
+    run = make_run(edits=edits)
+    pictures = {each.title: each for each in error_pictures(run.info, mark(run))}
+    assert list(pictures) == ["torch: large errors", "paddle: large errors"]
+    first = pictures["torch: large errors"]
+    assert (first.case, first.region) == ("matmul/8x8x3/fp32/nn", "rows 36-39, columns 8-11")
+    assert first.cells == [(8, 36, 4, 4, 1.0)]
+    write_views(replace(run, folder=tmp_path))
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count("<title>rows 36-39, columns 8-11</title>") == 2 and "<img>" not in page
+
+
+@pytest.mark.parametrize(
+    "damaged", ["", "9", "map 2x2 99", "map 2x2 99/9", "map 0x2 ", "map 2x2 9x/99", "#NAME?"]
+)
+def test_a_damaged_map_gives_way_to_the_next(damaged):
+    wrong = {"verdict": "wrong", "detail": "large errors: many", "error_map": damaged}
+    edits = {"torch": wrong, "paddle": wrong, (4, "torch"): wrong | {"error_map": "map 1x2 09"}}
+    run = make_run(edits=edits)
+    [picture] = error_pictures(run.info, mark(run))
+    assert (picture.case, picture.cells) == ("matmul/8x8x4/fp32/nn", [(1, 0, 1, 1, 1.0)])
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium or google-chrome on PATH")

@@ -18,6 +18,17 @@ def ramp(x):
     return torch.arange(x.numel(), dtype=x.dtype, device=x.device).view(x.shape) / x.numel()
 
 
+def along_k(a):
+    """From 0 to nearly 1 along each row."""
+    return ramp(a[:1, :1])
+
+
+def stencil(a):
+    """Second differences."""
+    offsets = torch.arange(a.shape[2], device=a.device) - torch.arange(a.shape[1]).to(a)[:, None]
+    return ((offsets == 0).double() - 2.0 * (offsets == 1) + (offsets == 2)).expand_as(a)
+
+
 # Each reshapes a pair of normal operands.
 STRUCTURES = {
     "ones": lambda a, b: (torch.ones_like(a), torch.ones_like(b)),
@@ -37,6 +48,21 @@ STRUCTURES = {
     "signs": lambda a, b: (a.sign() * 0.1, b.sign() * 0.7),
     "waves": lambda a, b: ((ramp(a) * a.numel() * 0.01).sin(), (ramp(b) * 50).cos()),
     "scaled lines": lambda a, b: (a * (2 * a[:, :, :1]).exp() / 99, b * b[:, :1].exp()),
+    "one hot": lambda a, b: (a == a.amax(2, keepdim=True), b),
+    "attention sink": lambda a, b: ((a + 14 * (along_k(a) == 0)).softmax(2), b),
+    "causal": lambda a, b: (a.masked_fill(along_k(a) > ramp(a), -math.inf).softmax(2), b),
+    "stencil": lambda a, b: (stencil(a), (along_k(a).mT * (60 + 9 * b[:, :1])).sin()),
+    "both rectified": lambda a, b: (a.relu(), b.relu()),
+    "lognormal": lambda a, b: (a.exp() / 8, b.exp() / 8),
+    "heavy tails": lambda a, b: (a**3 / 8, b**3 / 8),
+    "pixels": lambda a, b: ((120 + 50 * a).round().clamp(0, 255), b / 50),
+    "binary": lambda a, b: (a > 0, b > 0.5),
+    "decaying": lambda a, b: (a * (-12 * along_k(a)).exp(), b),
+    "growing": lambda a, b: (a * (12 * along_k(a) - 12).exp(), b),
+    "nearly one": lambda a, b: (1 + a / 50, (1 + b / 50) / 4),
+    "padded": lambda a, b: (a * (along_k(a) < 0.3), b),
+    "gradients": lambda a, b: (a / 1000, b / 100),
+    "mean of rows": lambda a, b: (torch.full_like(a, 1 / max(a.shape[2], 1)), b + 1),
 }
 INPUTS = (*FAMILIES, *STRUCTURES)
 
@@ -48,11 +74,11 @@ class Trial:
     product: Product
     result: torch.Tensor
 
-    def judge(self, device="cpu"):
+    def judge(self, device="cpu", probed=False):
         a, b, c = self.product.a, self.product.b, self.product.c
         moved = replace(self.product, a=a.to(device), b=b.to(device))
         moved = moved if c is None else replace(moved, c=c.to(device))
-        return judge(moved, [self.result.to(device)])[0]
+        return judge(moved, [self.result.to(device)], [probed])[0]
 
 
 def draw_k(random, least=1, most=65_536):

@@ -21,27 +21,29 @@ struct Yardstick {
   int64_t rows, columns;
   int64_t has_epilogue;
   int64_t few_outputs;  // too few for statistics, so that only the bound can show a fault
+  int64_t many_outputs;
 };
 
+// Of one block, whose counts fit 32 bits. gpu.cu limits the size of this structure.
 struct Findings {
-  int64_t judged = 0;  // finite on both sides
-  int64_t inexact = 0;
-  int64_t beyond_bound = 0;
-  int64_t bad_nonfinite = 0;
-  int64_t order_overflows = 0;
-  int64_t narrow_overflows = 0;  // only partial sums in the output format could have overflowed
-  int64_t loud = 0;              // past the bound for a sum that never strays from its own size
-  int64_t with_terms = 0;        // some term is not zero
-  int64_t sensitive = 0;         // the loss of a typical term would move them visibly
+  int32_t judged = 0;  // finite on both sides
+  int32_t inexact = 0;
+  int32_t beyond_bound = 0;
+  int32_t bad_nonfinite = 0;
+  int32_t order_overflows = 0;
+  int32_t narrow_overflows = 0;  // only partial sums in the output format could have overflowed
+  int32_t loud = 0;              // past the bound for a sum that never strays from its own size
+  int32_t polled = 0;            // some term is not zero, and they were tested for the next
+  int32_t sensitive = 0;         // the loss of a typical term would move them visibly
+  int32_t worst_index = 0;
   // Sums of squared errors, each divided by what its name says. The last covers `sensitive` only.
   double excess_by_quiet = 0, excess_by_scale = 0, excess_by_term = 0;
   double worst_rank = -1, worst_value = 0, worst_exact = 0;
-  int64_t worst_index = 0;
 
   HOST_DEVICE void rank(double rank, int64_t index, double value, double exact) {
     if (rank > worst_rank || (rank == worst_rank && index < worst_index)) {
       worst_rank = rank;
-      worst_index = index;
+      worst_index = int32_t(index);
       worst_value = value;
       worst_exact = exact;
     }
@@ -55,7 +57,7 @@ struct Findings {
     order_overflows += other.order_overflows;
     narrow_overflows += other.narrow_overflows;
     loud += other.loud;
-    with_terms += other.with_terms;
+    polled += other.polled;
     sensitive += other.sensitive;
     excess_by_quiet += other.excess_by_quiet;
     excess_by_term += other.excess_by_term;
@@ -70,21 +72,28 @@ struct Scan : Pass {
   using Bits = typename F::Bits;
   // Ranks order the elements: a bad NaN or infinity, then errors past the bound, then the rest.
   static constexpr double cap = 1e30;
+  static constexpr uint32_t poll_stride = 29;  // a prime, so as to fall in step with few widths
   Yardstick stick;
   const Bits *results, *rounded;
 
   HOST_DEVICE void visit(int64_t i, Findings& findings, Histogram) const {
     const Bits bits = F::canonical(results[i]), right = rounded[i];
+    const bool exact = bits == right || F::magnitude(bits | right) == 0;
+    // A share of the elements is enough to tell whether a lost term would show.
+    const bool polled = (!stick.many_outputs || uint32_t(i) % poll_stride == 0) &&
+                        F::is_finite(right) && stick.magnitude[i] > 0;
+    findings.judged += exact && F::is_finite(bits);
+    if (exact && !polled) return;
+
     const double terms = count_terms(i), roundings = 1.25 * terms + 3 * stick.has_epilogue;
-    // `growth` in scan.py.
+    // The worst error of truncated sums, relative to the largest partial sum. A tensor core
+    // truncates each product, and the sum once for every four or more.
     const double growth = 2 * stick.unit * roundings * (1 + 2 * stick.unit * roundings);
-    const bool sensitive = F::is_finite(right) && is_sensitive(i, terms, growth);
-    findings.with_terms += F::is_finite(right) && stick.magnitude[i] > 0;
+    const bool sensitive = polled && is_sensitive(i, terms, growth);
+    findings.polled += polled;
     findings.sensitive += sensitive;
-    if (bits == right || F::magnitude(bits | right) == 0) {
-      findings.judged += F::is_finite(bits);
-      return;
-    }
+    if (exact) return;
+
     ++findings.inexact;
     const double value = stick.value[i], addend = stick.addend ? stick.addend[i] : 0;
     const double magnitude = stick.magnitude[i] + (finite(addend) ? fabs(addend) : 0);
@@ -104,26 +113,26 @@ struct Scan : Pass {
     // The squared error beyond that of the correctly rounded result estimates, without bias, the
     // squared error before the last rounding.
     const double least = F::is_finite(right) ? fabs(F::widen(right) - value) : error - gap;
-    const double excess = smaller((error - least) / spread * ((error + least) / spread), cap);
-    const double share = spread / scale;
+    const double per_scale = 1 / scale, share = spread * per_scale;
+    const double excess = smaller((error - least) * per_scale * ((error + least) * per_scale), cap);
     // Rounding errors add up as a random walk, and a tensor core's truncation adds a drift.
     const double usual = stick.unit * (4 * sqrt(terms) + 4 + terms / 8);
     const double quiet =
-        smaller(smaller(usual, stick.quiet_by_spread), stick.quiet_by_scale / share);
+        smaller(smaller(usual, stick.quiet_by_spread) * share, stick.quiet_by_scale);
     ++findings.judged;
     findings.excess_by_quiet += excess / (quiet * quiet);
-    findings.excess_by_scale += excess * share * share;
+    findings.excess_by_scale += excess;
     if (sensitive) {
-      const double per_term = spread / stick.magnitude[i] * terms;
+      const double per_term = scale / stick.magnitude[i] * terms;
       findings.excess_by_term += excess * per_term * per_term;
     }
     findings.beyond_bound += gap > bound;
     findings.loud += gap > growth * scale;
-    rank(i, smaller(gap / scale, cap) * (gap > bound ? cap : 1), findings);
+    rank(i, smaller(gap * per_scale, cap) * (gap > bound ? cap : 1), findings);
   }
 
   HOST_DEVICE void rank(int64_t i, double rank, Findings& findings) const {
-    findings.rank(rank, i, F::widen(results[i]), F::widen(rounded[i]));
+    if (rank >= findings.worst_rank) findings.rank(rank, i, F::widen(results[i]), F::widen(rounded[i]));
   }
 
   // At least as many as the terms of this sum that are not zero. Only those can be rounded.
@@ -136,8 +145,7 @@ struct Scan : Pass {
 
   // Whether a term of the mean size exceeds the output's step and all that rounding is allowed.
   HOST_DEVICE bool is_sensitive(int64_t i, double terms, double growth) const {
-    const int field = larger(int(F::magnitude(rounded[i]) >> (F::precision - 1)), 1);
-    const double step = power_of_two(field - F::max_exponent) * power_of_two(1 - F::precision);
+    const double step = step_at(int(F::magnitude(rounded[i]) >> (F::precision - 1)));
     const double value = fabs(stick.value[i]), spread = stick.spread[i];
     const double allowed = stick.few_outputs ? 2 * growth * larger(value, spread)
                                              : stick.unit * (terms * value + 8 * spread);
@@ -149,8 +157,12 @@ struct Scan : Pass {
     const double result = F::widen(bits);
     const bool inwards = result != 0 && (value < result) == (result > 0);
     const int field = int((F::magnitude(bits) - inwards) >> (F::precision - 1));
-    const double half = ldexp(0.5, larger(field, 1) - 1 + F::least_exponent);
-    return larger(fabs(result - value) - half, 0.0);
+    return larger(fabs(result - value) - step_at(field) / 2, 0.0);
+  }
+
+  // The distance between neighbouring numbers that have this exponent field.
+  static HOST_DEVICE double step_at(int field) {
+    return power_of_two(larger(field, 1) - F::max_exponent) * power_of_two(1 - F::precision);
   }
 
   // Frameworks may round the product to the output format before they scale it or add to it.

@@ -40,6 +40,9 @@ double narrow(double x, const Merge& merge) {
   return (x + shifter) - shifter;
 }
 
+// A sum with so few bits comes from terms such as small integers, which add up exactly.
+bool is_coarse(double sum) { return sum != 0 && bit_cast<uint64_t>(sum) << 28 == 0; }
+
 double slice_sum(const double* running, int64_t k, const Cut& cut, int64_t blocks, int64_t slice) {
   const auto between = [&](int64_t first, int64_t stop) {
     return running[std::min(stop * cut.grain, k)] - running[std::min(first * cut.grain, k)];
@@ -75,15 +78,12 @@ bool replay(const Sums& sums, int64_t i, const Cut& cut, const Merge& merge, dou
   for (int64_t slice = 0; slice < cut.slices; ++slice) {
     double sum = inner * slice_sum(running, sums.k, cut, blocks, slice);
     if (slice == joined) sum += sums.addend[i];
-    const double doubt = error * std::max(std::abs(sum), usual_size);
+    const double doubt = is_coarse(sum) ? 0 : error * std::max(std::abs(sum), usual_size);
     for (int side = -1; side <= 1; ++side) {
       double part = sum + side * doubt, &total = totals[side + 1];
       if (merge.rounds_slices) part = narrow(part, merge);
       total += part;
-      // Two narrow numbers add exactly, or one of them is too small to tip the other.
-      if (!(merge.rounds_slices && merge.rounds_running_total)) {
-        total += side * sums.unit * std::abs(total);
-      }
+      if (total != float(total)) total += side * sums.unit * std::abs(total);
       if (merge.rounds_running_total) total = narrow(total, merge);
     }
   }
