@@ -161,7 +161,7 @@ def truncated_sums(inquiry: Inquiry) -> Detail | None:
     """
     sample, plain = inquiry.sample, inquiry.plain
     slack = inquiry.walk + inquiry.second_rounding
-    if (plain.gaps > inquiry.limit + slack).any():
+    if (plain.gaps > inquiry.limit + inquiry.second_rounding).any():
         return None
     elements = sample.telling(plain.gaps)
     running = sample.running_sums(elements) * sample.wide.alpha / sample.scale[elements, None]
