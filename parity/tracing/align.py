@@ -61,11 +61,16 @@ class Alignment:
 
     @property
     def are_related(self) -> bool:
-        """Whether more than half of either trace has partners, and any operand is shared."""
+        """Most of one trace has partners, and a fair share of them have an operand in common.
+
+        That holds after a fault too, since the weights still agree.
+        """
         sides = zip(self.matched, (self.a, self.b), strict=True)
-        return any(2 * len(matched) > len(trace.calls) for matched, trace in sides) and (
-            len(self.rulings) == 1 or any(each.pairing.alike for each in self.rulings)
-        )
+        pairings = [each.pairing for each in self.rulings]
+        forward = [each for each in pairings if not each.a.backward] or pairings
+        shared = sum(each.alike > 0 for each in forward)
+        mostly_matched = any(2 * len(matched) > len(trace.calls) for matched, trace in sides)
+        return mostly_matched and 4 * shared >= len(forward)
 
     @property
     def is_complete(self) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import NamedTuple
 
 from parity.tracing.calls import Call
 from parity.tracing.hints import hint, name_of
@@ -34,6 +35,12 @@ class Ruling:
     what: str = ""  # differs, in words
     hint: str = ""
     is_rounding: bool = False  # a `call` that another order of summation can account for
+
+
+class _Outputs(NamedTuple):
+    distance: float  # NaN if they cannot be compared
+    operands: float = 0.0  # the distance of other calls' operands that went into them
+    is_due: bool = True  # all those calls have been ruled on, so it may account for later ones
 
 
 @dataclass
@@ -78,8 +85,8 @@ def rule(pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call]) -> I
             for calls, own, places in zip((a, b), (pairing.a, pairing.b), matched, strict=True)
             for call in _feeding(calls, own.place, places)
         ]
-        output = sums.get(id(pairing), pairing.distances.get("out", math.nan))
-        ruling = _rule_on(pairing, output, history, pairings[number + 1 : number + 4])
+        outputs = sums.get(id(pairing)) or _Outputs(pairing.distances.get("out", math.nan))
+        ruling = _rule_on(pairing, outputs, history, pairings[number + 1 : number + 4])
         history.was_backward = pairing.a.backward
         history.has_gradients |= pairing.a.backward
         yield ruling
@@ -100,29 +107,34 @@ def _size(call: Call) -> float:
     return min(out.rms, abs(call.alpha) * a.rms * b.rms * call.sizes["k"])
 
 
-def _summed_outputs(pairings: Sequence[Pairing]) -> dict[int, float]:
-    """For calls that are split along K: how far the sum of their outputs is from the fused one."""
-    groups: dict[tuple[int, int], list[Pairing]] = {}
+def _summed_outputs(pairings: Sequence[Pairing]) -> dict[int, _Outputs]:
+    """For calls that are split along K, the sum of their outputs is held against the fused one."""
+    groups: dict[tuple[int, int, int], list[Pairing]] = {}
     for x in pairings:
         if x.part and x.is_summand:
-            groups.setdefault((x.part.side, (x.a, x.b)[x.part.side].place), []).append(x)
-    distances: dict[int, float] = {}
-    for (side, _), group in groups.items():
+            key = x.part.side, (x.a, x.b)[x.part.side].place, x.part.total
+            groups.setdefault(key, []).append(x)
+    outputs = {}
+    for (side, _, total), group in groups.items():
         fused, pieces = (group[0].a, group[0].b)[side], [(x.b, x.a)[side] for x in group]
-        total = group[0].part.total if group[0].part else 0
         if sum(piece.sizes["k"] for piece in pieces) == total:
             summed = distance(_bare(fused), reduce(Sketch.plus, map(_bare, pieces)))
-            distances |= {id(x): summed for x in group}
-    return distances
+            operands = max(x.distances[role] for x in group for role in "ab")
+            for x in group:
+                outputs[id(x)] = _Outputs(summed, operands, is_due=x is group[-1])
+    return outputs
 
 
 def _bare(call: Call) -> Sketch:
     return call.tensors["out"].plus(call.tensors.get("c"), -call.beta)
 
 
-def _rule_on(pairing: Pairing, output: float, past: _History, later: Sequence[Pairing]) -> Ruling:
-    distances = {role: x for role, x in pairing.distances.items() if role != "out" and x == x}
-    operands, shown = max(distances.values()), max(pairing.distances["a"], pairing.distances["b"])
+def _rule_on(
+    pairing: Pairing, outputs: _Outputs, past: _History, later: Sequence[Pairing]
+) -> Ruling:
+    output = outputs.distance
+    distances = {role: x for role, x in pairing.distances.items() if role != "out" and x >= 0}
+    operands = max(distances.values())
     trained = {r for r in distances if pairing.is_parameter(r) and past.was_trained(pairing, r)}
     if "c" in trained:  # a bias that starts at zero may hold nothing but its gradient's rounding
         distances["c"] *= min(pairing.a.tensors["c"].norm / (pairing.a.tensors["out"].norm or 1), 1)
@@ -130,7 +142,9 @@ def _rule_on(pairing: Pairing, output: float, past: _History, later: Sequence[Pa
     limit = max(allowed[role] for role in "ab" if not pairing.is_parameter(role) or role == "a")
 
     def ruling(origin: str, what: str = "", advice: str = "", rounding: bool = False) -> Ruling:
-        past.level = max(past.level, *distances.values(), output if output == output else 0)
+        past.level = max(
+            past.level, *distances.values(), output if outputs.is_due and output > 0 else 0
+        )
         return Ruling(pairing, origin, operands, output, limit, what, advice, rounding)
 
     for role in distances:
@@ -150,7 +164,7 @@ def _rule_on(pairing: Pairing, output: float, past: _History, later: Sequence[Pa
         if not pairing.is_parameter(role) and _new_distance(pairing, role) > allowed[role]
     ]
     if parted and _scale_has_moved(pairing, parted, past, later):
-        return Ruling(pairing, "upstream", shown, output, limit, "a scale is applied elsewhere")
+        return Ruling(pairing, "upstream", operands, output, limit, "a scale is applied elsewhere")
     if parted:
         role = max(parted, key=distances.__getitem__)
         what = (
@@ -167,7 +181,8 @@ def _rule_on(pairing: Pairing, output: float, past: _History, later: Sequence[Pa
         # It accounts for nothing later: if the program does not make up for it, that must show.
         return Ruling(pairing, "call", operands, output, limit, scalars)
     has_equal_operands = operands == 0 and not pairing.part and pairing.has_same_epilogue
-    if has_equal_operands or output > _ESTIMATE * _carried(pairing, operands) + _SKETCH_ROUNDING:
+    carried = _carried(pairing, max(operands, outputs.operands))
+    if has_equal_operands or output > _ESTIMATE * carried + _SKETCH_ROUNDING:
         unit = pairing.a.formats[1].unit_roundoff
         what = f"the outputs differ by {output:.1e}, and the operands by {operands:.1e}"
         return ruling("call", what, rounding=output <= GROWTH * unit * _cancellation(pairing))
