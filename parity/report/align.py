@@ -121,14 +121,20 @@ def _describe(alignment: Alignment) -> list[str]:
     first = alignment.faults[0]
     a, b = first.pairing.a, first.pairing.b
     way = " (backward)" * a.backward
-    lines = [f"  {side}: {place_of(x.place, x.layer)}{way}" for side, x in (("A", a), ("B", b))]
+    lines = [
+        f"  trace {side}: {place_of(x.place, x.layer)}{way}" for side, x in (("A", a), ("B", b))
+    ]
     lines.append(f"{first.what[0].upper()}{first.what[1:]}.")
     if first.hint:
         lines.append(f"Hint: {first.hint}.")
     if first.origin == "between":
         before = alignment.b.calls[b.place - 1] if b.place else None
         since = f"since {place_of(before.place, before.layer)}" if before else "before that call"
-        lines.append(f"Look at what B computes {since}.")
+        lines.append(f"Look at what trace B computes {since}.")
+        pairings = (each.pairing for each in alignment.rulings)
+        last = next((each for each in pairings if each.b.place == b.place - 1), None)
+        if last and last.is_parameter("c") and "c" not in last.b.tensors:
+            lines.append("That call adds a bias in trace A, and none in trace B.")
     return lines
 
 

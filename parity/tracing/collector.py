@@ -135,8 +135,8 @@ class Collector:
         groups: dict[str, list[str]] = {}
         for reason, count in self._left_out.items():
             advice = next(text for start, text in _EXPOSURES.items() if reason.startswith(start))
-            groups.setdefault(advice, []).append(f"{count:,} call{'s' * (count != 1)} of {reason}")
-        return [f"Not recorded: {', '.join(calls)}. {advice}" for advice, calls in groups.items()]
+            groups.setdefault(advice, []).append(f"{reason}, {count:,} call{'s' * (count != 1)}")
+        return [f"Not recorded: {'; '.join(calls)}. {advice}" for advice, calls in groups.items()]
 
 
 def _read(stream: BufferedReader, form: dict[str, Any]) -> torch.Tensor:

@@ -12,13 +12,16 @@ from parity.tracing.calls import Call
 from parity.tracing.pairing import ALIKE, Pairing, Part, part_pairings, whole_pairings
 
 Test = Callable[[Pairing], bool]
-_NEARBY = 24  # calls that are tried, on either side of the expected one
+_NEARBY = 16  # calls that are tried, on either side of the expected one
+_SEARCHES = 24  # of the whole trace, that may come to nothing
 
 
 def _both_operands_agree(pairing: Pairing) -> bool:
-    # Lengths are quick to compare, and rule most pairings out.
-    norms = [(x.norm, y.norm) for x, y in map(pairing.tensors, "ab")]
-    return all(abs(x - y) <= ALIKE * max(x, y) for x, y in norms) and pairing.alike == 2
+    return pairing.may_be_alike == 2 and pairing.alike == 2
+
+
+def _one_operand_agrees(pairing: Pairing) -> bool:
+    return pairing.may_be_alike > 0 and pairing.alike > 0
 
 
 def _same_kind(pairing: Pairing) -> bool:
@@ -27,8 +30,8 @@ def _same_kind(pairing: Pairing) -> bool:
 
 _ROUNDS: tuple[Test, ...] = (
     _both_operands_agree,
-    lambda pairing: _same_kind(pairing) and pairing.alike > 0,
-    lambda pairing: pairing.alike > 0,
+    lambda pairing: _same_kind(pairing) and _one_operand_agrees(pairing),
+    lambda pairing: not _same_kind(pairing) and _one_operand_agrees(pairing),
     _same_kind,
     lambda pairing: pairing.part is None,
 )
@@ -52,15 +55,16 @@ class _Matcher:
     def play(self, test: Test, in_parts: bool) -> None:
         open_b = [b.place for b in self.calls[1] if self.is_open(1, b.place)]
         expected = misses = 0
+        searches = _SEARCHES if test is _both_operands_agree else 0
         for a in self.calls[0]:
             while open_b and self.is_open(0, a.place):
                 # One side may make a long run of calls that the other does not. So now and then,
                 # while nothing is found nearby, a sure match is looked for everywhere.
-                everywhere = test is _both_operands_agree and misses.bit_count() <= 1
+                everywhere = searches > 0 and misses.bit_count() <= 1
                 places = islice(_outwards(open_b, expected), None if everywhere else 2 * _NEARBY)
                 choices = (self._best(a, self.calls[1][place], test, in_parts) for place in places)
                 if not (pairing := next(filter(None, choices), None)):
-                    misses += 1
+                    misses, searches = misses + 1, searches - everywhere
                     break
                 self.found[0][a.place].append(pairing)
                 self.found[1][pairing.b.place].append(pairing)

@@ -1,12 +1,17 @@
 """Two calls, one of each trace, laid over each other so that their tensors can be compared."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from parity.tracing.calls import AXES, Call
-from parity.tracing.sketch import Sketch, distance, distance_in_any_row_order
+from parity.tracing.sketch import (
+    Sketch,
+    can_compare,
+    distance,
+    distance_in_any_row_order,
+    surely_apart,
+)
 
 # Tensors this close are taken for the same one. Unrelated tensors are about 1.4 apart.
 ALIKE = 0.1
@@ -93,6 +98,11 @@ class Pairing:
         """How many of the two operands are."""
         return sum(self.distances[role] <= ALIKE for role in "ab")
 
+    @property
+    def may_be_alike(self) -> int:
+        """No fewer than `alike`, and far quicker to count."""
+        return sum(not surely_apart(*self.tensors(role), ALIKE) for role in "ab")
+
 
 def _in_any_order(x: Sketch, y: Sketch, of_rows: bool) -> float:
     return distance_in_any_row_order(*((x, y) if of_rows else (x.transposed(), y.transposed())))
@@ -127,7 +137,7 @@ def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Ite
                 calls[side] = cut
                 placed = replace(part, start=start, stop=start + count)
                 pairing = Pairing(calls[0], calls[1], transposed, placed)
-                if not any(math.isnan(pairing.distances[role]) for role in "ab"):
+                if all(can_compare(*pairing.tensors(role)) for role in "ab"):
                     yield pairing
 
 

@@ -71,12 +71,15 @@ class Lines:
             return None
         return Lines(self.bins[start // self.width : -(-stop // self.width)], self.width, start)
 
+    def fits(self, other: "Lines") -> bool:
+        """Lines that were merged with different signs cannot be compared."""
+        return 1 in (self.width, other.width) or (self.start - other.start) % _PERIOD == 0
+
     def beside(self, other: "Lines") -> tuple[Array, Array] | None:
-        """Both in the same bins. None if they were merged with different signs."""
-        fixed = {each.start % _PERIOD for each in (self, other) if each.width > 1}
-        if len(fixed) > 1:
+        """Both in the same bins."""
+        if not self.fits(other):
             return None
-        width, start = max(self.width, other.width), min(fixed, default=0)
+        width, start = max((each.width, each.start) for each in (self, other))
         return self.merged(width, start), other.merged(width, start)
 
 
@@ -140,6 +143,16 @@ def _length(bins: Array) -> float:
 def _paired(x: Sketch, y: Sketch) -> list[tuple[Array, Array]]:
     both = ((x.rows, y.rows), (x.columns, y.columns))
     return [pair for left, right in both if left and right and (pair := left.beside(right))]
+
+
+def can_compare(x: Sketch, y: Sketch) -> bool:
+    both = ((x.rows, y.rows), (x.columns, y.columns))
+    return any(left and right and left.fits(right) for left, right in both)
+
+
+def surely_apart(x: Sketch, y: Sketch, limit: float) -> bool:
+    """By their lengths alone, which no order of the elements changes."""
+    return abs(x.norm - y.norm) > limit * max(x.norm, y.norm)
 
 
 def _relative(gaps: list[float], x: Sketch, y: Sketch) -> float:

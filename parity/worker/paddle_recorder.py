@@ -126,7 +126,8 @@ class PaddleRecorder:
             return
         if name == "linear" and "c" in operands:  # it is a matmul, and then an addition
             node = node.next_functions[0]
-        if node is None or all(operands[role].stop_gradient for role in "ab"):
+        wanted = [role for role in "ab" if not operands[role].stop_gradient]
+        if node is None or not wanted:
             return
         first = 1 if call["op"] in ("addmm", "baddbmm") else 0
         saved = {role: x.detach() for role, x in operands.items()}
@@ -135,7 +136,7 @@ class PaddleRecorder:
             if not saved:
                 raise Unrecordable("a second backward pass through one graph")
             for role, other, gradient in zip("ab", "ba", gradients[first:]):  # noqa: B905
-                if isinstance(gradient, paddle.Tensor):
+                if role in wanted and gradient._is_initialized():
                     tensors = {each: see(each, x, each == other) for each, x in saved.items()}
                     tensors.update(g=_seen(incoming[0]), result=see(role, gradient))
                     recorder.record({**call, "grad": role}, tensors)
