@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING
 from parity.core.version import __version__
 
 if TYPE_CHECKING:
-    from parity.api import assert_matmul, check, run
+    from parity.api import assert_matmul, check, hunt, run
     from parity.runs import Run, read_run
     from parity.tracing.capture import capture
 
-__all__ = ["Run", "__version__", "assert_matmul", "capture", "check", "read_run", "run"]
+__all__ = ["Run", "__version__", "assert_matmul", "capture", "check", "hunt", "read_run", "run"]
 # Imported on first use, so that the command line starts without torch or pandas.
 _HOMES = {
     "run": "api",
     "check": "api",
+    "hunt": "api",
     "assert_matmul": "api",
     "capture": "tracing.capture",
     "Run": "runs",

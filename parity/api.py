@@ -1,7 +1,8 @@
 """The Python functions. Bad input is a ValueError; a broken set-up, a RuntimeError."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,15 @@ from parity.core.formats import FP64, Format, parse_format
 from parity.core.rows import VERDICTS
 from parity.report import write_views
 from parity.report.check import describe_failure, describe_weakness
+from parity.report.hunt import write_hunt_views
 from parity.runs import Run
 from parity.store.tensors import as_tensor
 from parity.studies import check as audit
 from parity.studies.given import Given
+from parity.studies.hunt import run as hunting
 from parity.sweep import load_config
+from parity.sweep.functions import name_of
+from parity.sweep.selection import with_backends
 
 
 def run(
@@ -28,6 +33,33 @@ def run(
     if finished.folder:
         write_views(finished)
     return Run.of(finished)
+
+
+def hunt(
+    subject: Callable[..., Any] | str | Path | Mapping[str, Any] | None = None,
+    seconds: float = 60,
+    seed: int | None = None,
+    out: str | Path | None = None,
+    *,
+    device: str = "auto",
+) -> Run:
+    """Searches for wrong answers of a function, or of a config's backends.
+
+    The run holds the smallest case of each fault. Nothing is written without `out`.
+    """
+    if callable(subject):
+        subject = {"name": "hunt", "backends": {name_of(subject): subject}}
+    config = with_backends(
+        load_config({"name": "hunt"} if subject is None else subject, needs_cases=False)
+    )
+    config = config if seed is None else replace(config, seed=seed)
+    folder = None if out is None else Path(out)
+    found = hunting.hunt(config, hunting.Options(seconds, (), device, folder is not None, folder))
+    if folder:
+        write_hunt_views(found)
+    if found.interrupted and not found.faults:  # a run with no rows would read as a pass
+        raise KeyboardInterrupt
+    return Run.of(found.run)
 
 
 def check(

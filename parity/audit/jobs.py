@@ -54,7 +54,7 @@ def operands_of(case: Case, config: Config, device: str) -> Operands:
 
 
 def _stored(case: Case, role: str, file: Path) -> torch.Tensor:
-    tensor = read_tensor(f"{file}:{role}")
+    tensor = read_tensor(f"{file}:{role}", case.roles[role].format)
     wanted = case.roles[role].shape, case.roles[role].format
     if (tensor.shape, format_of(tensor)) != wanted:
         raise InputError(

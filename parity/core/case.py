@@ -150,17 +150,17 @@ class Case:
     @cached_property
     def roles(self) -> dict[str, Operand]:
         """The tensors that go in. `g` is the gradient that flows into the output."""
+        a_form, b_form = (
+            (self.a_pad, self.a_step, self.a_offset),
+            (self.b_pad, self.b_step, self.b_offset),
+        )
         roles = {
-            role: Operand(
-                self.dtype,
-                shape,
-                transposed=order == "t",
-                expanded=role in self.expand,
-                **{key: getattr(self, f"{role}_{key}") for key in FORM_KEYS},
-            )
-            for role, shape, order in zip(
-                "ab", (self.a_shape, self.b_shape), self.layout, strict=True
-            )
+            "a": Operand(
+                self.dtype, self.a_shape, self.layout[0] == "t", *a_form, "a" in self.expand
+            ),
+            "b": Operand(
+                self.dtype, self.b_shape, self.layout[1] == "t", *b_form, "b" in self.expand
+            ),
         }
         if self.addend is not None:
             roles["c"] = Operand(self.out_dtype, self.addend, offset=self.addend_offset)
@@ -201,7 +201,7 @@ class Case:
                 f"{self.dtype} operands cannot give {self.out_dtype} results. "
                 "out_dtype is the same as dtype, or fp32 for fp16 and bf16."
             )
-        if not re.fullmatch(r"[\w.-]*", self.operands):
+        if self.operands and not re.fullmatch(r"[\w.-]*", self.operands):
             raise InputError("stored operands are named with letters, digits, `.`, `_` and `-`.")
         if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
             raise InputError("alpha and beta must be finite.")
@@ -211,6 +211,8 @@ class Case:
         gaps = self.a_pad, self.b_pad, self.a_offset, self.b_offset, self.addend_offset
         if min(*sizes, *gaps, self.a_step - 1, self.b_step - 1) < 0:
             raise InputError("sizes, pad and offsets must be 0 or more, and step 1 or more.")
+        if max(sizes) ** len(sizes) <= MAX_ELEMENTS and self.a_batch == self.b_batch:
+            return
         for shape in (self.a_shape, self.b_shape, self.out_shape):
             if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
                 raise InputError(f"a tensor of {_spell(shape)} is past 2^62 elements. Shrink it.")
@@ -260,6 +262,8 @@ def split_forms(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def broadcast(left: Shape, right: Shape) -> Shape:
+    if left == right:
+        return left
     pairs = list(zip_longest(reversed(left), reversed(right), fillvalue=1))
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         raise InputError(

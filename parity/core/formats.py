@@ -15,6 +15,9 @@ class Format:
     precision: int  # significant bits, the hidden one included
     max_exponent: int
 
+    def __hash__(self) -> int:
+        return self.code
+
     def __str__(self) -> str:
         return self.name
 

@@ -1,14 +1,13 @@
 """One tensor that goes into a call: its format, its shape and where its elements lie in memory."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from parity.core.formats import Format
 
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Operand:
     """A view into a flat, aligned buffer. The shape is logical, however it is stored."""
 
@@ -20,30 +19,21 @@ class Operand:
     offset: int = 0  # elements by which its pointer is off alignment
     expanded: bool = False  # its batch has stride 0
 
-    @property
-    def distinct_shape(self) -> Shape:
-        """The shape without the repeats of an expanded batch."""
-        if not self.expanded:
-            return self.shape
-        return (*[min(size, 1) for size in self.shape[:-2]], *self.shape[-2:])
+    distinct_shape: Shape = field(init=False)  # without the repeats of an expanded batch
+    strides: Shape = field(init=False)
+    buffer_length: int = field(init=False)  # in elements, with the offset and the gaps
 
-    @property
-    def strides(self) -> Shape:
-        return self._layout[0]
-
-    @property
-    def buffer_length(self) -> int:
-        """In elements, with the offset and the gaps."""
-        return self.offset + (self._layout[1] if all(self.shape) else 0)
-
-    @cached_property
-    def _layout(self) -> tuple[Shape, int]:
-        shape, stored = self.shape, self.distinct_shape
-        axes = list(reversed(range(len(shape))))  # innermost first
+    def __post_init__(self) -> None:
+        shape = stored = self.shape
+        if self.expanded:
+            stored = (*[min(size, 1) for size in shape[:-2]], *shape[-2:])
+        axes = list(range(len(shape) - 1, -1, -1))  # innermost first
         if self.transposed:
             axes[:2] = axes[1], axes[0]
-        strides, extent = [0] * len(shape), self.step
+        strides, extent, pad = [0] * len(shape), self.step, self.pad
         for axis in axes:
-            strides[axis] = extent if stored[axis] == shape[axis] else 0
-            extent = extent * max(stored[axis], 1) + (self.pad if axis == axes[0] else 0)
-        return tuple(strides), extent
+            if stored[axis] == shape[axis]:
+                strides[axis] = extent
+            extent, pad = extent * (stored[axis] or 1) + pad, 0
+        self.distinct_shape, self.strides = stored, tuple(strides)
+        self.buffer_length = self.offset + (extent if all(shape) else 0)

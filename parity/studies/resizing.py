@@ -1,12 +1,15 @@
 """A case with something changed, for experiments on what a finding needs."""
 
+import dataclasses
 from collections.abc import Iterator
-from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from parity.core.case import FORM_KEYS, Case
 from parity.core.errors import InputError
 
+_FIELDS = [field.name for field in dataclasses.fields(Case)]
+_values = attrgetter(*_FIELDS)
 _PLAIN_FORM = {"pad": 0, "step": 1, "offset": 0}
 
 
@@ -19,7 +22,8 @@ def changed(case: Case, **fields: Any) -> Case | None:
         ]
         fields["addend"] = (*case.addend[: -len(tail)], *reversed(tail))
     try:
-        return replace(case, **fields)
+        # As dataclasses.replace does, but faster: a hunt does this thousands of times a second.
+        return Case(**dict(zip(_FIELDS, _values(case), strict=True), **fields))
     except InputError:
         return None
 

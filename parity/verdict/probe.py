@@ -10,6 +10,8 @@ import math
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from operator import itemgetter
 from random import Random
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ _SPARSE, _DENSE, _ADDEND = range(3)  # `ProbeRole` in probe.h
 _FACTORS = {"": "ab", "a": "gb", "b": "ag", "c": "g"}  # by the gradient that is asked for
 _M, _N, _K = -3, -2, -1  # these axes follow the batch's
 
+Flags = tuple[bool, ...]
 Weights = dict[int, int]  # by axis: how much one step along it adds to an index
 
 
@@ -43,38 +46,66 @@ def _stand_in(scalar: float, power: int) -> float:
     return scalar if scalar in (0, 1) else math.copysign(power, scalar)
 
 
+class _Axes(NamedTuple):
+    """Which axes play which part. All lists have the innermost first, and no axis of size 1."""
+
+    spans: dict[str, list[tuple[int, int]]]  # by role: each axis, and its place in the shape
+    result: list[int]
+    summed: list[int]
+    lines: dict[str, list[int]]  # by role: the axes that tell its lines apart
+    may_be_sparse: list[str]
+
+
+@lru_cache(maxsize=4096)
+def _axes(
+    long: Flags, vector: str, grad: str, result: Flags, roles: tuple[tuple[str, Flags], ...]
+) -> _Axes:
+    """The flags say which sizes are not 1: of all axes, of the result and of each operand."""
+    batch = range(-len(long), _M)
+    rows, columns = [_M] * ("a" not in vector), [_N] * ("b" not in vector)
+    out = [*batch, *rows, *columns]
+    order = {"a": [*batch, *rows, _K], "b": [*batch, _K, *columns], "c": out, "g": out}
+
+    def spanned(role: str, flags: Flags) -> list[tuple[int, int]]:
+        # Shapes are matched from the right, as in broadcasting.
+        return [(order[role][i], i) for i in range(-1, -len(flags) - 1, -1) if flags[i]]
+
+    spans = {role: spanned(role, flags) for role, flags in roles}
+    kept = [axis for axis, _ in spanned(grad or "g", result)]
+    every = out if grad == "c" else range(-len(long), 0)
+    summed = [axis for axis in reversed(every) if axis not in kept and long[axis]]
+    lines = {
+        role: [axis for axis, _ in own if role == "c" or axis not in summed]
+        for role, own in spans.items()
+    }
+    # A factor that repeats along the sum cannot be sparse in it.
+    whole = [role for role in _FACTORS[grad] if dict(spans[role]).keys() >= set(summed)]
+    return _Axes(spans, kept, summed, lines, whole or list(_FACTORS[grad]))
+
+
 class Sums:
     """The sums that a case's result is made of, whether it is an output or a gradient."""
 
     def __init__(self, case: Case) -> None:
-        self.case, self.factors = case, _FACTORS[case.grad]
+        self.case, shape, roles = case, case.result_shape, case.roles
         self.sizes = sizes = (*case.batch, case.m, case.n, case.k)
-        batch = range(-len(sizes), _M)
-        rows, columns = [_M] * ("a" not in case.vector), [_N] * ("b" not in case.vector)
-        out = [*batch, *rows, *columns]
-        axes = {"a": [*batch, *rows, _K], "b": [*batch, _K, *columns], "c": out, "g": out}
-        # Shapes are matched from the right, as in broadcasting. Axes of size 1 play no part.
-        self.spans = {
-            role: _long_axes(axes[role], operand.distinct_shape, operand.strides)
-            for role, operand in case.roles.items()
-        }
-        shape = case.result_shape
-        self.result = list(_long_axes(axes[case.grad or "g"], shape, shape))
-        every = out if case.grad == "c" else range(-len(sizes), 0)
-        summed = [axis for axis in reversed(every) if axis not in self.result and sizes[axis] != 1]
-        self.k_weights = self.weights(summed)
-        self.terms = math.prod([sizes[axis] for axis in summed])
+        operands = tuple([(role, _flags(each.distinct_shape)) for role, each in roles.items()])
+        self.axes = axes = _axes(_flags(sizes), case.vector, case.grad, _flags(shape), operands)
+        self.terms = math.prod([sizes[axis] for axis in axes.summed])
         self.stride = max(1, -(-self.terms // _LIVE_TERMS))
-        self.line_weights = {
-            role: self.weights(axis for axis in spans if role == "c" or axis not in summed)
-            for role, spans in self.spans.items()
-        }
+        self.k_weights = self.weights(axes.summed)
+        self.line_weights = {role: self.weights(own) for role, own in axes.lines.items()}
+        # The lines in one matrix of each factor that may be sparse. The one with most comes first.
+        counts = [
+            (max(1, math.prod([sizes[axis] for axis in axes.lines[role] if axis >= _M])), role)
+            for role in axes.may_be_sparse
+        ]
+        self.lines = {role: count for count, role in sorted(counts, reverse=True)}
+        # After this many rounds, each k has been live in some line of every matrix.
+        self.rounds_to_cover = -(-self.stride // max(counts)[0])
         # Roughly what one round takes in memory.
         self.bytes = 1024 + math.prod(shape) * case.out_dtype.size
-        self.bytes += sum([each.buffer_length * each.format.size for each in case.roles.values()])
-        # A factor that repeats along the sum cannot be sparse in it.
-        whole = [role for role in self.factors if self.spans[role].keys() >= set(summed)]
-        self.may_be_sparse = sorted(whole or self.factors, key=self.lines, reverse=True)
+        self.bytes += sum([each.buffer_length * each.format.size for each in roles.values()])
 
     def weights(self, innermost_first: Iterable[int]) -> Weights:
         weights, weight = {}, 1
@@ -82,21 +113,9 @@ class Sums:
             weights[axis], weight = weight, weight * self.sizes[axis]
         return weights
 
-    def lines(self, role: str) -> int:
-        """In one matrix of this factor."""
-        inner = [self.sizes[axis] for axis in self.line_weights[role] if axis >= _M]
-        return max(1, math.prod(inner))
 
-    @property
-    def rounds_to_cover(self) -> int:
-        """After this many rounds, each k has been live in some line of every matrix."""
-        return -(-self.stride // self.lines(self.may_be_sparse[0]))
-
-
-def _long_axes(axes: Sequence[int], shape: Sequence[int], values: Sequence[int]) -> dict[int, int]:
-    """The value for each axis whose size is not 1, last axis first."""
-    matched = zip(reversed(axes), reversed(shape), reversed(values), strict=False)
-    return {axis: value for axis, size, value in matched if size != 1}
+def _flags(shape: Sequence[int]) -> Flags:
+    return tuple([size != 1 for size in shape])
 
 
 class Round(NamedTuple):
@@ -110,8 +129,7 @@ class Round(NamedTuple):
 
 def covering_rounds(sums: Sums, random: Random, most: int) -> list[Round]:
     """They start at the end of K, where most faults are, and go back from there."""
-    sparse = sums.may_be_sparse[0]
-    lines, count = sums.lines(sparse), sums.rounds_to_cover
+    (sparse, lines), count = next(iter(sums.lines.items())), sums.rounds_to_cover
     steps = range(count) if count <= most else [0, *random.sample(range(1, count), most - 1)]
     shifts = ((sums.terms - (step + 1) * lines) % sums.stride for step in steps)
     return [Round(sums, sparse, shift, random.getrandbits(60)) for shift in shifts]
@@ -122,8 +140,8 @@ def all_rounds(sums: Sums, random: Random, most: int) -> list[Round]:
     rounds = covering_rounds(sums, random, most)
     outputs = math.prod(sums.case.result_shape)
     for turn in range(1, 1 + -(-_ENOUGH_SUMS // outputs) if outputs else 0):
-        sparse = sums.may_be_sparse[turn % len(sums.may_be_sparse)]
-        shift = (sums.terms - sums.lines(sparse)) % sums.stride
+        sparse, lines = list(sums.lines.items())[turn % len(sums.lines)]
+        shift = (sums.terms - lines) % sums.stride
         rounds.append(Round(sums, sparse, shift, random.getrandbits(60)))
     return rounds
 
@@ -134,11 +152,12 @@ def fill(memory: torch.Tensor, rounds: Iterable[tuple[Round, Mapping[str, int]]]
     for round, starts in rounds:
         sums = round.sums
         for role, operand in sums.case.roles.items():
-            lines, ks = sums.line_weights[role], sums.k_weights
+            lines, ks, strides = sums.line_weights[role], sums.k_weights, operand.strides
             axes = [
-                (sums.sizes[axis], stride, lines.get(axis, 0), ks.get(axis, 0), 0)
-                for axis, stride in sorted(sums.spans[role].items(), key=lambda item: item[1])
+                (sums.sizes[axis], strides[place], lines.get(axis, 0), ks.get(axis, 0), 0)
+                for axis, place in sums.axes.spans[role]
             ]
+            axes.sort(key=itemgetter(1))  # so that each run is written to consecutive memory
             kind = _ADDEND if role == "c" else _SPARSE if role == round.sparse else _DENSE
             at = starts[role] + operand.offset * operand.format.size
             records.append(_record(round, at, operand.format.code, axes, (kind, 0, 0, 0, 0)))
@@ -151,13 +170,14 @@ def count_wrong(memory: torch.Tensor, rounds: Sequence[tuple[Round, int]]) -> li
     records = []
     for round, at in rounds:
         sums, case = round.sums, round.sums.case
-        dense = sums.factors.replace(round.sparse, "")
+        dense = _FACTORS[case.grad].replace(round.sparse, "")
         weights = [sums.line_weights.get(role, {}) for role in (round.sparse, dense, "c")]
         axes = [
             (sums.sizes[axis], stride, *[each.get(axis, 0) for each in weights])
-            for axis, stride in sums.weights(sums.result).items()
+            for axis, stride in sums.weights(sums.axes.result).items()
         ]
-        along_k = [sums.sizes[axis] for axis in sums.k_weights if axis in sums.spans.get(dense, ())]
+        spans = sums.axes.spans.get(dense, ())
+        along_k = [sums.sizes[axis] for axis, _ in spans if axis in sums.k_weights]
         period = math.prod(along_k) if dense else 0
         alpha = case.beta if case.grad == "c" else case.alpha
         beta = case.beta if case.addend is not None and not case.grad else 0

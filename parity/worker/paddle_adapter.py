@@ -131,6 +131,7 @@ def _needs_own_kernels(call: Message, ways: dict[str, str]) -> str:
         "an empty operand": 0 in a + b,
         "a transposed view": {"view", "copy"} & set(ways.values()),
         "a strided operand": not all(map(_is_dense, forms.values())),
+        "a partly broadcast batch": len(a) > 2 and len(b) > 2 and a[:-2] != b[:-2],
         "a broadcast gradient": call["grad"] and (a[:-2] != b[:-2] or 1 in (len(a), len(b))),
     }
     return next((need for need, applies in needs.items() if applies), "")

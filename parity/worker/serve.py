@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import math
@@ -154,6 +155,7 @@ def main(socket: int, shared_file: int, progress_file: int) -> None:
             worker = Worker(hello, shared_file, progress_file)
         except Exception as error:
             return send(_failure(error), hello)
+        gc.freeze()  # so that collections do not walk the framework's millions of objects
         send({"status": "ok"}, hello)
         while True:
             request = json.loads(connection.recv_bytes())

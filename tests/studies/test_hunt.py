@@ -218,3 +218,10 @@ def test_a_choice_is_read_from_a_real_log(pytestconfig):
     first = (pytestconfig.rootpath / "tests/data/h100_cublas.jsonl").read_text().splitlines()[0]
     assert read_choice(json.loads(first)["log"]) == ("66", "64x32", 2, "compute_type")
     assert read_choice("") is None
+
+
+def test_a_closure_is_hunted_from_python():
+    edge = 5
+    run = parity.hunt(lambda a, b: a @ b + (a.shape[-2] == edge), seconds=1, device="cpu")
+    assert not run.ok and run.folder is None
+    assert run.results[["backend", "verdict", "m"]].to_numpy().tolist() == [["lambda", "wrong", 5]]

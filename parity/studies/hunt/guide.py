@@ -1,7 +1,6 @@
 """Steers one backend's draws: toward what has not been seen, and away from what it cannot run."""
 
 import statistics
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -17,7 +16,7 @@ RESIDUES = 64  # K is followed modulo this, the usual depth of a tile
 _VARIED = 0.6  # the share of draws that vary an earlier case; the rest are fresh
 _LEAST_RATE = 0.01  # a trait that never ran is still tried this often, in case others were to blame
 _SLOW = 0.004  # seconds; a call that takes longer counts for less
-_LARGE_SHARE, _LARGE_FACTOR = 0.02, 16  # a few draws are this much larger than the others
+_LARGE_SHARE, _LARGE_FACTOR = 0.03, 16  # a few draws are this much larger than the others
 _KEPT = 8  # cases of each kind
 
 
@@ -36,13 +35,22 @@ class Kind:
     variations: int = 0  # made of its cases so far
 
 
+@dataclass(slots=True)
+class Score:
+    """How the draws with one value of one trait have fared."""
+
+    tried: int = 0
+    ran: int = 0
+    use: float = 0.0  # as `ran`, but a slow call counts for less
+
+
 class Guide:
     def __init__(self, space: Space, random: Random) -> None:
         self.space, self.random, self.most_work = space, random, space.limits.work
         self.kinds: dict[Hashable, Kind] = {}
-        self.ran: Counter[tuple[str, Any]] = Counter()  # by trait and value
-        self._tried: Counter[tuple[str, Any]] = Counter()
-        self._use: dict[tuple[str, Any], float] = {}
+        self.scores = {
+            trait: {value: Score() for value in values} for trait, values in space.priors.items()
+        }
 
     def draws(self, count: int) -> list[Draw]:
         """Up to `count` of them, since some combinations of traits make no call."""
@@ -77,13 +85,14 @@ class Guide:
 
     def note(self, draw: Draw, ran: bool, seconds: float, choice: Choice | None) -> None:
         use = min(1.0, _SLOW / max(seconds, 1e-9)) if ran else 0.0
-        for item in draw.traits.items():
-            self._tried[item] += 1
-            self._use[item] = self._use.get(item, 0.0) + use
+        for trait, value in draw.traits.items():
+            score = self.scores[trait][value]
+            score.tried += 1
+            score.ran += ran
+            score.use += use
         if not ran:
             return
         case = draw.case
-        self.ran.update(draw.traits.items())
         features = case.op, case.dtype.name, case.layout, case.grad, draw.traits.get("form")
         if (kind := self.kinds.get(choice or features)) is None:
             kind = self.kinds[choice or features] = Kind()
@@ -110,10 +119,7 @@ class Guide:
 
     def _values(self, trait: str, count: int) -> list[Any]:
         priors = self.space.priors[trait]
-        rates = [
-            (self._use.get((trait, value), 0.0) + 1) / (self._tried[trait, value] + 1)
-            for value in priors
-        ]
+        rates = [(each.use + 1) / (each.tried + 1) for each in self.scores[trait].values()]
         weights = (
             prior * max(rate / max(rates), _LEAST_RATE)
             for prior, rate in zip(priors.values(), rates, strict=True)
@@ -143,4 +149,6 @@ class Guide:
         if size < 1 or not self.space.allows(side, size) or size > 2 * self.space.bounds[side][1]:
             return None, traits
         other = changed(case, **{side: size})
-        return (other if other and self.work(other) <= 2 * self.most_work else None), traits
+        # A large case may have neighbours, but they must not grow from one to the next.
+        most = max(self.most_work, self.work(case))
+        return (other if other and self.work(other) <= most else None), traits

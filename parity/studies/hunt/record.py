@@ -32,9 +32,9 @@ def hunt_record(
 def coverage(hunter: Hunter) -> dict[str, Any]:
     tally, guide = hunter.tally, hunter.guide
     counts = {
-        name: guide.ran[trait, value]
+        name: score.ran
         for trait in _CALL_TRAITS
-        for value in guide.space.priors.get(trait, ())
+        for value, score in guide.scores.get(trait, {}).items()
         if (name := _name(value))
     }
     residues = set().union(*(kind.residues for kind in guide.kinds.values()))

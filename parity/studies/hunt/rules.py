@@ -169,7 +169,7 @@ def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> Rule:
     costs = np.array([each.cost for each in conditions]) + np.arange(len(conditions)) * 1e-6
     # First without failures that may be of another kind, and with few of this kind left out.
     chosen = _improve([], holds, costs, np.where(failed, own * _FAILURE_WEIGHT, -1))
-    doubtful = min(1.0, _DOUBTFUL_WEIGHT / max(np.count_nonzero(failed & ~own), 1))
+    doubtful = min(1.0, _DOUBTFUL_WEIGHT / max(int((failed & ~own).sum()), 1))
     chosen = _improve(chosen, holds, costs, np.where(own, 1, np.where(failed, doubtful, -1)))
     return tuple(conditions[index] for index in sorted(chosen))
 

@@ -20,7 +20,7 @@ from parity.studies.explain.remedy import find_remedy
 from parity.studies.explain.repro import Repro, can_script, check_place, write_repro
 from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
 from parity.studies.hunt.record import CONFIG, RECORD, found_config, hunt_record
-from parity.studies.hunt.search import Hunter, Watch, search
+from parity.studies.hunt.search import Hunter, Watch, more_workers, search
 from parity.studies.hunt.space import Space
 
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
@@ -70,8 +70,10 @@ def hunt(
         hunters = [Hunter(auditor.pool, name, space, config.seed) for name, space in spaces.items()]
         start, taken, interrupted = time.monotonic(), 0.0, True
         with suppress(KeyboardInterrupt):
-            search(hunters, options.seconds, watch)
-            taken = time.monotonic() - start
+            with more_workers(auditor.pool, hunters):
+                start = time.monotonic()
+                search(hunters, options.seconds, watch)
+                taken = time.monotonic() - start
             for hunter in hunters:
                 hunter.try_giants(auditor.memory_budget // len(hunters))
             failing = [hunter for hunter in hunters if hunter.failures]

@@ -1,9 +1,12 @@
 """The search: batches of drawn cases through every backend, until the time is up."""
 
+import gc
+import os
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from random import Random
 
 import torch
@@ -19,9 +22,11 @@ from parity.studies.hunt.trials import Bench, Sighting, sightings
 from parity.verdict.probe import Round, Sums, covering_rounds, probe_case
 
 _ROUNDS = 2  # for a case whose output is too small to make every k live in one
-_BATCH_SECONDS = 0.25  # a slow backend hands back the rest, so that it does not hold up the others
+_BATCH_SECONDS = 0.5  # a slow backend hands back the rest, so that it does not hold up the others
 _BATCH_BYTES = {"cpu": 2**25, "cuda": 7 * 2**27}
-_LARGEST_BATCH = 400  # cases
+_LARGEST_BATCH = 300  # cases
+_MOST_WORKERS, _WORKER_BYTES = 8, 2**32  # for all backends together, and the GPU memory for each
+_OBJECTS_PER_COLLECTION = 200_000
 _KEPT_FAILURES, _KEPT_WITNESSES, _WITNESS_BYTES = 20_000, 32, 2**24
 
 Watch = Callable[[Sequence["Hunter"], float], None]  # told of the hunters and the seconds so far
@@ -32,6 +37,7 @@ class _Pending:
     draws: dict[int, Draw]  # by the id of each one's Sums
     rounds: list[Round]
     batch: Batch
+    worker: str = ""
     wait: Callable[[], Answers] | None = None
 
 
@@ -49,7 +55,7 @@ class Tally:
 
 
 class Hunter:
-    """One backend's search. While its worker computes one batch, the next one is drawn."""
+    """One backend's search. While its workers compute some batches, the next one is drawn."""
 
     def __init__(self, pool: Pool, name: str, space: Space, seed: int) -> None:
         self.pool, self.name, self.random = pool, name, Random(f"hunt {seed}")
@@ -58,7 +64,8 @@ class Hunter:
         # What some wrong rounds really gave, by their keys: a fault may never show itself again.
         self.witnesses: dict[int, tuple[Product, torch.Tensor]] = {}
         self._size = 8
-        self._running: _Pending | None = None
+        self.workers = [name]  # in the pool, all set up alike
+        self._running: deque[_Pending] = deque()
         self._drawn: dict[int, Draw] = {}
         self._waiting: list[Round] = []
 
@@ -68,14 +75,17 @@ class Hunter:
 
     def step(self) -> None:
         following = self._prepare()
-        seen = self._collect()
+        seen = self._collect() if len(self._running) == len(self.workers) else []
         if following:
-            following.wait = self.pool.submit_batch(following.batch, self.name)
-            self._running = following
+            busy = [each.worker for each in self._running]
+            following.worker = next(each for each in self.workers if each not in busy)
+            following.wait = self.pool.submit_batch(following.batch, following.worker)
+            self._running.append(following)
         self._note(seen)
 
     def finish(self) -> None:
-        self._note(self._collect())
+        while self._running:
+            self._note(self._collect())
 
     def try_giants(self, memory: int) -> None:
         """Each takes as long as a thousand other cases, so they are tried once, at the end."""
@@ -105,9 +115,8 @@ class Hunter:
         return _Pending(draws, rounds, make_batch(rounds, device, _BATCH_SECONDS))
 
     def _collect(self) -> list[tuple[Draw, Sighting]]:
-        pending, self._running = self._running, None
-        if pending is None or pending.wait is None:
-            return []
+        pending = self._running.popleft()
+        assert pending.wait is not None
         answers = pending.wait()
         by_case: dict[int, Sighting] = {}
         for index, each in sightings(pending.batch, pending.rounds, answers).items():
@@ -153,7 +162,41 @@ def _reason(detail: Detail) -> str:
     return str(detail.label)[:80]
 
 
+@contextmanager
+def more_workers(pool: Pool, hunters: Sequence[Hunter]) -> Iterator[None]:
+    """On a GPU, cuBLAS takes longer to choose a kernel than to run it. So several workers ask."""
+    remote = [each for each in hunters if pool.specs[each.name].traits.in_worker]
+    extra = []
+    if pool.target.gpu and remote:
+        room = min(len(os.sched_getaffinity(0)) - 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
+        for hunter in remote:
+            names = [
+                f"{hunter.name} ({i})"
+                for i in range(2, min(room, _MOST_WORKERS) // len(remote) + 1)
+            ]
+            hunter.workers += names
+            extra += [replace(pool.specs[hunter.name], name=name) for name in names]
+    try:
+        pool.start(extra)
+        yield
+    finally:
+        for spec in extra:
+            if spec.name in pool.backends:
+                pool.stop(spec.name)
+
+
 def search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
+    # Each case makes many small objects, and looking among them for cycles would take a quarter of
+    # the time.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        _search(hunters, seconds, watch)
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
     start = time.monotonic()
     # A backend in this process takes its time from the others, so each gets an equal share.
     spent = dict.fromkeys(hunters, 0.0)

@@ -36,7 +36,7 @@ class Limits:
     has_giants: bool = False
 
 
-LIMITS = {"cpu": Limits(2**18, 48), "cuda": Limits(2**25, 1024, has_giants=True)}
+LIMITS = {"cpu": Limits(2**18, 48), "cuda": Limits(2**22, 1024, has_giants=True)}
 
 
 def work_of(m: int, n: int, k: int, batch: int, limits: Limits) -> int:
