@@ -74,4 +74,4 @@ $(CUDA129)/bin/nvcc: | $(INSTALLED)
 
 cuda129: setup $(CUDA129)/bin/nvcc
 	CUDA_HOME=$(CUDA129) NVCC_CCBIN=$(CUDA129)/bin/x86_64-conda-linux-gnu-g++ \
-		$(BIN)/pytest tests/native/test_cuda_compiles.py
+		$(BIN)/pytest tests/native/test_cuda_compiles.py --optimise-cuda

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from parity.backends import Pool
+from parity.backends import Pool, launch
 from parity.core.arch import parse_arch
 from parity.core.config import BackendSpec, Config, Known
 from parity.core.errors import InputError
@@ -74,7 +74,7 @@ def _known(known: Known) -> dict[str, Any]:
 
 
 def _notes(config: Config, pool: Pool) -> list[str]:
-    target, notes = pool.target, []
+    target, notes = pool.target, list(config.notes)
     has_kernel = any(spec.traits.follows_plans for spec in config.backends)
     if has_kernel and not target.gpu and target.arch.assumed:
         notes.append(f"{target.arch}'s tensor-core arithmetic is assumed: no hardware confirms it.")
@@ -82,9 +82,11 @@ def _notes(config: Config, pool: Pool) -> list[str]:
         info = pool.backends[spec.name].info
         workspace, tf32 = info["settings"].get("workspace"), info["settings"].get("tf32")
         if spec.workspace is not None and workspace not in (None, spec.workspace):
+            flags = launch.workspace_flags(info["settings"])
+            remedy = "".join(f" Try it with `flags: {{{flag}: true}}`." for flag in flags)
             notes.append(
                 f"{spec.name} ignores its workspace setting: cuBLAS had {show_size(workspace)}, "
-                f"not {show_size(spec.workspace)}."
+                f"not {show_size(spec.workspace)}.{remedy}"
             )
         if spec.tf32 is not None and tf32 not in (None, spec.tf32):
             notes.append(

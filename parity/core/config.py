@@ -69,3 +69,4 @@ class Config:
     # Safetensors files with the keys a, b and perhaps c, in logical shape, by `Case.operands`.
     operand_files: dict[str, Path] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()  # lines of case lists that give no case: "file:line: reason"
+    notes: tuple[str, ...] = ()  # what was guessed or left out in reading a model

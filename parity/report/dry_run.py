@@ -17,6 +17,7 @@ def dry_run_lines(config: Config, cases: Sequence[Case]) -> list[str]:
         for case, size in zip(cases, memory, strict=True)
     ]
     lines += ["", *(f"Left out: {line}" for line in config.left_out)] if config.left_out else []
+    lines += ["", *config.notes] if config.notes else []
     lines += [
         "",
         f"Cases: {len(cases):,}. Backends: {', '.join(spec.name for spec in config.backends)}.",

@@ -43,7 +43,7 @@ def summarize_hunt(found: Hunt) -> Summary:
 
 
 def write_hunt_views(found: Hunt) -> None:
-    write_views(found.run)
+    write_views(found.run, lead=summarize_hunt(found))
 
 
 def _is_known(fault: Fault) -> bool:

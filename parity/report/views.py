@@ -8,16 +8,19 @@ from parity.report.html import to_html
 from parity.report.junit import news_to_junit, to_junit
 from parity.report.markdown import to_markdown
 from parity.report.news import news_to_csv, summarize_diff
+from parity.report.parts import Summary
 from parity.report.summary import summarize
 from parity.store import Run
 from parity.store.files import HTML, JUNIT, MARKDOWN, replace_file, writing
 
 
-def write_views(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> None:
-    """With a `diff`, the views lead with the news. JUnit fails what `fail_on` would."""
+def write_views(
+    run: Run, diff: Diff | None = None, fail_on: str = "wrong", lead: Summary | None = None
+) -> None:
+    """The views begin with the news in `diff`, or with `lead`. JUnit fails what `fail_on` would."""
     if run.folder is None:
         raise ValueError("this run has no folder: call save_run first")
-    summaries = [summarize(run)]
+    summaries = [*filter(None, [lead]), summarize(run)]
     if diff:
         summaries.insert(0, replace(summarize_diff(diff), title="Against the baseline"))
     views = {

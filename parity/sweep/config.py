@@ -93,5 +93,6 @@ def _read(root: Node, name: str, folder: Path, needs_cases: bool) -> Config:
         backends=backends,
         operand_files=sweeps.operand_files,
         left_out=tuple(sweeps.left_out),
+        notes=tuple(sweeps.notes),
         **settings,
     )

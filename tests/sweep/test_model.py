@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import parity
 from parity.core.errors import InputError
 from parity.sweep import load_config
 from parity.sweep.model import Model
@@ -180,3 +181,10 @@ def test_the_dtype_is_the_files_unless_the_sweep_says(cases):
 def test_a_bad_file_is_named(cases, keys, message):
     with pytest.raises(InputError, match=rf"sweeps\.model: .*config\.json.*{message}"):
         cases(keys)
+
+
+def test_a_models_notes_reach_the_run(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    sweeps = {"model": tmp_path, "tokens": 1, "grad": "none"}
+    run = parity.run({"backends": ["kernel"], "sweeps": sweeps}, device="cpu")
+    assert any("config.json: it has no `model_type`" in note for note in run.info.notes)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from parity.backends import launch
 from parity.backends.calls import describe_call
 from parity.core.arch import LARGE_WORKSPACE
 from parity.core.case import Case
@@ -25,10 +26,12 @@ class Change:
     backend: str
     setting: str  # a field of BackendSpec, or one of Paddle's FLAGS_*
     value: Any
+    flags: tuple[str, ...] = ()  # those that must be on for this build to obey the setting
 
     def applied_to(self, spec: BackendSpec) -> BackendSpec:
         if spec.name != self.backend:
             return spec
+        spec = replace(spec, flags=spec.flags | dict.fromkeys(self.flags, "1"))
         if self.setting.startswith("FLAGS_"):
             return replace(spec, flags={**spec.flags, self.setting: str(int(self.value))})
         if self.setting == "plan":
@@ -40,7 +43,8 @@ class Change:
         if self.setting == "plan":
             return "plan: the other side's"
         if self.setting.endswith("workspace"):
-            return f"{self.setting}: {show_size(self.value).replace(' ', '')}"
+            flags = "".join(f", {flag}: true" for flag in self.flags)
+            return f"{self.setting}: {show_size(self.value).replace(' ', '')}{flags}"
         return f"{self.setting}: {str(self.value).lower()}"
 
 
@@ -101,11 +105,12 @@ def _stages(lab: Lab, trial: Trial, sides: Sides, plan: Plan | None) -> Iterator
     if len(kernels) == 1:  # no setting of a framework makes it follow our planner
         yield replays
         return
-    evident = tuple(change for view in views for change in _evident(*view, trial))
+    wanted = [change for view in views for change in _evident(*view, trial)]
+    evident = tuple(_obeyed(lab, sides, wanted, or_the_other_side=True))
     yield [(change,) for change in evident] + ([evident] if len(evident) > 1 else [])
 
     others = [change for view in views for change in _others(*view, trial, bool(lab.target.gpu))]
-    others = [change for change in dict.fromkeys(others) if change not in evident]
+    others = [c for c in _obeyed(lab, sides, list(dict.fromkeys(others))) if c not in evident]
     yield [(change,) for change in others]
     if evident:
         yield [(*evident, change) for change in others]
@@ -116,6 +121,30 @@ def _stages(lab: Lab, trial: Trial, sides: Sides, plan: Plan | None) -> Iterator
         if one.backend != other.backend
     ]
     yield replays
+
+
+def _obeyed(
+    lab: Lab, sides: Sides, changes: list[Change], or_the_other_side: bool = False
+) -> Iterator[Change]:
+    """Replaces a workspace that a build ignores by a change that is seen to take effect, if any."""
+    specs = {spec.name: spec for spec in sides}
+
+    def takes_effect(change: Change) -> bool:
+        settings = lab.info(change.applied_to(specs[change.backend]))["settings"]
+        return settings.get("workspace") in (None, change.value)
+
+    sizes = [change for change in changes if change.setting == "workspace"]
+    lab.start([change.applied_to(specs[change.backend]) for change in sizes[: lab.capacity]])
+    for change in changes:
+        if change not in sizes or takes_effect(change):
+            yield change
+            continue
+        own = lab.info(specs[change.backend])["settings"]
+        others = [name for name in specs if or_the_other_side and name != change.backend]
+        instead = [Change(name, "workspace", own["workspace"]) for name in others]
+        if flags := launch.workspace_flags(own):
+            instead.append(replace(change, flags=tuple(flags)))
+        yield from itertools.islice(filter(takes_effect, instead), 1)
 
 
 def _evident(
