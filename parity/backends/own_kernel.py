@@ -7,6 +7,7 @@ import torch
 
 from parity.backends.base import Job, Outcome, Partial
 from parity.backends.target import Target
+from parity.core.arch import TensorCore
 from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.config import BackendSpec
 from parity.core.formats import FP32
@@ -45,6 +46,8 @@ class KernelBackend:
         plan = self.spec.plan or choose_plan(whole, product.k, dtype, arch, self.workspace)
         tf32 = (plan.tf32 or ("even" if self.spec.tf32 else "")) if dtype == FP32 else ""
         plan = replace(plan, tf32=tf32)
+        if plan.lanes and self.target.gpu:
+            return Outcome("unsupported", Detail("only the twin has lanes", "pass --device cpu"))
         if lack := lacks(self.target, arithmetic_of(dtype, tf32=bool(tf32))):
             return Outcome("unsupported", lack)
         if (needed := workspace_needed(whole, product.k, dtype, plan)) > self.workspace:
@@ -70,7 +73,17 @@ def lacks(target: Target, arithmetic: Arithmetic) -> Detail:
 
 def replay(product: Product, plan: Plan, target: Target) -> torch.Tensor:
     """The product under this plan, on the device where its operands are."""
-    if not product.a.is_cuda:
-        return twin.gemm(product, plan, (target.gpu or target.arch).tensor_core)
+    if plan.lanes or not product.a.is_cuda:
+        return replay_on_cpu(product, plan, (target.gpu or target.arch).tensor_core)
     size = workspace_needed(product.shape, product.k, product.dtype, plan)
     return gpu.gemm(product, plan, torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+
+def replay_on_cpu(product: Product, plan: Plan, tensor_core: TensorCore) -> torch.Tensor:
+    """The twin's result, on the device where the operands are."""
+    return twin.gemm(moved(product, "cpu"), plan, tensor_core).to(product.a.device)
+
+
+def moved(product: Product, device: str) -> Product:
+    c = None if product.c is None else product.c.to(device)
+    return replace(product, a=product.a.to(device), b=product.b.to(device), c=c)

@@ -9,6 +9,12 @@ from dataclasses import dataclass
 MERGES = ("wide", "narrow", "serial")
 # How fp32 operands are cut to TF32: to nearest with ties to even or away from zero, or truncated.
 TF32_ROUNDINGS = ("even", "away", "zero")
+# How the sums of a slice's lanes are added:
+#   chain  from the first to the last
+#   tree   the upper half to the lower half, again and again
+#   dot    as cuBLAS's dot kernel does, which also has its own way to add the slices
+FOLDS = ("chain", "tree", "dot")
+MOST_LANES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,11 +28,29 @@ class Plan:
     tf32: str = ""  # empty: fp32 operands go through fused multiply-add
     # If not 0, blocks of `width` are dealt in turn to this many slices, like cards.
     dealt: int = 0
+    # If not 0, this many threads, called lanes, share each slice, as in cuBLAS's vector kernels.
+    # They use fused multiply-add in every format.
+    lanes: int = 0
+    run: int = 1  # the values of k that a lane takes in a row, before the next lane's turn
+    chunk: int = 0  # if not 0, a lane sums this many values apart, then adds them to its total
+    fold: str = "chain"
 
     def splits(self, k: int) -> int:
         """The slices that are not empty; 1 means unsplit."""
         blocks = max(1, -(-k // self.width)) if self.width else 1
         return min(blocks, self.dealt or blocks)
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether native code can follow it."""
+        counts = self.width, self.lead, self.dealt, self.lanes, self.run - 1, self.chunk
+        return (
+            all(0 <= count < 2**40 for count in counts)
+            and self.lanes <= MOST_LANES
+            and self.merge in MERGES
+            and self.tf32 in ("", *TF32_ROUNDINGS)
+            and self.fold in FOLDS
+        )
 
     def __str__(self) -> str:
         parts = [f"width={self.width}" if self.width else "unsplit"]
@@ -35,4 +59,8 @@ class Plan:
         parts += [f"lead={self.lead}"] if self.lead else []
         parts += ["half_step"] if self.half_step else []
         parts += [f"tf32={self.tf32}"] if self.tf32 else []
+        parts += [f"lanes={self.lanes}"] if self.lanes else []
+        parts += [f"run={self.run}"] if self.run != 1 else []
+        parts += [f"chunk={self.chunk}"] if self.chunk else []
+        parts += [f"fold={self.fold}"] if self.fold != "chain" else []
         return " ".join(parts)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.core.plan import Plan
+from parity.cublas import vector
 
 _MERGES = {"COMPUTE_TYPE": "wide", "OUTPUT_TYPE": "narrow", "INPLACE": "serial", "NONE": "wide"}
 _FORMATS = {"R_16F": FP16, "R_16BF": BF16, "R_32F": FP32, "R_64F": FP64}
 # The rules below were found by replaying Hopper results bit for bit; docs/explain.md has them.
 _CUTLASS = ("12", "20", "21", "22", "23", "24")
-_VECTOR = ("11", "13", "14", "16")  # no tensor core, and an order of their own within a slice
 _DEALT = ("35", "55", "63")
 _NO_TF32 = ("10", "20", "55")  # even where it is allowed
 
@@ -37,6 +37,12 @@ def read_gemms(log: str) -> list[Observed]:
     return found
 
 
+def last_gemm(log: str, *, gradient: bool) -> str:
+    """The line of a call's own product, or "" if it has none. A gradient's follows the output's."""
+    lines = [line for line in log.splitlines() if read_gemms(line)][gradient:]
+    return lines[-1] if lines else ""
+
+
 def read_workspace_limit(log: str) -> int | None:
     """The size that cuBLAS was allowed when it chose an algorithm."""
     limits = re.findall(r"maxWorkspaceSizeinBytes=(\d+)", log)
@@ -51,8 +57,13 @@ def _read_line(line: str) -> Observed:
         int(fields.get("numSplitsK", 1)),
         int(fields["rows" if "transa" in fields else "cols"]),
     )
-    plan = _plan(fields, k, asked, merge) if asked > 0 else None
-    splits = plan.splits(k) if plan else None
+    splits: int | None
+    if fields["algoId"] in vector.ALGORITHMS:
+        plan = vector.logged_plan(fields, k, asked)
+        splits = plan.splits(k) if plan else asked
+    else:
+        plan = _plan(fields, k, asked, merge) if asked > 0 else None
+        splits = plan.splits(k) if plan else None
     return Observed(
         algorithm=fields["algoId"],
         tile=fields.get("tile", "").removeprefix("MATMUL_TILE_"),
@@ -60,14 +71,14 @@ def _read_line(line: str) -> Observed:
         merge="" if splits == 1 else merge,
         compute_type=fields["computeType"].removeprefix("COMPUTE_"),
         workspace_used=int(fields["workSpaceSizeInBytes"]),
-        plan=None if fields["algoId"] in _VECTOR else plan,
+        plan=plan,
     )
 
 
 def _plan(fields: dict[str, str], k: int, asked: int, merge: str) -> Plan:
     algorithm, dtype = fields["algoId"], _FORMATS[fields["type"]]
     stage = re.match(r"MATMUL_STAGES_(\d+)x", fields.get("stages", ""))
-    block = grain = int(stage[1]) if stage else 1 if algorithm in _VECTOR else 8
+    block = grain = int(stage[1]) if stage else 8
     tf32 = "even" if "TF32" in fields["computeType"] and algorithm not in _NO_TF32 else ""
     if algorithm in _DEALT:
         return Plan(block, merge, tf32=tf32, dealt=asked)

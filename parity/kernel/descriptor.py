@@ -32,8 +32,8 @@ def prepare(product: Product, plan: Plan, device_type: str) -> tuple[Product, Pl
         raise ValueError(f"c must be {shape} in {out_dtype}, not {tuple(c.shape)} in {c.dtype}")
     if device.type != device_type or b.device != device or (c is not None and c.device != device):
         raise ValueError(f"the operands must be on one {device_type} device")
-    if min(plan.width, plan.lead, plan.dealt) < 0:
-        raise ValueError(f"a plan's width, lead and dealt must be 0 or more, not {plan}")
+    if not plan.is_valid:
+        raise ValueError(f"a plan's counts must be 0 or more, and within their limits, not {plan}")
     if uses_tf32(product, plan):
         product = replace(product, a=cut_to_tf32(a, plan.tf32), b=cut_to_tf32(b, plan.tf32))
     if plan.dealt:

@@ -40,6 +40,8 @@ def gemm(
     The keywords change the speed and never a bit. `tile` forces one of `tiles.TILES`, and with it
     a path. `overlap` lets each kernel set itself up while the one before it is still running.
     """
+    if plan.lanes:
+        raise ValueError(f"only the twin follows a plan with lanes, such as {plan}")
     product, plan, out = prepare(product, plan, "cuda")
     shape, k, dtype, device = product.shape, product.k, product.dtype, out.device
     if needed := workspace_needed(shape, k, dtype, plan):

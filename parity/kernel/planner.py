@@ -8,6 +8,7 @@ from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import Format
 from parity.core.plan import Plan
 from parity.kernel.tiles import BLOCK_K, estimate, tile_count, tiles_for
+from parity.numerics.product import Product
 
 MIN_WIDTH = 256
 
@@ -44,6 +45,36 @@ def even_plan(k: int, splits: int) -> Plan:
     """At most `splits` slices, each of whole blocks but the last."""
     width = -(-k // (splits * BLOCK_K)) * BLOCK_K
     return Plan(width) if width < k else Plan()
+
+
+def simplest(plan: Plan, product: Product) -> Plan:
+    """The same arithmetic, without the parts of the plan that change nothing in this product."""
+    k, splits = product.k, plan.splits(product.k)
+    arithmetic = arithmetic_of(product.dtype, tf32=bool(plan.tf32))
+    width = plan.width if splits > 1 else 0
+    dealt = plan.dealt if width and splits < -(-k // width) else 0
+    merge = plan.merge if width and product.narrow_output else "wide"
+    if plan.lanes:
+        length = -(-k // (width * splits)) * width if dealt else width or k
+        run = min(plan.run, length) if plan.lanes > 1 and length else 1
+        longest = length // (plan.lanes * run) * run + min(length % (plan.lanes * run), run)
+        chunk = plan.chunk if plan.chunk < longest else 0
+        fold = plan.fold if plan.lanes > 2 or plan.fold == "dot" else "chain"
+        if plan.lanes > 1 or chunk or fold == "dot" or arithmetic.on_tensor_cores:
+            return Plan(
+                width, merge, dealt=dealt, lanes=plan.lanes, run=run, chunk=chunk, fold=fold
+            )
+    if not arithmetic.on_tensor_cores:
+        return Plan(width, merge, dealt=dealt)
+    step = arithmetic.step // (1 + plan.half_step)
+
+    def leftovers(lead: int) -> list[int]:
+        lengths = (width, k - (splits - 1) * width) if width else (k,)
+        # A leftover of whole steps, or one that is the whole slice, moves no step.
+        return [n % lead if lead and n > lead and n % step else 0 for n in lengths]
+
+    lead = min(n for n in (0, 16, 32, 64, plan.lead) if leftovers(n) == leftovers(plan.lead))
+    return Plan(width, merge, lead, plan.half_step, plan.tf32, dealt)
 
 
 def workspace_needed(shape: tuple[int, int, int], k: int, dtype: Format, plan: Plan) -> int:

@@ -2,23 +2,29 @@
 
 import ctypes
 import functools
+import struct
+from dataclasses import replace
 
 import torch
 
 from parity.core.arch import TensorCore
-from parity.core.plan import Plan
+from parity.core.plan import FOLDS, Plan
 from parity.kernel.descriptor import SOURCES, describe, prepare
 from parity.native import build
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
 
+_LANES = struct.Struct("4q")  # `Lanes` in csrc/lanes.cpp
+
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    twin = build.load("twin", [SOURCES / "twin.cpp"])
+    twin = build.load("twin", [SOURCES / "twin.cpp", SOURCES / "lanes.cpp"])
     number = ctypes.c_int
     twin.twin_gemm.argtypes = [ctypes.c_char_p, number, number, number, ctypes.c_void_p, number]
     twin.twin_gemm.restype = None
+    twin.twin_lanes.argtypes = [ctypes.c_char_p, ctypes.c_char_p, number]
+    twin.twin_lanes.restype = None
     return twin
 
 
@@ -30,6 +36,8 @@ def gemm(
     The first slice's sums begin at +0, or at `start`, which lets a captured step be replayed.
     """
     product, plan, out = prepare(product, plan, "cpu")
+    if plan.lanes:
+        return _sum_in_lanes(product, plan, out)
     if start is not None:
         accumulator = torch_dtype(product.arithmetic.accumulator)
         start = start.to("cpu", accumulator).expand(out.shape).contiguous()
@@ -41,4 +49,14 @@ def gemm(
         None if start is None else start.data_ptr(),
         torch.get_num_threads(),
     )
+    return out
+
+
+def _sum_in_lanes(product: Product, plan: Plan, out: torch.Tensor) -> torch.Tensor:
+    # Widening is exact, and the lanes read along K.
+    accumulator = torch_dtype(product.arithmetic.accumulator)
+    a, b = (lines.to(accumulator).contiguous() for lines in (product.a, product.b.mT))
+    lanes = _LANES.pack(plan.lanes, plan.run, plan.chunk, FOLDS.index(plan.fold))
+    widened = replace(product, a=a, b=b.mT)
+    library().twin_lanes(describe(widened, plan, out), lanes, torch.get_num_threads())
     return out

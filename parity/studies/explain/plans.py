@@ -2,23 +2,26 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from parity.backends import Target
-from parity.backends.own_kernel import lacks, replay
+from parity.backends.own_kernel import lacks, moved, replay
 from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import FP32
 from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
-from parity.kernel.planner import workspace_needed
+from parity.cublas import vector
+from parity.kernel.planner import simplest, workspace_needed
 from parity.numerics.product import Part, Product, take
 from parity.numerics.reference import widen
 from parity.numerics.tensors import bits
 
 _MOST_SLICES = 300
+_FEW_ROWS = 16
 _PROBES = 16
 _WINDOW = 128  # rows and columns in which probes are sought
+_LINE_WINDOW_WORK = 2**24  # an output of one line gets a longer window, up to this work
 _WHOLE_WORK = {"cpu": 2**31, "cuda": 2**42}  # multiply-adds for checking all that still fit
 _MOST_WORKSPACE = 2**31
 # CPU libraries and batch-invariant kernels cut K at fixed depths, not into equal slices.
@@ -40,33 +43,20 @@ def reproduce(product: Product, output: torch.Tensor, target: Target, hint: Plan
     matrix, rows, columns = _probes(product, output)
     few = _on_cpu(product, output, (matrix, rows, columns))
     telling = _PROBES if product.narrow_output else 2  # enough to rule out most plans
-    one_row = _on_cpu(product, output, (matrix, rows[:1], columns[:telling]))
-    plans = [plan for plan in _candidates(*few, target) if _fits(plan, *one_row, target)]
-    return _confirm([plan for plan in plans if _fits(plan, *few, target)], product, output, target)
+    first = (rows[:1], columns[:telling]) if len(columns) > 1 else (rows[:telling], columns)
+    one_line = _on_cpu(product, output, (matrix, *first))
 
+    def search(variants: Iterable[Plan]) -> Replay:
+        plans = dict.fromkeys(simplest(plan, product) for plan in variants)
+        fitting = [x for x in plans if _fits(x, *one_line, target) and _fits(x, *few, target)]
+        return _confirm(fitting, product, output, target)
 
-def simplest(plan: Plan, product: Product) -> Plan:
-    """The same arithmetic, without the parts of the plan that change nothing in this product."""
-    k, splits = product.k, plan.splits(product.k)
-    arithmetic = arithmetic_of(product.dtype, tf32=bool(plan.tf32))
-    width = plan.width if splits > 1 else 0
-    dealt = plan.dealt if width and splits < -(-k // width) else 0
-    merge = plan.merge if width and product.narrow_output else "wide"
-    if not arithmetic.on_tensor_cores:
-        return Plan(width, merge, dealt=dealt)
-    step = arithmetic.step // (1 + plan.half_step)
-
-    def leftovers(lead: int) -> list[int]:
-        lengths = (width, k - (splits - 1) * width) if width else (k,)
-        # A leftover of whole steps, or one that is the whole slice, moves no step.
-        return [n % lead if lead and n > lead and n % step else 0 for n in lengths]
-
-    lead = min(n for n in (0, 16, 32, 64, plan.lead) if leftovers(n) == leftovers(plan.lead))
-    return Plan(width, merge, lead, plan.half_step, plan.tf32, dealt)
-
-
-def _candidates(product: Product, output: torch.Tensor, target: Target) -> Iterable[Plan]:
-    return dict.fromkeys(simplest(plan, product) for plan in _variants(product, output, target))
+    tiled, side = _variants(*few, target), min(product.shape[1:])
+    if side == 1:
+        return search(itertools.chain(tiled, vector.known_plans(product.k, _MOST_SLICES)))
+    found = search(tiled)
+    # cuBLAS also gives a few rows to vector kernels, which then leave K whole.
+    return found if found.plans or side > _FEW_ROWS else search(vector.known_plans(product.k, 1))
 
 
 def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterator[Plan]:
@@ -104,7 +94,8 @@ def _plausible_roundings(product: Product, output: torch.Tensor, target: Target)
 
 def _probes(product: Product, output: torch.Tensor) -> tuple[slice, torch.Tensor, torch.Tensor]:
     """The elements nearest a rounding tie, where the least change in the sum flips a bit."""
-    window = slice(1), slice(_WINDOW), slice(_WINDOW)
+    longer = _LINE_WINDOW_WORK // max(product.k, 1) if 1 in product.shape[1:] else 0
+    window = slice(1), slice(max(_WINDOW, longer)), slice(max(_WINDOW, longer))
     wide, seen = widen(product.select(window)), take(output, window)[0]
     value = torch.bmm(wide.a, wide.b)[0] * wide.alpha
     value += 0 if wide.c is None else wide.c[0] * wide.beta
@@ -119,9 +110,7 @@ def _probes(product: Product, output: torch.Tensor) -> tuple[slice, torch.Tensor
 
 
 def _on_cpu(product: Product, output: torch.Tensor, part: Part) -> tuple[Product, torch.Tensor]:
-    chosen = product.select(part)
-    c = None if chosen.c is None else chosen.c.cpu()
-    return replace(chosen, a=chosen.a.cpu(), b=chosen.b.cpu(), c=c), take(output, part).cpu()
+    return moved(product.select(part), "cpu"), take(output, part).cpu()
 
 
 def _fits(plan: Plan, product: Product, output: torch.Tensor, target: Target) -> bool:
@@ -130,16 +119,19 @@ def _fits(plan: Plan, product: Product, output: torch.Tensor, target: Target) ->
 
 
 def _confirm(plans: list[Plan], product: Product, output: torch.Tensor, target: Target) -> Replay:
-    """On the whole output, or on as many of its rows as the work allows."""
+    """On the whole output, or on as much of it as the work allows."""
     batch, m, n = product.shape
-    row_work = batch * n * max(product.k, 1) * max(len(plans), 1)
-    rows = min(m, max(1, _WHOLE_WORK[output.device.type] // row_work))
+    device = "cpu" if any(plan.lanes for plan in plans) else output.device.type
+    allowed = max(1, _WHOLE_WORK[device] // (batch * max(product.k, 1) * max(len(plans), 1)))
+    rows, columns = min(m, max(1, allowed // n)), min(n, allowed)
+    checked = slice(None), slice(rows), slice(columns)
+    product, output = moved(product.select(checked), device), take(output, checked).to(device)
     fitting = []
     for plan in plans:
-        row_bytes = workspace_needed((batch, 1, n), product.k, product.dtype, plan)
+        row_bytes = workspace_needed((batch, 1, columns), product.k, product.dtype, plan)
         step = max(1, _MOST_WORKSPACE // max(row_bytes, 1))
-        cuts = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+        cuts = [slice(start, start + step) for start in range(0, rows, step)]
         parts = [(slice(None), cut, slice(None)) for cut in cuts]
         if all(_fits(plan, product.select(part), take(output, part), target) for part in parts):
             fitting.append(plan)
-    return Replay(tuple(fitting), batch * rows * n if fitting else 0)
+    return Replay(tuple(fitting), output.numel() if fitting else 0)
