@@ -42,7 +42,7 @@ def python(*arguments, status=0, **env):
     assert ran.returncode == status, ran.stderr.decode()
 
 
-def through_the_run_loop(cases, warm_up):
+def through_the_run_loop(cases, warm_up, probe=False):
     """The seconds and the resident MiB after each case, from the end of the warm-up."""
     marks, process = [], psutil.Process()
 
@@ -54,7 +54,7 @@ def through_the_run_loop(cases, warm_up):
 
     with tempfile.TemporaryDirectory() as folder:
         options = Options(out=Path(folder), save=cases[0] != cases[1])  # a folder holds a case once
-        run = run_config(Config("benchmark", tuple(cases)), options, track)
+        run = run_config(Config("benchmark", tuple(cases), probe=probe), options, track)
     assert (run.results["status"] == "ok").all(), run.results["detail"].unique()
     return [(at - marks[warm_up - 1][0], memory) for at, memory in marks[warm_up:]]
 
@@ -87,9 +87,10 @@ def start_up():
 
 
 def sweeps():
-    for dtypes in ([FP32, FP16, BF16], [FP32]):
-        rate = 600 / through_the_run_loop(small_cases(700, dtypes), 100)[-1][0]
-        print(f"sweep of {', '.join(map(str, dtypes))}, sides up to 256: {rate:.0f} cases/s")
+    for dtypes, probe in (([FP32, FP16, BF16], False), ([FP32], False), ([FP32, FP16, BF16], True)):
+        rate = 1280 / through_the_run_loop(small_cases(1440, dtypes), 160, probe)[-1][0]
+        formats = ", ".join(map(str, dtypes))
+        print(f"sweep of {formats}, sides up to 256, {probe=}: {rate:.0f} cases/s")
 
 
 def large_case():

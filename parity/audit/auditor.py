@@ -18,7 +18,7 @@ from parity.core.rows import Result
 from parity.findings.known import reason_for
 from parity.worker.driver import DriverError
 
-_SMALL = 2**27  # bytes; two cases of this size are held at once
+_SMALL, _GROUP = 2**27, 32  # the most bytes and cases in a group; two groups are held at once
 _NO_ROOM = Detail("past the free memory", "another program may be using the GPU")
 
 
@@ -30,19 +30,36 @@ class Auditor:
         self.memory_budget = config.memory_budget or self.target.memory_budget()
 
     def audit_each(self, cases: Iterable[Case]) -> Iterator[Rows]:
-        """While the workers compute a small case, the one before it is judged."""
+        """While the workers compute some small cases, those before them are judged."""
         unjudged: list[tuple[Job, Outcomes, dict[str, Probed]]] = []
+        for group in self._groups(cases):
+            small = self._is_small(group[0])
+            jobs = [make_job(case, self.config, self.target.device) for case in group if small]
+            collect = self.pool.submit_many(jobs) if jobs else list
+            yield from (self._rows(*each) for each in unjudged)
+            computed = zip(jobs, collect(), strict=True)
+            unjudged = [
+                (job, *self._probed(job, outcomes, kept=True)) for job, outcomes in computed
+            ]
+            if not small:
+                yield self.audit(group[0])
+        yield from (self._rows(*each) for each in unjudged)
+
+    def _groups(self, cases: Iterable[Case]) -> Iterator[list[Case]]:
+        """Small cases that follow each other, or one case that is not small."""
+        # A user's kernel may write out of bounds, which in a group would spoil other cases.
+        most = 1 if any(spec.function for spec in self.config.backends) else _GROUP
+        group: list[Case] = []
+        held = 0
         for case in cases:
-            job = make_job(case, self.config, self.target.device) if self._is_small(case) else None
-            collect = self.pool.submit(job) if job else None
-            if unjudged:
-                yield self._rows(*unjudged.pop())
-            if job and collect:
-                unjudged.append((job, *self._probed(job, _kept(collect()))))
-            else:
-                yield self.audit(case)
-        if unjudged:
-            yield self._rows(*unjudged.pop())
+            size = self._memory(case) if self._is_small(case) else _SMALL + 1
+            if group and (held + size > min(self.memory_budget, _SMALL) or len(group) == most):
+                yield group
+                group, held = [], 0
+            group.append(case)
+            held += size
+        if group:
+            yield group
 
     def audit(self, case: Case) -> Rows:
         try:
@@ -92,22 +109,26 @@ class Auditor:
         infos = {name: self.pool.backends[name].info for name in who}
         return reason_for(self.config.known, infos, case.name, who, finding, str(detail.label))
 
-    def _probed(self, job: Job | Partial, outcomes: Outcomes) -> tuple[Outcomes, dict[str, Probed]]:
+    def _probed(
+        self, job: Job | Partial, outcomes: Outcomes, *, kept: bool = False
+    ) -> tuple[Outcomes, dict[str, Probed]]:
         outcomes = self._mark_refusal(outcomes)
         if not self.config.probe or isinstance(job, Partial):
             return outcomes, {}
         ran = [name for name, each in outcomes.items() if each.output is not None]
-        if not self.prober.has_done(job.case, ran):
+        if not kept and not self.prober.has_done(job.case, ran):
             outcomes = _kept(outcomes)
         probes = self.prober.probe(job.case, ran)
         return outcomes | {name: each.fault for name, each in probes.items() if each.fault}, probes
 
+    def _memory(self, case: Case) -> int:
+        return budget.memory_needed(case, len(self.config.backends))
+
     def _is_huge(self, case: Case) -> bool:
-        return budget.memory_needed(case, len(self.config.backends)) > self.memory_budget // 4
+        return self._memory(case) > self.memory_budget // 4
 
     def _is_small(self, case: Case) -> bool:
-        needed = budget.memory_needed(case, len(self.config.backends))
-        fits = needed <= min(self.memory_budget, _SMALL)
+        fits = self._memory(case) <= min(self.memory_budget, _SMALL)
         return fits and budget.cpu_work(case) <= self.config.cpu_budget
 
     def _mark_refusal(self, outcomes: Outcomes) -> Outcomes:

@@ -13,6 +13,8 @@ from parity.numerics.tensors import torch_dtype
 from parity.worker.memory import NAN_BYTE
 from parity.worker.spelling import Message
 
+_WORD = torch.int64.itemsize
+
 
 class Batch:
     """Its memory starts as NaN. The caller writes the operands into it."""
@@ -20,6 +22,7 @@ class Batch:
     def __init__(self, cases: Sequence[Case], device: str, seconds: float = math.inf) -> None:
         """A backend begins no further call after `seconds`."""
         self.cases, self.seconds = cases, seconds
+        self.returns_operands = False
         self.calls: list[Message] = []
         size = 0
         for index, case in enumerate(cases):
@@ -30,6 +33,28 @@ class Batch:
             size += self.calls[-1]["bytes"]
         self.memory = torch.full([size], NAN_BYTE, dtype=torch.uint8, device=device)
 
+    @staticmethod
+    def of(jobs: Sequence[Job], device: str) -> "Batch":
+        """With these jobs' operands, which a backend hands back to show that it left them alone."""
+        batch = Batch([job.case for job in jobs], device)
+        batch.returns_operands = True
+        for index, job in enumerate(jobs):
+            for role, buffer in batch._buffers(index).items():
+                buffer.copy_(job.buffers[role])
+        return batch
+
+    def has_same_operands(self, memory: torch.Tensor) -> bool:
+        """Each call's block holds its operands, and then its result."""
+        lengths = [
+            length
+            for call in self.calls
+            for length in (call["result"]["at"], call["bytes"] - call["result"]["at"])
+        ]
+        flags = torch.tensor([True, False] * len(self.calls), device=memory.device)
+        repeats = torch.tensor(lengths, device=memory.device) // _WORD
+        is_operand = flags.repeat_interleave(repeats, output_size=len(self.memory) // _WORD)
+        return not (is_operand & (memory.view(torch.int64) != self.memory.view(torch.int64))).any()
+
     def operand_starts(self, index: int) -> dict[str, int]:
         call = self.calls[index]
         return {role: call["start"] + slot["at"] for role, slot in call["operands"].items()}
@@ -38,12 +63,14 @@ class Batch:
         return int(self.calls[index]["start"] + self.calls[index]["result"]["at"])
 
     def job(self, index: int) -> Job:
+        return Job.in_buffers(self.cases[index], self._buffers(index))
+
+    def _buffers(self, index: int) -> dict[str, torch.Tensor]:
         case, starts = self.cases[index], self.operand_starts(index)
-        buffers = {
+        return {
             role: self.memory[starts[role] :].view(torch_dtype(each.format))[: each.buffer_length]
             for role, each in case.roles.items()
         }
-        return Job.in_buffers(case, buffers)
 
     def result(self, index: int, memory: torch.Tensor) -> torch.Tensor:
         """Flat, from `Answers.memory`."""

@@ -69,9 +69,7 @@ class FrameworkBackend:
         job, reply = self._job, self._replies()[0]
         del self._job
         outcome = _outcome(job.case, reply)
-        # A gradient's product is the second in the log, and an addend's gradient has none.
-        if gemms := cublas_log.read_gemms(outcome.log)[bool(job.case.grad) :]:
-            outcome = replace(outcome, observed=gemms[-1])
+        outcome = with_observed(job.case, outcome)
         if outcome.status != "ok" or outcome.defect:
             return outcome
         wanted = self._calls[0]["result"]
@@ -89,7 +87,8 @@ class FrameworkBackend:
     def submit_batch(self, batch: Batch, *, one_by_one: bool = False) -> None:
         self._make_room(len(batch.memory))
         self._mailbox.bytes[: len(batch.memory)] = batch.memory
-        self._request(batch.calls, seconds=batch.seconds, one_by_one=one_by_one)
+        options = {"seconds": batch.seconds, "return_operands": batch.returns_operands}
+        self._request(batch.calls, one_by_one=one_by_one, **options)
 
     def collect_batch(self, batch: Batch) -> Answers:
         replies = self._replies()
@@ -184,6 +183,12 @@ class FrameworkBackend:
             return {}
         workspace = cublas_log.read_workspace_limit(outcome.log)
         return {"workspace": workspace, "tf32": bool((outcome.output == 1).all())}
+
+
+def with_observed(case: Case, outcome: Outcome) -> Outcome:
+    # A gradient's product is the second in the log, and an addend's gradient has none.
+    gemms = cublas_log.read_gemms(outcome.log)[bool(case.grad) :]
+    return replace(outcome, observed=gemms[-1]) if gemms else outcome
 
 
 def _spoils_worker(reply: Message) -> bool:

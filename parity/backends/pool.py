@@ -1,7 +1,7 @@
 """The backends of one run, started side by side and closed together."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import torch
 from parity.backends import trust
 from parity.backends.base import Backend, Job, Outcome, Partial
 from parity.backends.batch import Answers, Batch
-from parity.backends.framework import FrameworkBackend
+from parity.backends.framework import FrameworkBackend, with_observed
 from parity.backends.own_kernel import KernelBackend
 from parity.backends.supplied import SuppliedBackend
 from parity.backends.target import Target
@@ -74,6 +74,27 @@ class Pool:
                 self.backends[name].submit(job)
         return lambda: {name: skipped.get(name) or self.backends[name].collect() for name in chosen}
 
+    def submit_many(self, jobs: Sequence[Job]) -> Callable[[], list[dict[str, Outcome]]]:
+        """One round trip for them all. The call that it returns gives outcomes that can be kept."""
+        if len(jobs) == 1:
+            collect = self.submit(jobs[0])
+            return lambda: [{name: each.kept() for name, each in collect().items()}]
+        remote = [name for name, spec in self.specs.items() if spec.traits.in_worker]
+        batch = Batch.of(jobs if remote else [], self.target.device)
+        waits = {name: self.submit_batch(batch, name) for name in remote}
+
+        def wait() -> list[dict[str, Outcome]]:
+            known = {name: _with_outputs(batch, jobs, each()) for name, each in waits.items()}
+            return [
+                {
+                    name: known.get(name, {}).get(index) or self.compute(job, [name])[name].kept()
+                    for name in self.backends
+                }
+                for index, job in enumerate(jobs)
+            ]
+
+        return wait
+
     def submit_batch(self, batch: Batch, name: str) -> Callable[[], Answers]:
         """Returns the call that waits for the answers."""
         backend = self.backends[name]
@@ -95,6 +116,19 @@ class Pool:
         if self.target.fidelity(spec) == "policy" and not chosen:
             spec = replace(spec, workspace=self.target.arch.workspace)
         return FrameworkBackend(spec, self.target, self.timeout)
+
+
+def _with_outputs(batch: Batch, jobs: Sequence[Job], answers: Answers) -> dict[int, Outcome]:
+    """By the job's index. Those that are missing must be run alone."""
+    memory = answers.memory[: len(batch.memory)].clone()
+    if not batch.has_same_operands(memory):
+        return {}
+    outcomes = {}
+    for index, outcome in answers.outcomes.items():
+        if outcome.status == "ok" and not outcome.defect:
+            outcome = replace(outcome, output=batch.result(index, memory).view(jobs[index].whole))
+        outcomes[index] = with_observed(jobs[index].case, outcome)
+    return outcomes
 
 
 def _one_at_a_time(backend: Backend, batch: Batch) -> Answers:

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from parity.core.rows import FAULTS
 from parity.findings.diff import Diff
-from parity.findings.marks import Finding, failing_kinds, mark
+from parity.findings.marks import Finding, failing_kinds, hunted, mark
 from parity.report.parts import counted, entries_of, name_of, printable
 from parity.report.summary import unfinished
 from parity.store import Run
@@ -27,13 +27,20 @@ def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
         for names, count in Counter(rows[who].itertuples(index=False, name=None)).items():
             _test(suite, name_of(run.info, names), name, "system-out", counted(count, "case"))
 
+    if checked := hunted(run.info):
+        _test(suite, "hunt", "searched", "system-out", counted(checked, "case"))
+
     # Against a baseline only news fails, so the run's own findings are there to be read.
     failing = () if diff else failing_kinds(fail_on)
     for finding in (*marked.findings(), *marked.not_run()):
         _finding(suite, run, finding, finding.kind in failing)
     if diff:
         _changes(suite, diff, fail_on)
-    return _document(suite, run, is_empty=ran.empty or bool(diff and not diff.compared))
+    return _document(
+        suite,
+        run,
+        is_empty=(ran.empty and not hunted(run.info)) or bool(diff and not diff.compared),
+    )
 
 
 def news_to_junit(diff: Diff, fail_on: str = "wrong") -> str:
