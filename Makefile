@@ -26,7 +26,7 @@ OUT ?= reports/nightly/$(shell date -u +%Y%m%d-%H%M%S)
 # The last night whose summary does not call it unfinished.
 BASELINE ?= $(dir $(lastword $(shell grep -sL '^\*\*Unfinished' reports/nightly/*/summary.md)))
 
-.PHONY: setup run test lint nightly bench cuda129
+.PHONY: setup run test lint nightly hunt bench cuda129
 
 setup: $(INSTALLED) $(if $(GPU_BUILD),$(if $(PARITY_PADDLE_PYTHON),,$(PADDLE_INSTALLED)))
 
@@ -60,6 +60,10 @@ lint: setup
 nightly: setup
 	$(BIN)/parity run configs/nightly.yaml --out '$(OUT)' $(ARGS) \
 		$(if $(and $(BASELINE),$(wildcard $(BASELINE)/run.json)),--baseline '$(BASELINE)')
+
+hunt: setup
+	$(BIN)/parity hunt configs/hunts/nightly.yaml --seconds 300 --seed $(shell date -u +%Y%m%d) \
+		--out '$(OUT)/hunt' $(ARGS)
 
 bench: setup
 	$(BIN)/pip install --quiet mmasim

@@ -45,14 +45,21 @@ jobs:
           echo "::notice::There is no earlier night, so this run is judged on its own."
 
       - name: Audit
-        timeout-minutes: 165 # before the job's limit, so that the finished rows are uploaded
+        timeout-minutes: 150 # before the job's limit, so that the finished rows are uploaded
         run: make nightly OUT="reports/nightly/$DEVICE" BASELINE="$RUNNER_TEMP/baseline" ARGS="--device $DEVICE"
+
+      - name: Hunt
+        if: ${{ !cancelled() }}
+        timeout-minutes: 20
+        run: make hunt OUT="reports/nightly/$DEVICE" ARGS="--device $DEVICE"
 
       - name: Write the job summary
         if: always()
         run: |
           cat "reports/nightly/$DEVICE/summary.md" >> "$GITHUB_STEP_SUMMARY" ||
             echo "The run did not finish. See the log of the Audit step." >> "$GITHUB_STEP_SUMMARY"
+          cat "reports/nightly/$DEVICE/hunt/summary.md" >> "$GITHUB_STEP_SUMMARY" ||
+            echo "The hunt did not finish. See the log of the Hunt step." >> "$GITHUB_STEP_SUMMARY"
 
       - name: Upload the rows and reports
         if: always()

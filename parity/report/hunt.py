@@ -92,7 +92,7 @@ def _fault_section(found: Hunt, fault: Fault) -> Section:
 
 def _rule(fault: Fault) -> Entry:
     if (tested := fault.rule) is None:
-        costly = fault.smallest.state in ("crash", "timeout")
+        costly = fault.smallest.is_costly
         return step(
             "No rule",
             "none was sought: " + ("each try costs a worker." if costly else "the time ran out."),

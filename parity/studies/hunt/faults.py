@@ -21,7 +21,6 @@ UNSTABLE = "unstable"
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
-_COSTLY = ("crash", "timeout")  # each such failure takes a new worker
 
 
 @dataclass(slots=True)
@@ -75,7 +74,7 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter, auditor: Auditor) -> None
     def stays(case: Case) -> bool:
         return _maybe_known(auditor, fault.backend, case) == coverage
 
-    if seed.state in _COSTLY:
+    if seed.is_costly:
         again = Bench(bench.pool, bench.name, bench.random).run([seed.round])
         if not again[0].failed:
             fault.repeats = _rate(bench, seed)

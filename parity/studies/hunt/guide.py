@@ -83,11 +83,13 @@ class Guide:
         """Up to `count` draws that vary no earlier case."""
         return self._draws(count, [])
 
-    def note(self, draw: Draw, ran: bool, seconds: float, choice: Choice | None) -> None:
+    def note(
+        self, draw: Draw, ran: bool, seconds: float, choice: Choice | None, weight: int = 1
+    ) -> None:
         use = min(1.0, _SLOW / max(seconds, 1e-9)) if ran else 0.0
         for trait, value in draw.traits.items():
             score = self.scores[trait][value]
-            score.tried += 1
+            score.tried += weight
             score.ran += ran
             score.use += use
         if not ran:

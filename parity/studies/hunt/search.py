@@ -26,6 +26,7 @@ _BATCH_SECONDS = 0.5  # a slow backend hands back the rest, so that it does not 
 _BATCH_BYTES = {"cpu": 2**25, "cuda": 7 * 2**27}
 _LARGEST_BATCH = 300  # cases
 _MOST_WORKERS, _WORKER_BYTES = 8, 2**32  # for all backends together, and the GPU memory for each
+_CRASH_WEIGHT = 50  # declined draws that steer as much as one crash or hang
 _OBJECTS_PER_COLLECTION = 200_000
 _KEPT_FAILURES, _KEPT_WITNESSES, _WITNESS_BYTES = 20_000, 32, 2**24
 
@@ -141,7 +142,11 @@ class Hunter:
         for draw, each in seen:
             # Drawing a crash or an error again would teach nothing, so those count as not run.
             if steer:
-                self.guide.note(draw, each.state in ("right", "wrong"), each.seconds, each.choice)
+                ran, weight = (
+                    each.state in ("right", "wrong"),
+                    _CRASH_WEIGHT if each.is_costly else 1,
+                )
+                self.guide.note(draw, ran, each.seconds, each.choice, weight)
             if each.state == "declined":
                 tally.declined[_reason(each.detail)] += 1
             elif each.failed:
@@ -149,11 +154,11 @@ class Hunter:
                 self.failures += [each] * (len(self.failures) < _KEPT_FAILURES)
             else:
                 tally.right += 1
-        ran = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
-        self.guide.pace(ran)
+        timed = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
+        self.guide.pace(timed)
         for name, sizes in (
-            *((side.upper(), [getattr(case, side) for case, _ in ran]) for side in "mnk"),
-            ("elements", [max(case.m * case.n, case.k * max(case.m, case.n)) for case, _ in ran]),
+            *((side.upper(), [getattr(case, side) for case, _ in timed]) for side in "mnk"),
+            ("elements", [max(case.m * case.n, case.k * max(case.m, case.n)) for case, _ in timed]),
         ):
             tally.largest[name] = max(tally.largest.get(name, 0), *sizes, 0)
 

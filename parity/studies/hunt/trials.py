@@ -36,9 +36,14 @@ class Sighting:
         return self.state not in ("right", "declined")
 
     @property
+    def is_costly(self) -> bool:
+        """Such a failure takes a new worker."""
+        return self.state in ("crash", "timeout")
+
+    @property
     def symptom(self) -> tuple[str, str]:
         """Failures with different symptoms are different faults."""
-        return self.state, "" if self.state in ("crash", "timeout") else str(self.detail.label)
+        return self.state, "" if self.is_costly else str(self.detail.label)
 
 
 def sightings(batch: Batch, rounds: Sequence[Round], answers: Answers) -> dict[int, Sighting]:
