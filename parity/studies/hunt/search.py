@@ -133,6 +133,10 @@ class Hunter:
                 self.witnesses[each.round.key] = kept_result(
                     pending.batch, answers, index, copy=True
                 )
+        if any(each.is_costly for each in by_case.values()):  # the others were lost with the worker
+            lost = {key: draw for key, draw in pending.draws.items() if key not in by_case}
+            self._drawn |= lost
+            self._waiting += [each for each in pending.rounds if id(each.sums) in lost]
         whole = len(answers.outcomes) == len(pending.rounds)
         self._size = min(2 * self._size, _LARGEST_BATCH) if whole else max(len(by_case), 4)
         return [(pending.draws[key], each) for key, each in by_case.items()]

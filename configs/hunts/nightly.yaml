@@ -1,0 +1,31 @@
+# For `parity hunt`. With no sweeps it draws every kind of call. docs/faults.md has these faults.
+name: nightly-hunt
+known:
+  - &lost-tail
+    case: "*"
+    backend: torch
+    finding: wrong
+    label: dropped terms
+    cublas: "13.1"
+    reason: cuBLAS 13.1 can leave out the last K % 64 terms when it splits K.
+  - {<<: *lost-tail, backend: paddle}
+  - case: "baddbmm/*/bf16/*alpha=0/*"
+    backend: torch
+    finding: wrong
+    reason: On some CPUs, PyTorch 2.13's bf16 baddbmm ignores beta when alpha is 0.
+  - case: "bmm/*x0/*"
+    backend: paddle
+    finding: wrong
+    reason: Paddle 3.3.1's bmm returns uninitialised memory when K is 0.
+  - case: "baddbmm*[/x]0[/x]*"
+    backend: paddle
+    finding: error
+    reason: Paddle 3.3.1's baddbmm raises when a dimension is 0.
+  - case: "addmm/*/grad=*"
+    backend: paddle
+    finding: crash
+    reason: Paddle 3.3.1 crashes in the gradient of addmm when the addend is 1-D or K is 0.
+  - case: "matmul/*/grad=*"
+    backend: paddle
+    finding: error
+    reason: Paddle 3.3.1 raises in the gradient of matmul for a broadcast or empty operand.
