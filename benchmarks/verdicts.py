@@ -1,127 +1,202 @@
-"""False alarms on healthy results and misses of planted faults, beside torch's assert_close.
+"""False alarms on healthy results, and misses of planted faults, beside torch's assert_close.
 
-python benchmarks/verdicts.py [--device cuda] [--healthy 6000] [--faults 100] [--seed 0]
+python benchmarks/verdicts.py [STUDY[=TRIALS]...] [--seed 0] [--jobs 1] [--tensors FILE]
+
+The studies are in STUDIES below. Those that need a GPU run only when they are named. Each result
+that a study did not expect is printed. FILE comes from model_tensors.py.
 """
 
 import argparse
+import functools
+import multiprocessing
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import torch
 
 from parity.backends import find_target
 from parity.backends.own_kernel import replay
-from parity.numerics.product import Product
 from parity.numerics.reference import reference
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from trials.data import INPUTS, Trial
-from trials.faults import FAULTS, NARROW_OUTPUTS, faulty_trial
+from trials.data import FORMATS, INPUTS, Trial, draw_k, make_product
+from trials.faults import FAULTS, faulty_trial, gemm
+from trials.gross import gross_trial, lost_term_trial
 from trials.healthy import healthy_trial, split, torch_gemm
+from trials.merges import merge_trial
 
 SIDES = (1, 4, 16, 64)
 VERDICTS = ("exact", "rounding", "reduced", "wrong")
+RECORDED = {}  # a trained model's operands, by name
 
 
-def is_close(trial: Trial) -> bool:
-    """At its defaults, with the best expected value that there is."""
-    try:
-        torch.testing.assert_close(trial.result, reference(trial.product), equal_nan=True)
-    except AssertionError:
-        return False
-    return True
+class Study(NamedTuple):
+    trials: int
+    make: Callable  # from a number to a trial, or to None if its fault left no trace
+    expects: Callable  # takes a judgement
+    device: str = "cpu"
 
 
-def kernel_gemm(product: Product) -> torch.Tensor:
+class Outcome(NamedTuple):
+    source: str
+    verdict: str
+    weak: bool
+    close: bool  # assert_close passes, at its defaults and against the exact reference
+    surprise: str
+
+
+def kernel_gemm(product):
     plan = split(product.k, Random(product.k).choice([1, 1, 2, 7, 64]))
     return replay(product, plan, find_target(None, "cuda"))
 
 
-def row(*cells: object) -> None:
+def gpu_trial(number, losses):
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = losses
+    matmul.allow_fp16_reduced_precision_reduction = losses
+    matmul.allow_bf16_reduced_precision_reduction = losses
+    return healthy_trial(
+        number, {"torch": torch_gemm} | ({} if losses else {"kernel": kernel_gemm})
+    )
+
+
+def normal_trial(number):
+    """The results that must never be weak."""
+    random = Random(f"normal {number}")
+    shape = 1, random.choice([16, 16, 64]), random.choice([16, 100]), draw_k(random, 1, 4096)
+    name, product = make_product(random, shape, random.choice(FORMATS))
+    return Trial(name, "normal inputs", product, gemm(random, product))
+
+
+def tf32_trial(number):
+    return faulty_trial("TF32", number, SIDES[number % 4], INPUTS[number % len(INPUTS)])
+
+
+def planted_trial(number):
+    cells = [(name, side) for name in FAULTS for side in SIDES]
+    name, side = cells[number % len(cells)]
+    trial = faulty_trial(name, number, side)
+    if torch.equal(trial.result, reference(trial.product)) or (name, side) == ("swapped rows", 1):
+        return None
+    return replace(trial, source=f"{name}/{side}")
+
+
+def is_healthy(judgement):
+    return judgement.verdict in VERDICTS[:2]
+
+
+def is_wrong(judgement):
+    return judgement.verdict == "wrong"
+
+
+def is_not_wrong(judgement):
+    return not is_wrong(judgement)
+
+
+STUDIES = {
+    "healthy": Study(6000, healthy_trial, is_healthy),
+    "normal": Study(1000, normal_trial, lambda j: is_healthy(j) and j.evidence != "weak"),
+    "tf32": Study(1000, tf32_trial, is_not_wrong),
+    "merges": Study(3000, merge_trial, is_not_wrong),
+    "odd-merges": Study(
+        500, lambda n: merge_trial(n, Random(n).choice(["uneven", "atomic"])), is_not_wrong
+    ),
+    "gross": Study(2500, lambda number: gross_trial(number, RECORDED), is_wrong),
+    "lost-term": Study(
+        2500,
+        lambda number: lost_term_trial(number, RECORDED),
+        lambda j: is_wrong(j) or j.evidence == "weak",
+    ),
+    "planted": Study(50 * len(FAULTS) * len(SIDES), planted_trial, lambda j: True),
+    "gpu": Study(6000, functools.partial(gpu_trial, losses=False), is_healthy, "cuda"),
+    "gpu-losses": Study(20_000, functools.partial(gpu_trial, losses=True), is_not_wrong, "cuda"),
+}
+
+
+def start(tensors):
+    torch.set_num_threads(1)
+    RECORDED.update(torch.load(tensors) if tensors else {})
+
+
+def run_trial(name, number):
+    study = STUDIES[name]
+    if (trial := study.make(number)) is None:
+        return None
+    judgement = trial.judge(study.device)
+    try:
+        torch.testing.assert_close(trial.result, reference(trial.product), equal_nan=True)
+        close = True
+    except AssertionError:
+        close = False
+    said = f"{judgement.verdict}, {judgement.evidence}, {judgement.detail}"
+    surprise = "" if study.expects(judgement) else f"{number} {trial.source}: {trial.name}: {said}"
+    return Outcome(trial.source, judgement.verdict, judgement.evidence == "weak", close, surprise)
+
+
+def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def header(*cells: str) -> None:
-    print()
+def header(*cells):
     row(*cells)
     row(*["---"] * len(cells))
 
 
-def healthy(numbers: range, device: str) -> None:
-    gemms = None
-    if device == "cuda":
-        matmul = torch.backends.cuda.matmul
-        matmul.allow_tf32 = False
-        matmul.allow_fp16_reduced_precision_reduction = False
-        matmul.allow_bf16_reduced_precision_reduction = False
-        gemms = {"torch": torch_gemm, "kernel": kernel_gemm}
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for number in numbers:
-        trial = healthy_trial(number, gemms)
-        judgement = trial.judge(device)
-        if judgement.verdict in ("reduced", "wrong"):
-            print(f"{number} {trial.source}: {trial.name}: {judgement.verdict}, {judgement.detail}")
-        seen = ["cases", judgement.verdict] + ["fails"] * (not is_close(trial))
-        counts[trial.source].update(seen)
-    header("Source", "Cases", *VERDICTS, "`assert_close` fails")
+def show_counts(outcomes):
+    counts = defaultdict(Counter)
+    for each in outcomes:
+        seen = ["trials", each.verdict] + ["weak"] * each.weak + ["fails"] * (not each.close)
+        counts[each.source].update(seen)
+    header("Source", "Trials", *VERDICTS, "weak", "`assert_close` fails")
     for source, each in [*sorted(counts.items()), ("all", sum(counts.values(), Counter()))]:
-        row(source, *(each[key] for key in ("cases", *VERDICTS, "fails")))
+        row(source, *(each[key] for key in ("trials", *VERDICTS, "weak", "fails")))
 
 
-def planted(numbers: range, device: str) -> None:
+def show_planted(outcomes):
     """Percentages: the right verdict / any alarm / assert_close fails."""
     header("Fault", "Verdict", *(f"{side}x{side}" for side in SIDES))
     for name, fault in FAULTS.items():
         cells = []
         for side in SIDES:
-            hits = []
-            for number in numbers:
-                trial = faulty_trial(name, number, side)
-                if torch.equal(trial.result, reference(trial.product)) or (
-                    side == 1 and name == "swapped rows"
-                ):
-                    continue  # the fault left no trace
-                verdict = trial.judge(device).verdict
-                hits.append(
-                    (verdict == fault.verdict, verdict in VERDICTS[2:], not is_close(trial))
-                )
+            hits = [
+                (each.verdict == fault.verdict, each.verdict in VERDICTS[2:], not each.close)
+                for each in outcomes
+                if each.source == f"{name}/{side}"
+            ]
             shares = (f"{100 * sum(each) / len(hits):.0f}" for each in zip(*hits, strict=True))
             cells.append(" / ".join(shares) or "-")
         row(name, fault.verdict, *cells)
 
 
-def defaults_on_other_inputs(numbers: range, device: str) -> None:
-    """TF32 and 16-bit merges are frameworks' defaults, so no input may make them `wrong`."""
-    header("Fault, on every kind of input", *VERDICTS)
-    for name, formats in (("TF32", None), ("16-bit partial sums", NARROW_OUTPUTS)):
-        verdicts = Counter(
-            faulty_trial(name, number, SIDES[number % 4], INPUTS[number % len(INPUTS)], formats)
-            .judge(device)
-            .verdict
-            for number in numbers
-        )
-        row(name, *(verdicts[each] for each in VERDICTS))
-
-
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--healthy", type=int, default=6000, help="cases")
-    parser.add_argument("--faults", type=int, help="trials in each cell (100; 0 on a GPU)")
+    on_cpu = [name for name, study in STUDIES.items() if study.device == "cpu"]
+    parser.add_argument("studies", nargs="*", default=on_cpu, help=", ".join(STUDIES))
     parser.add_argument("--seed", type=int, default=0, help="each gives other trials")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--tensors", type=Path, help="more data for gross and lost-term")
     options = parser.parse_args()
+    wanted = [each.partition("=") for each in options.studies]
+    if any(name not in STUDIES or not (count or "1").isdecimal() for name, _, count in wanted):
+        parser.error(f"a study is NAME or NAME=TRIALS, and the names are {', '.join(STUDIES)}")
     first = options.seed * 10**6
-    faults = 100 * (options.device == "cpu") if options.faults is None else options.faults
-    start = time.perf_counter()
-    if options.healthy:
-        healthy(range(first, first + options.healthy), options.device)
-    if faults:
-        planted(range(first, first + faults), options.device)
-        defaults_on_other_inputs(range(first, first + 5 * faults), options.device)
-    print(f"\n{time.perf_counter() - start:.0f} s")
+    with multiprocessing.get_context("spawn").Pool(options.jobs, start, [options.tensors]) as pool:
+        for name, _, count in wanted:
+            print(f"\n## {name}\n", flush=True)
+            began, outcomes = time.perf_counter(), []
+            numbers = range(first, first + int(count or STUDIES[name].trials))
+            for outcome in filter(None, pool.imap(functools.partial(run_trial, name), numbers, 8)):
+                outcomes.append(outcome)
+                if outcome.surprise:
+                    print(outcome.surprise, flush=True)
+            (show_planted if name == "planted" else show_counts)(outcomes)
+            print(f"\n{time.perf_counter() - began:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

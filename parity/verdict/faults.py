@@ -13,6 +13,7 @@ from parity.verdict.sample import Array, Sample, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
 _END_ELEMENTS = 64  # on which every tail and head of K is tried
+_SHORT_TAIL, _TIPPING_ELEMENTS = 128, 1024  # a tail is usually less than one block of a kernel
 _ODDS = 10  # e^10 is over 20,000 to 1, on top of the odds against the best of many runs
 _TOO_QUIET = 0.02  # of a typical term; healthy noise this small cannot be a missing one
 _MIN_TO_ACCUSE = 8  # elements; in fewer, some run can mimic the bias of healthy sums
@@ -126,6 +127,18 @@ def _odds_against(run: _Run, k: int) -> float:
 def _likeliest_runs(inquiry: Inquiry) -> Iterator[_Run]:
     yield from _likeliest_ends(inquiry.sample)
     yield from _likeliest_middles(inquiry)
+    if inquiry.sample.narrow_output and not inquiry.sample.wanders:
+        yield _likeliest_short_tail(inquiry.sample)
+
+
+def _likeliest_short_tail(sample: Sample) -> _Run:
+    """A tail that is less than the output's step tips only a few elements, so many are needed."""
+    elements, k = sample.evenly(_TIPPING_ELEMENTS), sample.wide.k
+    last = sample.terms_of(elements, slice(-_SHORT_TAIL, None)).flip(1).cumsum(1).cpu().numpy()
+    errors = sample.scaled(sample.result - sample.truth)[elements, None]
+    left = errors + last * sample.wide.alpha / sample.scale[elements, None]
+    gaps = np.maximum(np.abs(left) - sample.half_step[elements, None], 0)
+    return _Run(-1, k - 1 - int(np.argmin(gaps.sum(0))), k)
 
 
 def _likeliest_ends(sample: Sample) -> Iterator[_Run]:

@@ -25,6 +25,7 @@ _FLUSHED = Detail(
 )
 _TF32_NOISE = 1e-4, 2e-3  # it is 3e-4 if the operands are rounded, and 8e-4 if truncated
 _MIN_TO_MATCH = 8  # elements; so many errors of random sign do not match closely by chance
+_MIN_TIPPED = 16  # the same for elements that were tipped one step up or down
 _MIN_TO_AVERAGE = 16  # elements; fewer can all be rounded toward zero by chance
 _CLOSELY = 1 / 8  # the share of the noise that a close match leaves
 _LEFT_OVER = 0.8  # the largest share of the residuals that a better account may leave
@@ -96,7 +97,7 @@ def narrowed_scalar(inquiry: Inquiry) -> Detail | None:
             if sample.wanders and _wins_vote(sample, fit.errors, plain.errors):
                 return detail
         # Truncation changes the scale too, but never so evenly.
-        elif _matches_closely(sample, fit, plain):
+        if _matches_closely(sample, fit, plain):
             return detail
     return None
 
@@ -162,9 +163,12 @@ def _fits_clearly_better(inquiry: Inquiry, fit: Fit) -> bool:
 
 
 def _matches_closely(sample: Sample, fit: Fit, plain: Fit) -> bool:
-    # A narrow output hides small errors, so there a match can be close by chance.
-    telling = sample.wanders and sample.distinct >= _MIN_TO_MATCH and not sample.narrow_output
-    return telling and fit.noise < _CLOSELY * plain.noise
+    """Whether nearly all of the errors are gone, where they are enough to rule out chance."""
+    if not sample.wanders or fit.noise >= _CLOSELY * plain.noise:
+        return False
+    # In a narrow output, only the elements that were tipped say anything.
+    tipped = np.count_nonzero(plain.errors) * sample.distinct / sample.size
+    return tipped >= _MIN_TIPPED if sample.narrow_output else sample.distinct >= _MIN_TO_MATCH
 
 
 def _wins_vote(sample: Sample, errors: Array, plain_errors: Array) -> bool:
@@ -178,7 +182,7 @@ def _operand_accounts(inquiry: Inquiry) -> Iterator[Account]:
     sample = inquiry.sample
     for detail, product in _cut_products(sample.product, inquiry.plain):
         values = sample.evaluate(product)
-        if detail.label != Label.FP16_OPERANDS or not is_wiped_out(sample, values):
+        if not is_wiped_out(sample, values):
             yield Account(detail, values)
     yield Account(_FLUSHED, sample.evaluate(_flush(sample.product)))
 

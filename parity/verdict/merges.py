@@ -18,12 +18,14 @@ from numpy.typing import NDArray
 from parity.core.formats import BF16, FP16, FP32, Format
 from parity.core.labels import Detail, Label
 from parity.native.build import load
+from parity.verdict.losses import is_wiped_out
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Sample, round_to
 
 MOST_SLICES = 320  # a little over the most that cuBLAS was seen to use
 _FEW_SLICES = 16  # most real merges, and quick to try
 _GRAINS = (1, 8, 16, 32, 64, 128)  # libraries end their slices on a multiple of one of these
+_ROUND_WIDTH = 64  # small kernels often fix the width, at a multiple of this
 _STEPS = (64, 32, 16, 8, 4, 2, 1)  # terms that a narrow accumulator may take between roundings
 _TOO_QUIET = 1 / 16  # of the format's unit roundoff; the mildest merge gives about 0.3
 _EXPLAINED = 1 / 4  # if a bias or a second rounding leaves this share of the noise, that is all
@@ -99,7 +101,8 @@ def _describe(k: int, slices: int, format: Format) -> Detail:
 def _formats(sample: Sample) -> list[Format]:
     if sample.narrow_output:
         return [sample.format]
-    return [each for each in (FP32, BF16, FP16) if each.precision < sample.format.precision]
+    narrower = (each for each in (FP32, BF16, FP16) if each.precision < sample.format.precision)
+    return [each for each in narrower if not is_wiped_out(sample, round_to(sample.truth, each))]
 
 
 def _merges(sample: Sample, format: Format) -> Iterator[_Merge]:
@@ -166,7 +169,8 @@ def _library() -> ctypes.CDLL:
 def _even_cuts(k: int, counts: range) -> list[tuple[int, int, int]]:
     """Slices of one width: K over a count, rounded up to a grain, or else a round number."""
     widths = {-(-k // (count * grain)) * grain for count in counts for grain in _GRAINS}
-    widths |= {*range(64, k, 64), *_STEPS}
+    # A tiny second slice is left out. It can vanish in the merge, just as a lost tail does.
+    widths |= {*range(_ROUND_WIDTH, k - k // 8, _ROUND_WIDTH), *_STEPS}
     cuts = ((_Style.EVEN.value, width, -(-k // width)) for width in sorted(widths, reverse=True))
     return [cut for cut in cuts if cut[2] in counts]
 

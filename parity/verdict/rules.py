@@ -30,8 +30,10 @@ def narrower_call(inquiry: Inquiry) -> Detail | None:
             continue
         found = first_answer(Inquiry(narrow, probed=inquiry.probed), _RULES_IN_NARROWER_CALL)
         if found is not None:
-            keeps_operands = product.dtype == sample.product.dtype
-            return found if found.verdict == "wrong" or (keeps_operands and found) else detail
+            cut_and_merged = (
+                found.label == Label.NARROW_SUMS and product.dtype != sample.product.dtype
+            )
+            return found if found and not cut_and_merged else detail
     return None
 
 
@@ -55,6 +57,7 @@ RULES: Sequence[Rule] = (
     rounding.truncated_sums,
 )
 _RULES_IN_NARROWER_CALL: Sequence[Rule] = (
+    losses.changed_operands,
     merges.replayed_merge,
     faults.lost_or_repeated_terms,
     rounding.full_width_sums,
@@ -83,7 +86,8 @@ def elements(count: int) -> str:
 
 def _narrower_calls(inquiry: Inquiry) -> Iterator[tuple[Detail, Product]]:
     product = inquiry.sample.product
-    for format, label in losses.NARROWED.items():
+    for format in sorted(losses.NARROWED, key=lambda each: each.precision):
+        label = losses.NARROWED[format]
         if format.precision < product.out_dtype.precision and _came_from(inquiry, format):
             narrow = torch_dtype(format)
             c = None if product.c is None else product.c.to(narrow)

@@ -168,11 +168,11 @@ class Sample:
             firsts.setdefault(tuple(row), element)
         return np.array(list(firsts.values()))
 
-    def terms_of(self, elements: Indices) -> torch.Tensor:
-        """For each of these elements, its K products, without alpha."""
+    def terms_of(self, elements: Indices, ks: slice = slice(None)) -> torch.Tensor:
+        """For each of these elements, its products at these k, without alpha."""
         places = np.unravel_index(self.kept[elements], self.wide.shape)
         matrices, rows, columns = torch.from_numpy(np.array(places)).to(self.wide.a.device)
-        return self.wide.a[matrices, rows].mul_(self.wide.b.mT[matrices, columns])
+        return self.wide.a[matrices, rows, ks].mul_(self.wide.b.mT[matrices, columns, ks])
 
     def running_sums(self, elements: Indices) -> Array:
         """For each of these elements, the sums of its first 0 to K terms, without alpha."""

@@ -14,7 +14,6 @@ import torch
 
 from parity.core.formats import BF16, FP16, Format
 from parity.core.labels import Detail, Label
-from parity.numerics.product import Product
 from parity.verdict.merges import MOST_SLICES
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Indices, Sample, rms, round_to, step_of
@@ -25,7 +24,7 @@ _FEWEST_ELEMENTS, _MOST_ELEMENTS, _WORST = 128, 512, 16
 _POINTS = 512  # along K; the running sum changes little between them
 _SLICE_RATIO = 1.5  # from one count of slices to the next; errors grow as its root
 _OUTLIER = 6  # standard deviations; passed once in 500 million elements
-_LEAST_SHARE, _MOST_SHARE = 0.35, 2.0  # of the predicted squared error
+_LEAST_SHARE, _MOST_SHARE = 0.3, 2.0  # of the predicted squared error
 _MILD_SLICES = 8  # their errors are about one step of the output, so they excuse little
 _SPARE_BITS = 4  # that the sum of a few narrow slices has, beyond the format's own
 _EXACT_MARGIN = 0.2  # how much larger the share of exact elements may be than predicted
@@ -34,7 +33,6 @@ _IN_STEP = 0.1  # the share of the squared error that may follow the sums themse
 _TERMS_PER_UNIT = 4  # a tensor core's truncation shrinks a sum by at most a unit for so many
 _SWAMPED = 0.25  # errors this large beside the truth would hide any other result as well
 _RIVAL_ODDS = 8  # e^8 is 3,000 to 1
-_OVERFLOW_ELEMENTS = 64
 
 
 class _Model(NamedTuple):
@@ -64,19 +62,6 @@ def merge_of_this_size(inquiry: Inquiry) -> Detail | None:
     return None
 
 
-def could_overflow(product: Product, result: torch.Tensor, truth: torch.Tensor) -> bool:
-    """Whether a slice of K leaves the output's range wherever only the result is not finite."""
-    places = (~result.isfinite() & truth.isfinite()).nonzero()
-    matrices, rows, columns = places[:: -(-len(places) // _OVERFLOW_ELEMENTS) or 1].T
-    terms = product.a[matrices, rows].double() * product.b.mT[matrices, columns]
-    running = torch.nn.functional.pad(terms, (1, 0)).cumsum(1)
-    largest = (running.amax(1) - running.amin(1)) * max(1.0, abs(product.alpha))
-    if product.c is not None:
-        largest += (product.c[matrices, rows, columns].double() * product.beta).abs()
-    # Half will do, since slices that take blocks of K in turn follow other paths.
-    return bool((largest >= product.out_dtype.largest / 2).all())
-
-
 def _coarse_formats(sample: Sample) -> list[Format]:
     """A wide sum of a few narrow slices has few more bits than they do."""
 
@@ -104,13 +89,25 @@ def _models(
         if slices <= MOST_SLICES:
             steps = step_of(parts, format) / scale
             yield _Model(slices, (steps**2).sum(1) / 12, steps.sum(1) / 2, False)
-        if format == sample.format:
-            sizes = np.maximum(np.abs(totals[:, 1:]), np.abs(totals[:, 1:] + addend))
-            steps = step_of(np.maximum(sizes, usual), format) / scale
+        if format != sample.format:
+            continue
+        # The last total is left out: its rounding is the output's own.
+        paths = [totals[:, 1:-1]]
+        if slices <= MOST_SLICES:
+            # Atomic additions take the slices in any order. The total then heads straight for its
+            # end, and strays from that line by as much as the slices differ.
+            done = np.arange(1, slices) / slices
+            straying = done * (1 - done) * slices * np.diff(totals).var(1, keepdims=True)
+            paths.append(np.sqrt((done * totals[:, -1:]) ** 2 + straying))
+        for path in paths:
+            sizes = np.maximum(np.maximum(np.abs(path), np.abs(path + addend)), usual)
             # A total cannot move further than the slice that is added to it.
-            variance = np.minimum(steps**2 / 12, (parts / scale) ** 2).sum(1) * each
-            worst = np.minimum(steps / 2, parts / scale).sum(1) * each
-            yield _Model(slices, variance, worst, True)
+            steps, added = (
+                step_of(sizes, format) / scale,
+                np.maximum(parts[:, 1:], parts[:, :-1]) / scale,
+            )
+            variance = np.minimum(steps**2 / 12, added**2).sum(1) * each
+            yield _Model(slices, variance, np.minimum(steps / 2, added).sum(1) * each, True)
 
 
 def _has_size(inquiry: Inquiry, model: _Model, elements: Indices, even: Indices) -> bool:
@@ -153,9 +150,11 @@ def _has_pattern(inquiry: Inquiry, model: _Model, even: Indices) -> bool:
     # The rivals are noise of one level, and noise in proportion to each element's value.
     rivals = (sample.scaled(each)[even] ** 2 for each in (sample.spread, sample.truth))
     lead = min(map(surprise, rivals)) - surprise(model.variance[: len(even)])
-    if model.slices > MOST_SLICES:  # errors this large need positive evidence
-        return lead > _RIVAL_ODDS
-    return lead > (-_RIVAL_ODDS if mild or inquiry.probed else 0)
+    if model.slices <= MOST_SLICES and (mild or inquiry.probed):
+        return lead > -_RIVAL_ODDS  # it is enough that no rival fits clearly better
+    # A narrow accumulator's errors are as large as a fault's, and sums that climb all follow much
+    # the same path. Either way, this pattern must fit clearly best.
+    return lead > (_RIVAL_ODDS if model.slices > MOST_SLICES or not sample.wanders else 0)
 
 
 def _looks_random(inquiry: Inquiry) -> bool:

@@ -1,0 +1,84 @@
+"""Infinities and NaNs that the truth does not have. The scan has counted them by kind."""
+
+import torch
+
+from parity.core.labels import Detail, Label
+from parity.numerics.product import Product
+from parity.numerics.reference import reference
+from parity.verdict.rules import elements
+from parity.verdict.scan import MIN_FOR_STATISTICS, Scan
+
+_REPLAYED = 64  # elements
+_LONE = 1 / 16  # of the elements
+_TILE = 8  # rows and columns
+_NOT_EVERYWHERE = 0.75  # if this share overflows at random, a whole tile does once in 10^8
+
+
+def disagreement(count: int) -> Detail:
+    return Detail(Label.NOT_FINITE, f"the result and the truth disagree in {elements(count)}")
+
+
+def judge_overflows(
+    product: Product, result: torch.Tensor, truth: torch.Tensor, scan: Scan, finite: Detail
+) -> Detail:
+    """Some order of summation could cause these. `finite` is the finding on the other elements."""
+    lost = ~result.isfinite() & truth.isfinite()
+    if _fills_a_tile(product, result, lost):
+        return disagreement(int(lost.sum()))
+    reduced, count = finite.verdict == "reduced", scan.narrow_overflows
+    if count:  # only partial sums in the output format could have overflowed
+        # They would have cost the other elements some precision too.
+        lone = scan.judged >= MIN_FOR_STATISTICS and count < _LONE * scan.judged and not reduced
+        # Half of the range will do, since slices that are dealt blocks of K follow other paths.
+        if lone or (_largest_slices(product, lost) < product.out_dtype.largest / 2).any():
+            return disagreement(count)
+    if reduced:
+        return finite
+    if count:
+        text = f"{elements(count)} overflowed on the way to a finite result"
+        return Detail(Label.NARROW_SUMS, text)
+    text = f"in {elements(scan.order_overflows)} it depends on the order of the sum"
+    return Detail(Label.OVERFLOW, text)
+
+
+def _fills_a_tile(product: Product, result: torch.Tensor, lost: torch.Tensor) -> bool:
+    """Overflow follows the data. A solid tile of it is a fault, unless those sums do overflow."""
+    finite = result.isfinite().float()
+    if min(result.shape[1:]) < _TILE or 1 - finite.mean() > _NOT_EVERYWHERE:
+        return False
+    solid = torch.nn.functional.max_pool2d(finite, _TILE) == 0
+    solid = solid.repeat_interleave(_TILE, 1).repeat_interleave(_TILE, 2)
+    within = lost[:, : solid.shape[1], : solid.shape[2]] & solid
+    in_range = _largest_slices(product, within) < product.out_dtype.largest
+    return int(in_range.sum()) >= _TILE
+
+
+def _largest_slices(product: Product, chosen: torch.Tensor) -> torch.Tensor:
+    """For some of the chosen elements, the largest sum of consecutive terms, with the addend."""
+    places = chosen.nonzero()
+    matrices, rows, columns = places[:: len(places) // _REPLAYED + 1].T
+    terms = product.a[matrices, rows].double() * product.b.mT[matrices, columns]
+    running = torch.nn.functional.pad(terms, (1, 0)).cumsum(1)
+    largest = (running.amax(1) - running.amin(1)) * max(1.0, abs(product.alpha))
+    if product.c is not None:
+        largest += (product.c[matrices, rows, columns].double() * product.beta).abs()
+    return largest
+
+
+def excuse_zero_times_nan(product: Product, result: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """IEEE 754 gives NaN where BLAS skips the term. Such NaNs are replaced by the BLAS answer."""
+    ignores_addend = product.beta == 0 and product.c is not None
+    if product.alpha != 0 and not ignores_addend:
+        return result, False
+    spoiled = torch.zeros_like(result, dtype=torch.bool)
+    if product.c is not None and ignores_addend:
+        spoiled |= ~product.c.isfinite()
+    if product.alpha == 0:
+        # The product may be NaN or infinite through an operand, or by overflowing.
+        a_norms = torch.linalg.vector_norm(product.a, dim=2, keepdim=True, dtype=torch.float64)
+        b_norms = torch.linalg.vector_norm(product.b, dim=1, keepdim=True, dtype=torch.float64)
+        spoiled |= ~(a_norms * b_norms < product.out_dtype.largest)
+    if not (spoiled := spoiled & result.isnan()).any():
+        return result, False
+    truth = reference(product)
+    return torch.where(spoiled, truth, result), bool((spoiled & ~truth.isnan()).any())
