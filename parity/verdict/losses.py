@@ -167,7 +167,7 @@ def _matches_closely(sample: Sample, fit: Fit, plain: Fit) -> bool:
     if not sample.wanders or fit.noise >= _CLOSELY * plain.noise:
         return False
     # In a narrow output, only the elements that were tipped say anything.
-    tipped = np.count_nonzero(plain.errors) * sample.distinct / sample.size
+    tipped = int(np.count_nonzero(plain.errors)) * sample.distinct / sample.size
     return tipped >= _MIN_TIPPED if sample.narrow_output else sample.distinct >= _MIN_TO_MATCH
 
 
