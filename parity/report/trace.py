@@ -32,6 +32,7 @@ def summarize_trace(run: Run) -> Summary:
     conclusion, tone = summary.conclusion, summary.tone
     if run.results.empty:
         conclusion = ["Nothing was judged: no matmul of PyTorch or Paddle was recorded."]
+        summary = replace(summary, context=["Processes that the program starts are not traced."])
     if unrecorded:
         conclusion = [*conclusion, f"{counted(unrecorded, 'more call')} could not be recorded."]
         tone = "warn" if tone == "good" else tone

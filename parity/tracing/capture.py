@@ -1,7 +1,6 @@
 """Records the matmuls that PyTorch code really makes, as a config."""
 
 import logging
-import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from safetensors.torch import save_file
 
 from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.sweep.calls import case_of
+from parity.sweep.writing import one_line, sweep_of
 from parity.worker.recorder import Unrecordable
 from parity.worker.torch_hook import UNRECORDED, form_of, intercept, operands_of, settings_of
 
@@ -72,11 +71,10 @@ class Capture:
         lines = [f"# Captured from PyTorch {torch.__version__}.", *(f"# {x}" for x in notes)]
         lines.append("sweeps:")
         for case, count in self.calls.items():
-            sweep = _sweep(case)
+            sweep = sweep_of(case)
             if case in self._files:
                 sweep["operands"] = self._files[case].relative_to(self.config.parent).as_posix()
-            text = yaml.safe_dump(sweep, default_flow_style=True, sort_keys=False, width=math.inf)
-            lines.append(f"  - {text.strip()}  # {_calls(count)}")
+            lines.append(f"  - {one_line(sweep)}  # {_calls(count)}")
         self.config.write_text("\n".join(lines) + "\n", encoding="utf-8")
         for note in notes:
             _log.warning("parity.capture: %s", note)
@@ -121,17 +119,6 @@ def _claim(config: Path) -> None:
         raise InputError(
             f"cannot write {config}: {error.strerror}. Choose another folder."
         ) from None
-
-
-def _sweep(case: Case) -> dict[str, Any]:
-    sweep: dict[str, Any] = {"shapes": f"{case.m}x{case.n}x{case.k}", "dtype": case.dtype.name}
-    if case.out_dtype != case.dtype:
-        sweep["out_dtype"] = case.out_dtype.name
-    usual = {"op": "matmul", "layout": "nn"}
-    sweep |= {key: getattr(case, key) for key in usual if getattr(case, key) != usual[key]}
-    for key, value in case.options.items():
-        sweep[key] = ("x".join(map(str, value)) or "scalar") if isinstance(value, tuple) else value
-    return sweep
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

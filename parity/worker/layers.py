@@ -80,9 +80,10 @@ class Layers:
         trees = [
             list(self._named(each))
             for each in models.values()
-            if self._is_module(each) and "training" in vars(each)
+            if self._is_module(each) and "_parameters" in vars(each)  # it has been constructed
         ]
-        return max((tree for tree in trees if any(x is module for _, x in tree)), key=len)
+        holding = (tree for tree in trees if any(x is module for _, x in tree))
+        return max(holding, key=len, default=[("", module)])
 
 
 def _frames() -> Iterator[FrameType]:

@@ -49,7 +49,7 @@ class PaddleRecorder:
         self._layers = Layers(
             paddle.nn.Layer,
             lambda layer: layer.named_sublayers(include_self=True),
-            lambda layer, below: layer.parameters(include_sublayers=below),
+            lambda layer, below: [x for x in layer.parameters(below) if x._is_initialized()],
         )
         self._devices: set[str] = set()
 
@@ -120,9 +120,13 @@ class PaddleRecorder:
         self, name: str, call: Message, operands: Message, see: Callable[..., Seen], result: Any
     ) -> None:
         recorder, node = self._recorder, result.grad_fn
-        if name == "einsum" or not hasattr(node, "_register_post_hook"):
+
+        def count_gradient(tensor: Any) -> None:
             reason = f"a gradient that Paddle does not show (paddle {name})"
-            result.register_hook(lambda _: recorder.leave_out(reason))
+            tensor.register_hook(lambda _: recorder.leave_out(reason))
+
+        if name == "einsum" or not hasattr(node, "_register_post_hook"):
+            count_gradient(result)
             return
         if name == "linear" and "c" in operands:  # it is a matmul, and then an addition
             node = node.next_functions[0]
@@ -140,6 +144,8 @@ class PaddleRecorder:
                     tensors = {each: see(each, x, each == other) for each, x in saved.items()}
                     tensors.update(g=_seen(incoming[0]), result=see(role, gradient))
                     recorder.record({**call, "grad": role}, tensors)
+                    if not gradient.stop_gradient:  # it may be differentiated in turn
+                        count_gradient(gradient)
             saved.clear()  # as Paddle frees its own, though the graph may live on
 
         def hook(gradients: Any, incoming: Any) -> Any:

@@ -20,9 +20,7 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16
 class TorchRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._layers = Layers(
-            torch.nn.Module, torch.nn.Module.named_modules, torch.nn.Module.parameters
-        )
+        self._layers = Layers(torch.nn.Module, torch.nn.Module.named_modules, _parameters)
         # For each autograd node, the layer whose forward call made it, and the memory of that
         # call's parameters.
         self._nodes: dict[tuple[int, ...], tuple[str, set[StorageWeakRef]]] = {}
@@ -92,6 +90,12 @@ class TorchRecorder:
                 facts["gpu"] = torch.cuda.get_device_name(device)
                 facts["gpu_arch"] = "sm{}{}".format(*torch.cuda.get_device_capability(device))
             self._recorder.introduce("torch", facts)
+
+
+def _parameters(module: torch.nn.Module, recurse: bool) -> list[torch.nn.Parameter]:
+    """Those with an address, which lazy, sparse and sharded ones lack."""
+    every = torch.nn.Module.parameters(module, recurse)
+    return [x for x in every if type(x) is torch.nn.Parameter and x.layout == torch.strided]
 
 
 def _seen(tensor: torch.Tensor, will_change: bool = False) -> Seen:
