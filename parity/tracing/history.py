@@ -1,0 +1,74 @@
+"""How much of a difference the earlier calls of two traces can account for."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from parity.tracing.calls import Call
+from parity.tracing.pairing import Pairing
+from parity.tracing.sketch import Sketch
+
+# The code between two matmuls may magnify the largest earlier difference this many times.
+# benchmarks/trace.py shows how far a healthy port stays below that, and faults above.
+GROWTH = 16.0
+# exp turns an absolute error into a relative one. So after a softmax or a loss, a difference grows
+# with the size of the values that went in: by up to this much for each unit of their RMS.
+_GROWTH_THROUGH_EXP = 4.0
+_SQUASHED = 2.0  # the largest value that a softmax or a tanh gives, after dropout's rescaling
+_LOOK_BACK = 8  # calls
+
+
+class History:
+    def __init__(self, pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call]) -> None:
+        self.level = 0.0  # the largest distance so far, or the coarsest format's rounding
+        self.blamed: set[tuple[str, ...]] = set()  # pairs of parameters, by their identities
+        self._calls = a, b
+        self._matched = {x.a.place for x in pairings}, {x.b.place for x in pairings}
+        self._size = 0.0  # of the outputs that may have fed the present call
+        self._is_backward = self._follows_loss = self._has_gradients = False
+        self._first_values: dict[tuple[object, ...], set[str]] = {}
+
+    def move_to(self, pairing: Pairing) -> None:
+        both = pairing.a, pairing.b
+        self.level = max(self.level, *(each.unit_roundoff for x in both for each in x.formats))
+        feeding = (x for side, call in enumerate(both) for x in self._feeding(side, call.place))
+        self._size = max(map(output_size, feeding), default=0)
+        self._follows_loss = pairing.a.backward and not self._is_backward
+        self._has_gradients |= self._is_backward
+        self._is_backward = pairing.a.backward
+
+    def _feeding(self, side: int, place: int) -> Iterator[Call]:
+        """The last two matched calls before this one, and the unmatched ones among them."""
+        count = 0
+        for call in reversed(self._calls[side][max(place - _LOOK_BACK, 0) : place]):
+            yield call
+            count += call.place in self._matched[side]
+            if count == 2:
+                return
+
+    def after_exp(self, size: float) -> float:
+        """What it accounts for, once values of this size may have gone through a softmax."""
+        return self.level * max(GROWTH, _GROWTH_THROUGH_EXP * size)
+
+    def allowed(self, pairing: Pairing, role: str) -> float:
+        """The distance that it accounts for in an operand of the present call."""
+        is_squashed = max(x.largest for x in pairing.tensors(role)) <= _SQUASHED
+        return self.after_exp(self._size if is_squashed or self._follows_loss else 0)
+
+    def was_trained(self, pairing: Pairing, role: str) -> bool:
+        """Whether an optimizer has changed this parameter, so that it follows from gradients."""
+        x = pairing.a.tensors[role]
+        place = pairing.a.layer, role == "c", x.shape[2] if role == "c" else math.prod(x.shape)
+        if not self._has_gradients or place not in self._first_values:
+            self._first_values.setdefault(place, set()).add(identity(x, role))
+        return identity(x, role) not in self._first_values[place]
+
+
+def identity(x: Sketch, role: str) -> str:
+    """The same for a parameter's transpose, and for a bias that is repeated over more rows."""
+    return f"{x.rms if role == 'c' else x.norm:.11e}"
+
+
+def output_size(call: Call) -> float:
+    """The RMS of its output, not counting a mask's huge values."""
+    a, b, out = (call.tensors[role] for role in ("a", "b", "out"))
+    return min(out.rms, abs(call.alpha) * a.rms * b.rms * call.sizes["k"])
