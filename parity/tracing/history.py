@@ -9,7 +9,7 @@ from parity.tracing.sketch import Sketch
 
 # The code between two matmuls may magnify the largest earlier difference this many times.
 # benchmarks/trace.py shows how far a healthy port stays below that, and faults above.
-GROWTH = 16.0
+GROWTH = 12.0
 # exp turns an absolute error into a relative one. So after a softmax or a loss, a difference grows
 # with the size of the values that went in: by up to this much for each unit of their RMS.
 _GROWTH_THROUGH_EXP = 4.0
