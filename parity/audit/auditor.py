@@ -16,6 +16,7 @@ from parity.core.config import KNOWN_FINDINGS, Config
 from parity.core.labels import Detail
 from parity.core.rows import Result
 from parity.findings.known import reason_for
+from parity.verdict.decision import cannot_judge
 from parity.worker.driver import DriverError
 
 _SMALL, _GROUP = 2**27, 32  # the most bytes and cases in a group; two groups are held at once
@@ -88,6 +89,8 @@ class Auditor:
         return self._rows(job, *self._probed(job, outcomes))
 
     def _rows(self, job: Job | Partial, outcomes: Outcomes, probes: dict[str, Probed]) -> Rows:
+        if why := cannot_judge(job.case):
+            return rows_without_output(self.pool, job.case, Outcome("unsupported", why), self.pairs)
         results, pairs = make_rows(self.pool, job, outcomes, probes, self.pairs)
         if not self.config.known:
             return results, pairs
@@ -113,7 +116,7 @@ class Auditor:
         self, job: Job | Partial, outcomes: Outcomes, *, kept: bool = False
     ) -> tuple[Outcomes, dict[str, Probed]]:
         outcomes = self._mark_refusal(outcomes)
-        if not self.config.probe or isinstance(job, Partial):
+        if not self.config.probe or isinstance(job, Partial) or not job.case.is_plain:
             return outcomes, {}
         ran = [name for name, each in outcomes.items() if each.output is not None]
         if not kept and not self.prober.has_done(job.case, ran):

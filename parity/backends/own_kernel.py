@@ -42,6 +42,8 @@ class KernelBackend:
     def collect(self) -> Outcome:
         product, whole = self._job.product, self._job.whole
         del self._job
+        if not product.is_plain:
+            return Outcome("unsupported", Detail("no FP8, int8, groups or activations yet"))
         dtype, arch = product.dtype, self.target.arch
         plan = self.spec.plan or choose_plan(whole, product.k, dtype, arch, self.workspace)
         tf32 = (plan.tf32 or ("even" if self.spec.tf32 else "")) if dtype == FP32 else ""

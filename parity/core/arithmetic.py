@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass
 
-from parity.core.formats import FP32, FP64, Format
+from parity.core.errors import InputError
+from parity.core.formats import BF16, FP16, FP32, FP64, INT32, OPERAND_FORMATS, Format
 
 
 @dataclass(frozen=True, slots=True)
 class Arithmetic:
     name: str  # as `TensorCore.formats` lists it
     accumulator: Format
+    outputs: tuple[Format, ...]  # the formats of its results, the usual one first
     step: int = 0  # values of k in one tensor-core instruction; 0 means fused multiply-add
+    # A tensor core may keep only `step_precision` bits of an FP8 sum. A full-precision GEMM then
+    # moves that sum into the accumulator at least every `promotion` values of k.
+    promotion: int = 0
+    step_precision: int = 0
 
     @property
     def on_tensor_cores(self) -> bool:
@@ -23,15 +29,21 @@ class Arithmetic:
 _ARITHMETICS = {
     each.name: each
     for each in (
-        Arithmetic("fp64", FP64),
-        Arithmetic("fp32", FP32),
-        Arithmetic("tf32", FP32, step=8),
-        Arithmetic("fp16", FP32, step=16),
-        Arithmetic("bf16", FP32, step=16),
+        Arithmetic("fp64", FP64, (FP64,)),
+        Arithmetic("fp32", FP32, (FP32,)),
+        Arithmetic("tf32", FP32, (FP32,), step=8),
+        Arithmetic("fp16", FP32, (FP16, FP32), step=16),
+        Arithmetic("bf16", FP32, (BF16, FP32), step=16),
+        Arithmetic("e4m3", FP32, (BF16, FP16, FP32), step=32, promotion=128, step_precision=14),
+        Arithmetic("e5m2", FP32, (BF16, FP16, FP32), step=32, promotion=128, step_precision=14),
+        Arithmetic("e2m1", FP32, (BF16, FP16, FP32), step=64),
+        Arithmetic("int8", INT32, (INT32,), step=32),
     )
 }
 
 
 def arithmetic_of(dtype: Format, *, tf32: bool = False) -> Arithmetic:
     """Allowing TF32 changes the arithmetic of fp32 operands only."""
+    if dtype.name not in _ARITHMETICS:
+        raise InputError(f"{dtype} is no format of operands. Use: {', '.join(OPERAND_FORMATS)}.")
     return _ARITHMETICS["tf32" if tf32 and dtype == FP32 else dtype.name]

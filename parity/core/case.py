@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
 from parity.core.arithmetic import Arithmetic, arithmetic_of
+from parity.core.blocks import parse_scales, spell_scales
 from parity.core.errors import InputError, bad_choice
-from parity.core.formats import Format, parse_format
+from parity.core.formats import E2M1, FP8, FP32, SCALED_FORMATS, Format, parse_format
 from parity.core.operand import Operand, Shape
 
 
@@ -23,6 +24,8 @@ class Op:
     addend: str = "never"  # never, optional or always
     scalars: bool = False
     vectors: tuple[str, ...] = ()
+    scales: str = "never"  # as `addend`
+    grouped: bool = False
 
 
 OPS = {
@@ -31,7 +34,10 @@ OPS = {
     "addmm": Op(0, 0, addend="always", scalars=True),
     "baddbmm": Op(1, 1, addend="always", scalars=True),
     "linear": Op(None, 0, addend="optional", vectors=("a",)),
+    "scaled_mm": Op(None, None, addend="optional", scalars=True, scales="always"),
+    "grouped_mm": Op(0, 0, scales="optional", grouped=True),
 }
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
 LAYOUTS = ("nn", "nt", "tn", "tt")
 TRANSPOSES = ("flag", "view", "copy")
 # In the order of `Family` in numerics/csrc/generate.h.
@@ -48,6 +54,7 @@ FAMILIES = (
     "nonfinite",
 )
 MAX_ELEMENTS = 2**62
+MAX_GROUPS = 4096
 # The parts of a memory form that a and b each have. `pad` stands for `a_pad` and `b_pad` together.
 FORM_KEYS = ("pad", "step", "offset")
 
@@ -87,17 +94,30 @@ class Case:
     expand: str = ""  # the operands whose batch has stride 0: a, b or ab
     operands: str = ""  # names stored operands, which replace generated ones
     call: int | None = None  # in a trace: the call's place, from 0
+    b_dtype: Format | None = None  # where it is not `dtype`
+    scales: str = ""  # A's block and B's, as `parse_scales` reads them
+    fast_accum: bool = False  # FP8 sums may stay in the tensor core for all of K
+    groups: tuple[int, ...] = ()  # the rows of A that each matrix of B multiplies
+    activation: str = ""  # applied last
 
     def __post_init__(self) -> None:
+        # Equal calls must get equal names.
+        if self.b_dtype is not None and self.b_dtype == self.dtype:
+            object.__setattr__(self, "b_dtype", None)
+        if self.scales:
+            object.__setattr__(self, "scales", spell_scales(*parse_scales(self.scales)))
         self._check_choices()
         self._check_sizes()
         self._check_op()
+        if not self.is_plain or self.b_dtype or self.fast_accum:
+            self._check_formats()
+            self._check_groups()
 
     @cached_property
     def name(self) -> str:
         """It never changes, and is safe in a shell: `addmm/8x8x8/fp64/nn/addend=8/alpha=0.1`."""
         formats = self.dtype.name + (f":{self.out_dtype}" if self.out_dtype != self.dtype else "")
-        options = [f"{key}={_spell(value)}" for key, value in self.options.items()]
+        options = [f"{key}={spell_option(key, value)}" for key, value in self.options.items()]
         return "/".join([self.op, f"{self.m}x{self.n}x{self.k}", formats, self.layout, *options])
 
     @property
@@ -125,6 +145,25 @@ class Case:
         formats_in_out = parse_format(dtype), parse_format(out_dtype or dtype)
         return Case(m, n, k, *formats_in_out, op, layout, **values)
 
+    def with_sizes(self, **sizes: int) -> "Case":
+        """With another `m`, `n` or `k`. The groups keep their shares of M."""
+        groups = refit_groups(self.groups, sizes.get("m", self.m))
+        return replace(self, groups=groups, **sizes)  # type: ignore[arg-type]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is `alpha * a @ b + beta * c` alone, in one of `FORMATS`."""
+        return self.dtype.size > 1 and not (self.scales or self.groups or self.activation)
+
+    @property
+    def b_format(self) -> Format:
+        return self.b_dtype or self.dtype
+
+    @property
+    def offsets(self) -> list[int]:
+        """The row of A at which each group ends."""
+        return list(accumulate(self.groups))
+
     @cached_property
     def batch(self) -> Shape:
         return broadcast(self.a_batch, self.b_batch)
@@ -135,6 +174,8 @@ class Case:
 
     @property
     def b_shape(self) -> Shape:
+        if self.groups:
+            return len(self.groups), self.k, self.n
         return (self.k,) if "b" in self.vector else (*self.b_batch, self.k, self.n)
 
     @property
@@ -159,9 +200,13 @@ class Case:
                 self.dtype, self.a_shape, self.layout[0] == "t", *a_form, "a" in self.expand
             ),
             "b": Operand(
-                self.dtype, self.b_shape, self.layout[1] == "t", *b_form, "b" in self.expand
+                self.b_format, self.b_shape, self.layout[1] == "t", *b_form, "b" in self.expand
             ),
         }
+        if self.scales:
+            for role, block in zip("ab", parse_scales(self.scales), strict=True):
+                roles[role].scale = block
+                roles[f"scale_{role}"] = Operand(FP32, roles[role].scale_shape(role))
         if self.addend is not None:
             roles["c"] = Operand(self.out_dtype, self.addend, offset=self.addend_offset)
         if self.grad:
@@ -196,11 +241,13 @@ class Case:
         ):
             if given not in choices:
                 raise bad_choice(what, given, choices)
-        if self.out_dtype not in (self.dtype, self.arithmetic.accumulator):
+        if self.out_dtype not in (outputs := self.arithmetic.outputs):
             raise InputError(
                 f"{self.dtype} operands cannot give {self.out_dtype} results. "
-                "out_dtype is the same as dtype, or fp32 for fp16 and bf16."
+                f"Their out_dtype is {' or '.join(map(str, outputs))}."
             )
+        if self.activation and self.activation not in ACTIVATIONS:
+            raise bad_choice("activation", self.activation, ACTIVATIONS)
         if self.operands and not re.fullmatch(r"[\w.-]*", self.operands):
             raise InputError("stored operands are named with letters, digits, `.`, `_` and `-`.")
         if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
@@ -239,11 +286,21 @@ class Case:
             raise InputError(f"{self.op} does not take `vector: {self.vector}`. Use matmul.")
         if not op.scalars and (self.alpha, self.beta) != (1, 1):
             raise InputError(f"{self.op} takes no alpha or beta. Use addmm or baddbmm.")
+        if op.scales == ("never" if self.scales else "always"):
+            fix = "takes no scales. Use scaled_mm" if self.scales else "needs scales, such as `row`"
+            raise InputError(f"{self.op} {fix}.")
+        if op.grouped != bool(self.groups):
+            fix = "takes no groups. Use grouped_mm" if self.groups else "needs groups, like 16+0+48"
+            raise InputError(f"{self.op} {fix}.")
+        if self.grad and not self.is_plain:
+            raise InputError("no gradient is audited with int8, scales, groups or an activation.")
         if self.grad and (self.out or self.out_dtype != self.dtype):
             raise InputError("autograd works with neither out= nor out_dtype. Remove one.")
         if self.addend is None:
             if op.addend == "always" or self.grad == "c" or self.addend_offset:
                 raise InputError(f"this {self.op} case needs an addend.")
+            if self.activation:
+                raise InputError("an activation follows an addend. Use linear with `bias: true`.")
         elif op.addend == "never":
             raise InputError(f"{self.op} takes no addend. Use addmm, baddbmm or linear.")
         elif broadcast(self.addend, self.out_shape) != self.out_shape:
@@ -251,6 +308,41 @@ class Case:
                 f"an addend of {_spell(self.addend)} is larger than the output, "
                 f"{_spell(self.out_shape)}."
             )
+
+    def _check_formats(self) -> None:
+        if self.b_dtype and not {self.dtype, self.b_dtype} <= set(SCALED_FORMATS):
+            raise InputError(
+                f"{self.dtype} cannot be multiplied by {self.b_dtype}. Only e4m3, e5m2 and e2m1 mix."
+            )
+        if self.dtype in SCALED_FORMATS and not self.scales:
+            raise InputError(f"{self.dtype} operands need scales. Use scaled_mm, with `scales`.")
+        if self.scales and self.dtype not in SCALED_FORMATS:
+            raise InputError(f"{self.dtype} operands take no scales. Use e4m3 or e5m2.")
+        if E2M1 in (self.dtype, self.b_dtype) and not self.operands:
+            raise InputError("no backend multiplies e2m1. Give a saved result to `parity check`.")
+        if self.fast_accum and self.dtype not in FP8:
+            raise InputError(f"fast_accum is for e4m3 and e5m2, not for {self.dtype}.")
+        if self.dtype.is_integer and self.addend is not None:
+            raise InputError("int8 operands take no addend, alpha or activation. Use matmul.")
+        if self.dtype.is_integer and self.inputs in ("subnormal", "nonfinite"):
+            raise InputError(f"int8 has no {self.inputs} values. Choose other inputs.")
+
+    def _check_groups(self) -> None:
+        if len(self.groups) > MAX_GROUPS:
+            raise InputError(f"{len(self.groups):,} groups are past the limit of {MAX_GROUPS:,}.")
+        if self.groups and (min(self.groups) < 0 or sum(self.groups) != self.m):
+            raise InputError(
+                f"the groups have {sum(self.groups):,} rows, and M is {self.m:,}. "
+                "Each group has 0 rows or more, and together they have all of A's."
+            )
+
+
+def refit_groups(groups: tuple[int, ...], m: int) -> tuple[int, ...]:
+    """As many groups, with the same shares of `m` rows."""
+    if not groups:
+        return ()
+    ends = [end * m // max(sum(groups), 1) for end in accumulate(groups[:-1])]
+    return tuple(end - start for start, end in pairwise([0, *ends, m]))
 
 
 def split_forms(settings: dict[str, Any]) -> dict[str, Any]:
@@ -271,6 +363,10 @@ def broadcast(left: Shape, right: Shape) -> Shape:
             "Each pair of sizes must be equal, or one of them 1."
         )
     return tuple(y if x == 1 else x for x, y in reversed(pairs))
+
+
+def spell_option(key: str, value: Any) -> str:
+    return "+".join(map(str, value)) if key == "groups" else _spell(value)
 
 
 def _spell(value: object) -> str:
@@ -301,6 +397,11 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     **{prefix + key: int for key in FORM_KEYS for prefix in ("", "a_", "b_")},
     "addend_offset": int,
     "expand": str,
+    "b_dtype": parse_format,
+    "scales": str,
+    "fast_accum": bool,
+    "groups": lambda text: tuple(map(int, text.split("+"))),
+    "activation": str,
     "operands": str,
     "call": int,
 }

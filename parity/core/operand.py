@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from parity.core.blocks import TENSOR, Block
 from parity.core.formats import Format
 
 Shape = tuple[int, ...]
@@ -18,6 +19,7 @@ class Operand:
     step: int = 1  # it takes every step-th element of a stored row
     offset: int = 0  # elements by which its pointer is off alignment
     expanded: bool = False  # its batch has stride 0
+    scale: Block | None = None  # the elements that share one scale
 
     distinct_shape: Shape = field(init=False)  # without the repeats of an expanded batch
     strides: Shape = field(init=False)
@@ -37,3 +39,11 @@ class Operand:
             extent, pad = extent * (stored[axis] or 1) + pad, 0
         self.distinct_shape, self.strides = stored, tuple(strides)
         self.buffer_length = self.offset + (extent if all(shape) else 0)
+
+    def scale_shape(self, role: str) -> Shape:
+        """Each matrix has scales of its own. One scale for a lone matrix is a scalar."""
+        assert self.scale is not None
+        *batch, rows, columns = self.shape
+        if self.scale == TENSOR and not batch:
+            return ()
+        return (*batch, *self.scale.counts(role, rows, columns))

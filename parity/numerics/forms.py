@@ -12,11 +12,14 @@ def view(operand: Operand, flat: torch.Tensor) -> torch.Tensor:
 
 
 def store(operand: Operand, values: torch.Tensor) -> torch.Tensor:
-    """A buffer that holds these values, and NaN between them so that a stray read shows."""
+    """A buffer that holds these values, and NaN between them so that a stray read shows.
+
+    Integers have no NaN, and get their largest value.
+    """
     length = operand.buffer_length
     if length == values.numel() and values.stride() == operand.strides:
         return values.as_strided([length], [1])
-    flat = values.new_full([length], math.nan)
+    flat = values.new_full([length], operand.format.largest if operand.format.is_integer else math.nan)
     once = tuple(slice(None if stride else 1) for stride in operand.strides)
     view(operand, flat)[once] = values[once]
     return flat

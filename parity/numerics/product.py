@@ -1,18 +1,25 @@
 """The one expression to which every op and gradient reduces."""
 
 import math
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 
 from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.formats import Format
+from parity.numerics.scales import Index, Scale
 from parity.numerics.tensors import format_of
 
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """alpha * a @ b + beta * c. The tensors are on one device, and may have any strides."""
+    """activation(alpha * (a * scale_a) @ (b * scale_b) + beta * c).
+
+    The tensors are on one device, and may have any strides.
+    """
 
     a: torch.Tensor  # batch x M x K
     b: torch.Tensor  # batch x K x N
@@ -20,10 +27,26 @@ class Product:
     c: torch.Tensor | None = None  # batch x M x N, in out_dtype
     alpha: float = 1.0
     beta: float = 1.0
+    scale_a: Scale | None = None  # both, or neither
+    scale_b: Scale | None = None
+    # With groups, `a` is one matrix, and each matrix of `b` multiplies so many of its rows in turn.
+    groups: tuple[int, ...] = ()
+    activation: str = ""
+    fast_accum: bool = False  # the call allowed it, which changes no true value
+    unpacked: Format | None = None  # of both operands' values, if tensors of another hold them
 
     @property
     def dtype(self) -> Format:
-        return format_of(self.a)
+        return self.unpacked or format_of(self.a)
+
+    @property
+    def b_dtype(self) -> Format:
+        return self.unpacked or format_of(self.b)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is `alpha * a @ b + beta * c` alone, in one of `FORMATS`."""
+        return self.a.element_size() > 1 and not (self.scale_a or self.groups or self.activation)
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -53,13 +76,49 @@ class Product:
         return replace(kept, a=self.a[:, :, :0], b=self.b[:, :0]) if self.alpha == 0 else kept
 
     def select(self, part: "Part") -> "Product":
+        """The rows must rise. If they all lie in one group, the result has no groups."""
         batches, rows, columns = part
-        a = take(self.a, (batches, rows, slice(None)))
-        b = take(self.b, (batches, slice(None), columns))
-        return replace(self, a=a, b=b, c=None if self.c is None else take(self.c, part))
+        groups, b_batches = self.groups_among(rows) if self.groups else ((), batches)
+        return replace(
+            self,
+            a=take(self.a, (batches, rows, slice(None))),
+            b=take(self.b, (b_batches, slice(None), columns)),
+            c=None if self.c is None else take(self.c, part),
+            scale_a=self.scale_a and self.scale_a.select(batches, rows, self.a.shape[1]),
+            scale_b=self.scale_b and self.scale_b.select(b_batches, columns, self.b.shape[2]),
+            groups=groups,
+        )
+
+    def by_group(self) -> Iterator[tuple[slice, "Product"]]:
+        """The rows of each group that has any, and its product, which has no groups."""
+        if not self.groups:
+            yield slice(0, self.shape[1]), self
+        for size, end in zip(self.groups, accumulate(self.groups), strict=True):
+            if size:
+                rows = slice(end - size, end)
+                yield rows, self.select((slice(None), rows, slice(None)))
+
+    def to(self, device: str | torch.device) -> "Product":
+        return replace(
+            self,
+            a=self.a.to(device),
+            b=self.b.to(device),
+            c=None if self.c is None else self.c.to(device),
+            scale_a=self.scale_a and self.scale_a.to(device),
+            scale_b=self.scale_b and self.scale_b.to(device),
+        )
+
+    def groups_among(self, rows: Index) -> tuple[tuple[int, ...], slice]:
+        """The groups that these rows form, and the matrices of `b` that go with them."""
+        chosen = range(self.shape[1])[rows] if isinstance(rows, slice) else rows.tolist()
+        ends = [bisect_right(chosen, end - 1) for end in accumulate(self.groups)]
+        sizes = tuple(end - start for start, end in zip([0, *ends], ends, strict=False))
+        if len(chosen) in sizes:
+            only = sizes.index(len(chosen))
+            return (), slice(only, only + 1)
+        return sizes, slice(None)
 
 
-Index = slice | torch.Tensor
 Part = tuple[Index, Index, Index]  # some matrices of an output, and some rows and columns of each
 
 

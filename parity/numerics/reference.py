@@ -9,8 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from parity.core.formats import FP32, FP64
+from parity.numerics.activations import activate
 from parity.numerics.passes import address, run_pass
 from parity.numerics.product import Product
+from parity.numerics.rounding import round_once
+from parity.numerics.scales import Scale
 from parity.numerics.tensors import torch_dtype
 
 # The most elements in a block's output, and in each of its operands (one line may be longer).
@@ -26,13 +29,16 @@ class _Block(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("strips", "strips_per_column", "strip_length")),
         *((name, ctypes.c_int64) for name in ("m", "n", "k", "b_k_stride", "b_n_stride")),
         *((name, ctypes.c_double) for name in ("alpha", "beta")),
+        ("exact_terms", ctypes.c_int64),
     )
 
 
 @dataclass(frozen=True, slots=True)
 class ExactBlock:
-    part: tuple[slice, slice, slice]
-    wide: Product  # this part's operands in fp64
+    part: tuple[slice, slice, slice]  # it lies within one group
+    source: Product  # this part's operands
+    wide: Product  # the same, as `widen` gives them
+    argument: torch.Tensor  # of the activation; without one, it is `value`
     value: torch.Tensor  # the true result, to nearly fp64's precision
     rounded: torch.Tensor
 
@@ -44,28 +50,45 @@ def reference(
     product = product.without_ignored_terms()
     batch, m, n = product.shape
     outputs, operands = BLOCK_LIMITS[product.a.device.type]
-    if 0 < batch * m * n <= outputs and batch * max(m, n) * product.k <= operands:
-        block = _round_exactly((slice(0, batch), slice(0, m), slice(0, n)), widen(product))
+    is_small = 0 < batch * m * n <= outputs and batch * max(m, n) * product.k <= operands
+    if is_small and not product.groups:
+        block = _exact_block((slice(0, batch), slice(0, m), slice(0, n)), product)
         inspect(block)
         return block.rounded
     rounded = product.a.new_empty(product.shape, dtype=torch_dtype(product.out_dtype))
     for part in _parts(product, outputs, operands):
-        block = _round_exactly(part, widen(product.select(part)))
+        block = _exact_block(part, product.select(part))
         inspect(block)
         rounded[part] = block.rounded
     return rounded
 
 
 def widen(product: Product) -> Product:
+    """In fp64, with the scales multiplied in. That is exact, since only FP8 and FP4 have any."""
+
     def to_fp64(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(torch.float64, memory_format=torch.contiguous_format).contiguous()
+
+    def scaled(wide: torch.Tensor, scale: Scale | None) -> torch.Tensor:
+        if scale is None or not wide.numel():
+            return wide
+        return wide.mul_(scale.per_element(wide.shape))
 
     # Sums that the estimate leaves open walk down one column. On a GPU that is frequent only for
     # fp32; for fp64 every sum is open, and threads read neighbouring columns.
     by_columns = not product.b.is_cuda or product.out_dtype == FP32
     b = to_fp64(product.b.mT).mT if by_columns else to_fp64(product.b)
     c = None if product.c is None else to_fp64(product.c)
-    return Product(to_fp64(product.a), b, product.out_dtype, c, product.alpha, product.beta)
+    return Product(
+        scaled(to_fp64(product.a), product.scale_a),
+        scaled(b, product.scale_b),
+        product.out_dtype,
+        c,
+        product.alpha,
+        product.beta,
+        groups=product.groups,
+        activation=product.activation,
+    )
 
 
 def _parts(product: Product, outputs: int, operands: int) -> Iterator[tuple[slice, slice, slice]]:
@@ -76,12 +99,30 @@ def _parts(product: Product, outputs: int, operands: int) -> Iterator[tuple[slic
     rows = min(m, lines, max(int(outputs**0.5), outputs // n))
     columns = min(n, lines, outputs // rows)
     matrices = max(1, min(outputs // (rows * columns), lines // max(rows, columns)))
-    starts = range(0, batch, matrices), range(0, m, rows), range(0, n, columns)
-    for i, row, column in itertools.product(*starts):
-        yield slice(i, i + matrices), slice(row, row + rows), slice(column, column + columns)
+    cuts = sorted({*range(0, m, rows), *itertools.accumulate(product.groups), m})
+    bands = itertools.starmap(slice, itertools.pairwise(cuts))
+    for i, band, j in itertools.product(range(0, batch, matrices), bands, range(0, n, columns)):
+        yield slice(i, i + matrices), band, slice(j, j + columns)
 
 
-def _round_exactly(part: tuple[slice, slice, slice], wide: Product) -> ExactBlock:
+def _exact_block(part: tuple[slice, slice, slice], source: Product) -> ExactBlock:
+    wide = widen(source)
+    if wide.out_dtype.is_integer:
+        # fp64 adds these integers exactly. The result wraps, as the hardware's does.
+        argument = torch.bmm(wide.a, wide.b)
+        rounded = argument.long().to(torch_dtype(wide.out_dtype))
+    else:
+        argument, rounded = _round_exactly(wide, exact_terms=source.scale_a is None)
+    value = activate(wide.activation, argument)
+    if wide.activation == "relu":  # it commutes with rounding, so it stays exact
+        rounded = torch.where(rounded <= 0, 0, rounded)
+    elif wide.activation:
+        rounded = round_once(value, wide.out_dtype)
+    return ExactBlock(part, source, wide, argument, value, rounded)
+
+
+def _round_exactly(wide: Product, *, exact_terms: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The value before any activation: to nearly fp64's precision, and rounded once."""
     a, b = wide.a, wide.b
     estimated = wide.out_dtype != FP64  # no fp64 estimate can decide an fp64 result
     value = torch.bmm(a, b) if estimated else a.new_empty(wide.shape)
@@ -98,5 +139,6 @@ def _round_exactly(part: tuple[slice, slice, slice], wide: Product) -> ExactBloc
     rounded = torch.empty_like(value, dtype=torch_dtype(wide.out_dtype))
     pointers = map(address, (a, b, wide.c, a_norms, b_norms, value, undecided))
     sizes = strips, per_column, length, m, n, wide.k, *b.stride()[1:]
-    run_pass("round_exactly", rounded, _Block(*pointers, *sizes, wide.alpha, wide.beta), rounded)
-    return ExactBlock(part, wide, value, rounded)
+    block = _Block(*pointers, *sizes, wide.alpha, wide.beta, exact_terms)
+    run_pass("round_exactly", rounded, block, rounded)
+    return value, rounded

@@ -2,10 +2,10 @@
 
 import torch
 
-from parity.core.formats import FORMATS, Format
+from parity.core.formats import HELD_FORMATS, Format
 
-_FORMATS = {getattr(torch, each.long_name): each for each in FORMATS.values()}
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FORMATS = {getattr(torch, name): each for name, each in HELD_FORMATS.items() if hasattr(torch, name)}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def torch_dtype(format: Format) -> torch.dtype:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.rows import Metrics
 from parity.numerics.metrics import measure
@@ -39,6 +40,11 @@ class Judgement:
     worst_exact: float | None = None
     evidence: str = "statistical"
     place: Place = Place()  # noqa: RUF009
+
+
+def cannot_judge(case: Case) -> Detail:
+    """Why no result of this case can get a verdict, if none can."""
+    return NO_DETAIL if case.is_plain else Detail("no verdict on such a product yet")
 
 
 def judge(

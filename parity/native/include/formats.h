@@ -14,7 +14,7 @@
 namespace parity {
 
 // `Format.code` in core/formats.py.
-enum class Format : int32_t { fp64, fp32, fp16, bf16 };
+enum class Format : int32_t { fp64, fp32, fp16, bf16, e4m3, e5m2, int8, int32 };
 
 template <class To, class From>
 HOST_DEVICE To bit_cast(From from) {
@@ -59,7 +59,9 @@ struct Binary {
     } else if constexpr (MaxExponent == 127) {
       return bit_cast<float>(uint32_t(x) << (24 - Precision));
     } else {
-      const uint32_t moved = uint32_t(x & sign) << 16 | uint32_t(magnitude(x)) << 13;
+      static_assert(MaxExponent == 15);
+      const uint32_t moved = uint32_t(x & sign) << (32 - 8 * sizeof(Bits)) |
+                             uint32_t(magnitude(x)) << (24 - Precision);
       return is_finite(x) ? bit_cast<float>(moved) * 0x1p112f : bit_cast<float>(moved | 0x7F800000);
     }
   }
@@ -73,14 +75,16 @@ struct Binary {
       return bit_cast<Bits>(float(x));
     } else {
 #if __CUDA_ARCH__ >= 900  // one instruction does it
-      Bits bits;
-      if constexpr (Precision == 11) {
-        asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
-      } else {
-        asm("cvt.rn.bf16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+      if constexpr (sizeof(Bits) == 2) {
+        Bits bits;
+        if constexpr (Precision == 11) {
+          asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+        } else {
+          asm("cvt.rn.bf16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+        }
+        return bits;
       }
-      return bits;
-#else
+#endif
       const uint64_t wide = bit_cast<uint64_t>(x);
       const Bits negative = wide >> 63 ? sign : 0;
       int exponent = int(wide >> 52 & 0x7FF) - 1023;
@@ -89,7 +93,6 @@ struct Binary {
       // A significand that rounds up to the next power of two carries into the exponent.
       const int significand = int(rint(fabs(x) * power_of_two(Precision - 1 - exponent)));
       return negative | Bits(((exponent - min_exponent) << (Precision - 1)) + significand);
-#endif
     }
   }
 };
@@ -98,8 +101,57 @@ using Fp64 = Binary<uint64_t, 53, 1023>;
 using Fp32 = Binary<uint32_t, 24, 127>;
 using Fp16 = Binary<uint16_t, 11, 15>;
 using Bf16 = Binary<uint16_t, 8, 127>;
+using E5m2 = Binary<uint8_t, 3, 15>;
 
-// Calls `body` with a value whose type is the format's.
+// It has no infinity: its top exponent holds numbers up to 448, and then one NaN.
+struct E4m3 {
+  using Bits = uint8_t;
+  static constexpr int precision = 4, max_exponent = 8, min_exponent = -6, least_exponent = -9;
+  static constexpr Bits sign = 0x80, nan = 0x7F;
+
+  static HOST_DEVICE Bits magnitude(Bits x) { return x & (sign - 1); }
+  static HOST_DEVICE bool is_nan(Bits x) { return magnitude(x) == nan; }
+  static HOST_DEVICE bool is_finite(Bits x) { return !is_nan(x); }
+  static HOST_DEVICE Bits canonical(Bits x) { return is_nan(x) ? nan : x; }
+
+  static HOST_DEVICE double widen(Bits x) {
+    const uint32_t moved = uint32_t(x & sign) << 24 | uint32_t(magnitude(x)) << 20;
+    return is_nan(x) ? bit_cast<float>(0x7FFFFFFF) : bit_cast<float>(moved) * 0x1p120f;
+  }
+
+  static HOST_DEVICE Bits round(double x) {
+    if (!(fabs(x) <= 464)) return nan;  // 464 is a tie, which goes down to 448
+    const uint64_t wide = bit_cast<uint64_t>(x);
+    int exponent = int(wide >> 52 & 0x7FF) - 1023;
+    if (exponent < min_exponent) exponent = min_exponent;
+    const int significand = int(rint(fabs(x) * power_of_two(precision - 1 - exponent)));
+    return (wide >> 63 ? sign : 0) | Bits((exponent - min_exponent) * 8 + significand);
+  }
+};
+
+template <class Storage, class Signed>
+struct Integer {
+  using Bits = Storage;
+  static constexpr int precision = 8 * sizeof(Bits) - 1;
+  static constexpr Bits sign = Bits(1) << precision;
+
+  static HOST_DEVICE bool is_finite(Bits) { return true; }
+  static HOST_DEVICE Bits canonical(Bits x) { return x; }
+  static HOST_DEVICE double widen(Bits x) { return Signed(x); }
+  static HOST_DEVICE Bits round(double x) {
+    return Bits(Signed(rint(fmin(fmax(x, -double(sign)), double(sign) - 1))));
+  }
+};
+
+using Int8 = Integer<uint8_t, int8_t>;
+using Int32 = Integer<uint32_t, int32_t>;
+
+template <class F>
+constexpr bool is_integer = false;
+template <class Storage, class Signed>
+constexpr bool is_integer<Integer<Storage, Signed>> = true;
+
+// Calls `body` with a value whose type is the format's, which must be one of the first four.
 template <class Body>
 auto with_format(Format format, Body body) {
   switch (format) {
@@ -107,6 +159,17 @@ auto with_format(Format format, Body body) {
     case Format::fp32: return body(Fp32{});
     case Format::fp16: return body(Fp16{});
     default: return body(Bf16{});
+  }
+}
+
+template <class Body>
+auto with_any_format(Format format, Body body) {
+  switch (format) {
+    case Format::e4m3: return body(E4m3{});
+    case Format::e5m2: return body(E5m2{});
+    case Format::int8: return body(Int8{});
+    case Format::int32: return body(Int32{});
+    default: return with_format(format, body);
   }
 }
 

@@ -21,6 +21,7 @@ struct Block {
   int64_t m, n, k;
   int64_t b_k_stride, b_n_stride;
   double alpha, beta;
+  int64_t exact_terms;  // fp64 holds each product of two elements; it does not once they are scaled
 
   HOST_DEVICE bool has_epilogue() const { return alpha != 1 || c; }
 

@@ -52,13 +52,13 @@ struct Compare : Pass {
     if (x == y) return;
     ++summary.mismatched;
     summary.nonfinite += !finite;
-    const uint64_t low = smaller(F::magnitude(x), F::magnitude(y));
-    const uint64_t high = larger(F::magnitude(x), F::magnitude(y));
+    const uint64_t low = smaller(steps_from_zero(x), steps_from_zero(y));
+    const uint64_t high = larger(steps_from_zero(x), steps_from_zero(y));
     const uint64_t ulp = (x ^ y) & F::sign ? high + low : high - low;
     if (!finite || ulp == 0) return;
 
     const double from = F::widen(x), to = F::widen(y), distance = fabs(from - to);
-    const double scale = others_are_reference ? fabs(to) : F::widen(Bits(high));
+    const double scale = others_are_reference ? fabs(to) : larger(fabs(from), fabs(to));
     summary.max_ulp = larger(summary.max_ulp, ulp);
     summary.max_abs = larger(summary.max_abs, distance);
     if (scale != 0) {
@@ -70,6 +70,14 @@ struct Compare : Pass {
     histogram.count(window + bit_length(ulp));
     const uint64_t bin = (ulp - window_start) >> window_shift;
     if (ulp >= window_start && bin < window) histogram.count(int(bin));
+  }
+
+  static HOST_DEVICE Bits steps_from_zero(Bits x) {
+    if constexpr (is_integer<F>) {
+      return x & F::sign ? -x : x;
+    } else {
+      return F::magnitude(x);
+    }
   }
 };
 

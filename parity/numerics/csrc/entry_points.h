@@ -5,6 +5,7 @@
 #include "estimate.h"
 #include "generate.h"
 #include "probe.h"
+#include "round.h"
 #include "scan.h"
 #include "settle.h"
 
@@ -20,7 +21,7 @@ extern "C" {
 void parity_generate(Context* context, int64_t format, int64_t count, void* out,
                      const int64_t* line_ids, int64_t lines, int64_t length, uint64_t key,
                      Family family, Role role, int64_t range) {
-  with_format(Format(format), [&](auto f) {
+  with_any_format(Format(format), [&](auto f) {
     run(*context, count,
         Generate<decltype(f)>{
             {}, as_bits(f, out), line_ids, lines, length, key, family, role, int(range)});
@@ -28,7 +29,7 @@ void parity_generate(Context* context, int64_t format, int64_t count, void* out,
 }
 
 void parity_hash(Context* context, int64_t format, int64_t count, void* values, uint64_t* sum) {
-  with_format(Format(format), [&](auto f) {
+  with_any_format(Format(format), [&](auto f) {
     *sum = run(*context, count, Hash<decltype(f)>{{}, as_bits(f, values)}).sum;
   });
 }
@@ -36,10 +37,17 @@ void parity_hash(Context* context, int64_t format, int64_t count, void* values, 
 void parity_compare(Context* context, int64_t format, int64_t count, void* values, void* others,
                     int64_t others_are_reference, uint64_t window_start, int64_t window_shift,
                     Distance* distance, int64_t* bins) {
-  with_format(Format(format), [&](auto f) {
+  with_any_format(Format(format), [&](auto f) {
     const Compare<decltype(f)> pass{{}, as_bits(f, values), as_bits(f, others),
                                     others_are_reference != 0, window_start, int(window_shift)};
     *distance = run(*context, count, pass, bins);
+  });
+}
+
+void parity_round(Context* context, int64_t format, int64_t count, const double* values,
+                  void* rounded) {
+  with_any_format(Format(format), [&](auto f) {
+    run(*context, count, Round<decltype(f)>{{}, values, as_bits(f, rounded)});
   });
 }
 

@@ -22,11 +22,12 @@ struct RoundEstimate : Pass {
   }
 
   // Returns a bit for each element that stays open.
-  // Products of narrower operands are exact in fp64 and cannot overflow or underflow. In any order
-  // the sum is off by less than K roundings of |a| . |b|, which the norms bound.
+  // Products of narrower operands, scaled or not, cannot overflow or underflow in fp64. In any
+  // order the sum is off by at most K roundings of |a| . |b|, which the norms bound.
   template <bool HasEpilogue>
   HOST_DEVICE uint64_t round_all(Strip strip) const {
-    const bool exact = !HasEpilogue && block.k == 1;  // this spares Settle the many ties
+    // This spares Settle the many ties.
+    const bool exact = !HasEpilogue && block.k == 1 && block.exact_terms;
     const double b_norm = block.b_norms[strip.matrix * block.n + strip.column];
     const double error_per_a_norm = exact ? 0 : b_norm * (block.k + 4) * 0x1p-52;
     uint64_t open = 0;

@@ -9,7 +9,7 @@ namespace parity {
 enum class Family : int64_t {
   normal, uniform, positive, integers, cancelling, wide, outliers, subnormal, huge, nonfinite
 };
-enum class Role : int64_t { left, right, addend };
+enum class Role : int64_t { left, right, addend, scale };
 
 // In (0, 1), with all 52 fraction bits random.
 HOST_DEVICE double unit_interval(uint64_t bits) { return (double(bits >> 12) + 0.5) * 0x1p-52; }
@@ -51,7 +51,32 @@ struct Generate : Pass {
     const bool columns = role == Role::right;
     const int64_t k = columns ? i / lines % length : i % length;
     const int64_t line = columns ? i / (lines * length) * lines + i % lines : i / length;
-    out[i] = F::round(value(line_ids ? line_ids[line] : line, k));
+    const int64_t id = line_ids ? line_ids[line] : line;
+    if constexpr (F::precision == Fp32::precision) {
+      if (role == Role::scale) return void(out[i] = F::round(scale(id * length + k)));
+    }
+    out[i] = F::round(fitted(value(id, k)));
+  }
+
+  // The one-byte formats have so little range that a finite value must be kept inside it.
+  HOST_DEVICE double fitted(double x) const {
+    if constexpr (is_integer<F>) {
+      const bool within_one = family == Family::uniform || family == Family::positive ||
+                              family == Family::cancelling;
+      return family == Family::integers ? x : x * (within_one ? 128 : 32);
+    } else if constexpr (sizeof(typename F::Bits) == 1) {
+      const double largest = 1.75 * power_of_two(F::max_exponent);
+      return finite(x) ? smaller(larger(x, -largest), largest) : x;
+    } else {
+      return x;
+    }
+  }
+
+  // From 1/8 to 2. Neighbours are far apart, so that a scale in the wrong place shows.
+  HOST_DEVICE double scale(uint64_t index) const {
+    const uint64_t bits = draw(0, index);
+    const double significand = family == Family::integers ? 1 : 1 + unit_interval(bits);
+    return significand * power_of_two(-int(bits % 4));
   }
 
   HOST_DEVICE uint64_t draw(int stream, uint64_t counter) const {
