@@ -9,7 +9,7 @@ from typing import Any
 from parity.audit.loop import Options, run_config
 from parity.core.arch import parse_arch
 from parity.core.errors import InputError, bad_choice
-from parity.core.formats import FP64, Format, parse_format
+from parity.core.formats import E2M1, FP64, Format, parse_format
 from parity.core.rows import VERDICTS
 from parity.report import write_views
 from parity.report.check import describe_failure, describe_weakness
@@ -74,15 +74,24 @@ def check(
     addend: object = None,
     alpha: float = 1,
     beta: float = 1,
+    b_dtype: object = None,
+    scale_a: object = None,
+    scale_b: object = None,
+    offsets: object = None,
+    activation: str | None = None,
 ) -> Run:
     """Audits arrays or tensors that should be `alpha * a @ b + beta * addend`.
+
+    FP8 and FP4 operands are first multiplied by their scales, and `activation` comes last. With
+    `offsets`, each matrix of `b` multiplies one group of `a`'s rows.
 
     With no `results`, the usual backends compute it.
     """
     if not isinstance(results, Mapping | None):
         raise InputError('results maps names to arrays, as in results={"mine": c}.')
-    checked = _check(a, b, results or {}, dtype, out_dtype, arch, explain, addend, alpha, beta)
-    return Run.of(checked.run)
+    given = _given(a, b, results or {}, dtype, b_dtype, out_dtype, alpha, beta, activation)
+    tensors = _tensors(addend=addend, scale_a=scale_a, scale_b=scale_b, offsets=offsets)
+    return Run.of(_check(replace(given, **tensors), arch, explain).run)
 
 
 def assert_matmul(
@@ -98,15 +107,22 @@ def assert_matmul(
     addend: object = None,
     alpha: float = 1,
     beta: float = 1,
+    b_dtype: object = None,
+    scale_a: object = None,
+    scale_b: object = None,
+    offsets: object = None,
+    activation: str | None = None,
 ) -> None:
-    """Raises AssertionError unless `result` is `alpha * a @ b + beta * addend`.
+    """Raises AssertionError unless `result` is the product that `check` describes.
 
     `allow` is the worst verdict that passes. A pass on weak evidence gives a warning.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     if allow not in VERDICTS:
         raise bad_choice("verdict to allow", str(allow), VERDICTS)
-    checked = _check(a, b, {"result": result}, dtype, out_dtype, arch, explain, addend, alpha, beta)
+    given = _given(a, b, {"result": result}, dtype, b_dtype, out_dtype, alpha, beta, activation)
+    tensors = _tensors(addend=addend, scale_a=scale_a, scale_b=scale_b, offsets=offsets)
+    checked = _check(replace(given, **tensors), arch, explain)
     (row,), _ = checked.rows
     if VERDICTS.index(row.verdict) > VERDICTS.index(allow):
         raise AssertionError(describe_failure(row, allow, checked.info.notes))
@@ -114,32 +130,44 @@ def assert_matmul(
         warnings.warn(describe_weakness(row), stacklevel=2)
 
 
-def _check(
+def _check(given: Given, arch: str | None, explain: bool) -> audit.Checked:
+    return audit.check(audit.Request(given, parse_arch(str(arch)) if arch else None, explain))
+
+
+def _given(
     a: object,
     b: object,
     results: Mapping[str, object],
     dtype: object,
+    b_dtype: object,
     out_dtype: object,
-    arch: str | None,
-    explain: bool,
-    addend: object,
     alpha: float,
     beta: float,
-) -> audit.Checked:
+    activation: str | None,
+) -> Given:
     saved = {str(name): as_tensor(value, str(name)) for name, value in results.items()}
     if len(saved) != len(results):
         raise InputError("two results have the same name. Rename one.")
-    given = Given(
+    return Given(
         as_tensor(a, "a"),
         as_tensor(b, "b"),
         saved,
-        _format(dtype),
-        _format(out_dtype),
-        None if addend is None else as_tensor(addend, "addend"),
-        _number(alpha, "alpha"),
-        _number(beta, "beta"),
+        dtype=_format(dtype) or _fp4_of(a),
+        b_dtype=_format(b_dtype) or _fp4_of(b),
+        out_dtype=_format(out_dtype),
+        alpha=_number(alpha, "alpha"),
+        beta=_number(beta, "beta"),
+        activation=str(activation or "").lower(),
     )
-    return audit.check(audit.Request(given, parse_arch(str(arch)) if arch else None, explain))
+
+
+def _tensors(**values: object) -> dict[str, Any]:
+    return {name: as_tensor(value, name) for name, value in values.items() if value is not None}
+
+
+def _fp4_of(array: object) -> Format | None:
+    """PyTorch has no type for it, so its tensor would not tell."""
+    return E2M1 if str(getattr(array, "dtype", "")) == "float4_e2m1fn" else None
 
 
 def _number(value: float, name: str) -> float:

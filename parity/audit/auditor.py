@@ -116,7 +116,7 @@ class Auditor:
         self, job: Job | Partial, outcomes: Outcomes, *, kept: bool = False
     ) -> tuple[Outcomes, dict[str, Probed]]:
         outcomes = self._mark_refusal(outcomes)
-        if not self.config.probe or isinstance(job, Partial) or not job.case.is_plain:
+        if not self.config.probe or isinstance(job, Partial):
             return outcomes, {}
         ran = [name for name, each in outcomes.items() if each.output is not None]
         if not kept and not self.prober.has_done(job.case, ran):

@@ -28,6 +28,7 @@ def operand_elements(case: Case) -> int:
 
 def memory_needed(case: Case, backends: int) -> int:
     """Each backend holds the operands and the result twice: in its mailbox, and as its own."""
+    # An addend is in the output's format. An FP8 operand beside it is counted as if it were too.
     operands = operand_elements(case) * case.out_dtype.size
     results = (outputs(case) + bool(case.grad) * math.prod(case.result_shape)) * case.out_dtype.size
     # A broadcast batch is written out for the reference, and a line of K is never cut into blocks.

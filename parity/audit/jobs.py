@@ -26,11 +26,14 @@ def make_job(case: Case, config: Config, device: str) -> Job:
 
 def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
     """Evenly spaced rows and columns, or None if even their operands are past the CPU's budget."""
-    is_plain = not (case.addend is not None or case.grad or case.operands)
-    elements = case.k * _PARTIAL_SIDE if is_plain else budget.operand_elements(case)
+    by_lines = not (case.addend is not None or case.grad or case.operands)
+    elements = case.k * _PARTIAL_SIDE if by_lines else budget.operand_elements(case)
+    if by_lines:  # the scales are made whole, and the chosen columns for every group
+        scales = [case.roles[f"scale_{role}"].buffer_length for role in "ab" if case.scales]
+        elements = elements * max(len(case.groups), 1) + sum(scales)
     if max(elements, math.prod(case.batch)) > max(config.cpu_budget // 4, 2**20):
         return None
-    if is_plain:
+    if by_lines:
         whole = math.prod(case.batch), case.m, case.n
         chosen = spread(whole, _PARTIAL_ELEMENTS, _PARTIAL_SIDE)
         return Partial(case, make_part(case, config.seed, chosen), whole, chosen, why)
@@ -56,6 +59,8 @@ def operands_of(case: Case, config: Config, device: str) -> Operands:
 def _stored(case: Case, role: str, file: Path) -> torch.Tensor:
     tensor = read_tensor(f"{file}:{role}", case.roles[role].format)
     wanted = case.roles[role].shape, case.roles[role].format
+    if role.startswith("scale") and tensor.numel() == math.prod(wanted[0]) == 1:
+        tensor = tensor.reshape(wanted[0])
     if (tensor.shape, format_of(tensor)) != wanted:
         raise InputError(
             f"{file}: {role} is {list(tensor.shape)} in {format_of(tensor)}, but {case.name} needs "

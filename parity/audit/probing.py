@@ -43,8 +43,9 @@ class Prober:
         self._known: dict[tuple[Case, str], Probed] = {}
 
     def probe(self, case: Case, names: Iterable[str]) -> dict[str, Probed]:
+        if not (names := [name for name in names if self._computes(name)]):
+            return {}
         case = probe.probe_case(case)
-        names = [name for name in names if self._computes(name)]
         if new := [name for name in names if (case, name) not in self._known]:
             self._known |= {(case, name): each for name, each in self._run(case, new).items()}
         found = {name: self._known[case, name] for name in names}
@@ -54,8 +55,8 @@ class Prober:
 
     def has_done(self, case: Case, names: Iterable[str]) -> bool:
         """Whether `probe` would answer without using any backend."""
-        case = probe.probe_case(case)
-        return all((case, name) in self._known for name in names if self._computes(name))
+        computing = filter(self._computes, names)
+        return all((probe.probe_case(case), name) in self._known for name in computing)
 
     def rounds(self, case: Case, random: Random) -> tuple[list[Round], bool]:
         """The rounds for a probe's case, and whether they make every term live."""

@@ -30,6 +30,7 @@ def describe_call(case: Case, transpose: str | None = None) -> Message:
     shape, out_dtype = case.result_shape, case.out_dtype
     size = math.prod(shape) * out_dtype.size
     return {
+        "features": {} if case.is_plain else _features(case),
         "start": 0,
         "bytes": at + _aligned(size),
         "op": case.op,
@@ -41,6 +42,15 @@ def describe_call(case: Case, transpose: str | None = None) -> Message:
         "transpose": case.transpose or transpose,
         "operands": operands,
         "result": {"shape": shape, "dtype": out_dtype.long_name, "at": at, "bytes": size},
+    }
+
+
+def _features(case: Case) -> Message:
+    return {
+        "scales": case.scales,
+        "fast_accum": case.fast_accum,
+        "offsets": case.offsets,
+        "activation": case.activation,
     }
 
 

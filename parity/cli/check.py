@@ -25,8 +25,21 @@ def check(
     ] = None,
     alpha: Annotated[float, typer.Option(metavar="X", help="Multiplies A @ B.")] = 1,
     beta: Annotated[float, typer.Option(metavar="X", help="Multiplies the addend.")] = 1,
+    scale_a: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The scales of an FP8 or FP4 A, or a number.")
+    ] = None,
+    scale_b: Annotated[str | None, typer.Option(metavar="FILE", help="Those of B.")] = None,
+    offsets: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where each group of A's rows ends.")
+    ] = None,
+    activation: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Applied last: relu, gelu or gelu_tanh.")
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="T", help="What operands stored wider, or as bits, are.")
+    ] = None,
+    b_dtype: Annotated[
+        str | None, typer.Option(metavar="T", help="The same for B, where it differs from A.")
     ] = None,
     out_dtype: OutDtype = None,
     arch: Annotated[
@@ -45,7 +58,7 @@ def check(
     from parity.core.arch import parse_arch
     from parity.core.formats import parse_format
 
-    formats = [parse_format(text) if text else None for text in (dtype, out_dtype)]
+    formats = [parse_format(text) if text else None for text in (dtype, out_dtype, b_dtype)]
     target = parse_arch(arch) if arch else None
 
     from parity.cli.status import exit_by_findings
@@ -54,7 +67,7 @@ def check(
     from parity.report.terminal import make_console, show_summary
     from parity.store import save_run
     from parity.store.files import HTML, INFO, refuse_overwriting
-    from parity.store.tensors import read_as_stored
+    from parity.store.tensors import read_as_stored, read_number_or_file
     from parity.studies import check as audit
     from parity.studies.given import Given
 
@@ -70,6 +83,11 @@ def check(
         addend=None if addend is None else read_as_stored(addend),
         alpha=alpha,
         beta=beta,
+        b_dtype=formats[2],
+        scale_a=None if scale_a is None else read_number_or_file(scale_a),
+        scale_b=None if scale_b is None else read_number_or_file(scale_b),
+        offsets=None if offsets is None else read_as_stored(offsets),
+        activation=(activation or "").lower(),
     )
     request = audit.Request(given, target, explain, device, split_names(backends), budget)
     checked = audit.check(request)

@@ -19,7 +19,8 @@ def hunt(
     functions: Functions = None,
     backends: Backends = None,
     dtype: Annotated[
-        list[str] | None, typer.Option(metavar="T", help="Repeatable. Default: every format.")
+        list[str] | None,
+        typer.Option(metavar="T", help="Repeatable. Default: all but FP8 and int8."),
     ] = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to search.")] = 60,
     seed: Annotated[

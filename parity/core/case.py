@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from itertools import accumulate, pairwise, zip_longest
 from typing import Any
@@ -144,11 +144,6 @@ class Case:
             ) from None
         formats_in_out = parse_format(dtype), parse_format(out_dtype or dtype)
         return Case(m, n, k, *formats_in_out, op, layout, **values)
-
-    def with_sizes(self, **sizes: int) -> "Case":
-        """With another `m`, `n` or `k`. The groups keep their shares of M."""
-        groups = refit_groups(self.groups, sizes.get("m", self.m))
-        return replace(self, groups=groups, **sizes)  # type: ignore[arg-type]
 
     @property
     def is_plain(self) -> bool:
@@ -312,14 +307,14 @@ class Case:
     def _check_formats(self) -> None:
         if self.b_dtype and not {self.dtype, self.b_dtype} <= set(SCALED_FORMATS):
             raise InputError(
-                f"{self.dtype} cannot be multiplied by {self.b_dtype}. Only e4m3, e5m2 and e2m1 mix."
+                f"{self.dtype} cannot be multiplied by {self.b_dtype}. Only FP8 and FP4 mix."
             )
         if self.dtype in SCALED_FORMATS and not self.scales:
             raise InputError(f"{self.dtype} operands need scales. Use scaled_mm, with `scales`.")
         if self.scales and self.dtype not in SCALED_FORMATS:
             raise InputError(f"{self.dtype} operands take no scales. Use e4m3 or e5m2.")
         if E2M1 in (self.dtype, self.b_dtype) and not self.operands:
-            raise InputError("no backend multiplies e2m1. Give a saved result to `parity check`.")
+            raise InputError("e2m1 operands are never generated. Give your own to `parity check`.")
         if self.fast_accum and self.dtype not in FP8:
             raise InputError(f"fast_accum is for e4m3 and e5m2, not for {self.dtype}.")
         if self.dtype.is_integer and self.addend is not None:

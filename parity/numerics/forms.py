@@ -19,7 +19,9 @@ def store(operand: Operand, values: torch.Tensor) -> torch.Tensor:
     length = operand.buffer_length
     if length == values.numel() and values.stride() == operand.strides:
         return values.as_strided([length], [1])
-    flat = values.new_full([length], operand.format.largest if operand.format.is_integer else math.nan)
+    flat = values.new_full(
+        [length], operand.format.largest if operand.format.is_integer else math.nan
+    )
     once = tuple(slice(None if stride else 1) for stride in operand.strides)
     view(operand, flat)[once] = values[once]
     return flat

@@ -4,7 +4,9 @@ import torch
 
 from parity.core.formats import HELD_FORMATS, Format
 
-_FORMATS = {getattr(torch, name): each for name, each in HELD_FORMATS.items() if hasattr(torch, name)}
+_FORMATS = {
+    getattr(torch, name): each for name, each in HELD_FORMATS.items() if hasattr(torch, name)
+}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

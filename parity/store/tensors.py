@@ -1,7 +1,7 @@
 """The user's own tensors, from files or from memory, with their bits unchanged.
 
-Where a library lacks a 16-bit format, people store its bits as integers. Such a tensor of "raw
-bits" is held as int16 until `from_bits` is told which format it is.
+Where a library lacks a format, people store its bits as integers. Such a tensor of "raw bits" is
+held as int16 or uint8 until `from_bits` is told which format it is.
 """
 
 from contextlib import suppress
@@ -13,27 +13,67 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from parity.core.errors import InputError
-from parity.core.formats import BF16, FORMATS, FP16, Format
+from parity.core.formats import (
+    ALL_FORMATS,
+    BF16,
+    E2M1,
+    E8M0,
+    FP8,
+    FP16,
+    HELD_FORMATS,
+    INT32,
+    Format,
+)
 from parity.numerics.tensors import torch_dtype
 from parity.store.readers import read_file, split_source
 
-RAW_BITS = torch.int16
+RAW_BITS, RAW_BYTES = torch.int16, torch.uint8
+_E2M1_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by code; the next eight codes are their negatives
 
 
 def read_tensor(source: str, bits_of: Format | None = None) -> torch.Tensor:
     """From `FILE[:key]`. Raw bits are read as `from_bits` reads them."""
-    return from_bits(read_as_stored(source), bits_of)
+    return from_bits(read_as_stored(source), bits_of, source)
 
 
 def read_as_stored(source: str) -> torch.Tensor:
     return as_tensor(read_file(*split_source(source)), source)
 
 
-def from_bits(tensor: torch.Tensor, format: Format | None) -> torch.Tensor:
-    """Raw bits are fp16 where that is the format expected, and otherwise bf16."""
+def read_number_or_file(source: str) -> torch.Tensor:
+    try:
+        return torch.tensor(float(source), dtype=torch.float64)
+    except ValueError:
+        return read_as_stored(source)
+
+
+def from_bits(tensor: torch.Tensor, format: Format | None, name: str) -> torch.Tensor:
+    """Raw 16 bits are fp16 where that is the format expected, and otherwise bf16."""
+    if tensor.dtype == RAW_BYTES:
+        return _from_bytes(tensor, format, name)
     if tensor.dtype != RAW_BITS:
         return tensor
+    if format and format.is_integer:
+        return tensor.int()
     return tensor.view(torch_dtype(FP16 if format == FP16 else BF16))
+
+
+def _from_bytes(raw: torch.Tensor, format: Format | None, name: str) -> torch.Tensor:
+    if format == E8M0:  # not every PyTorch has this type, and fp32 holds its values
+        return torch.where(raw == 255, torch.nan, 2.0 ** (raw.double() - 127)).float()
+    if format == E2M1:
+        if (raw > 15).any():
+            raise InputError(f"{name} looks packed. Unpack it to one e2m1 value in each element.")
+        sizes = torch.tensor(_E2M1_SIZES, device=raw.device)
+        return torch.cat([sizes, -sizes])[raw.long()].to(torch_dtype(E2M1))
+    if format and format.is_integer:
+        return raw.int()
+    if format is None or format not in FP8:
+        raise InputError(
+            f"{name} holds uint8 values, or bytes with no type. If they are an operand's bits, "
+            "say with --dtype whether it is e4m3, e5m2 or e2m1."
+        )
+    return raw.view(torch_dtype(format))
 
 
 def as_tensor(value: object, name: str) -> torch.Tensor:
@@ -47,7 +87,9 @@ def as_tensor(value: object, name: str) -> torch.Tensor:
     tensor = held if isinstance(held, torch.Tensor) else _from_numpy(held, name)
     if tensor.dtype in (torch.uint16, RAW_BITS):
         return tensor.view(RAW_BITS)
-    if tensor.dtype not in map(torch_dtype, FORMATS.values()):
+    if tensor.dtype == torch.int64 and fits(tensor, INT32):  # as NumPy makes offsets and sums
+        return tensor.int()
+    if tensor.dtype != RAW_BYTES and str(tensor.dtype).removeprefix("torch.") not in HELD_FORMATS:
         raise _not_a_format(name, tensor.dtype)
     return tensor
 
@@ -70,20 +112,24 @@ def _held_by_torch_or_numpy(value: Any) -> torch.Tensor | np.ndarray:
 
 
 def _from_numpy(array: np.ndarray, name: str) -> torch.Tensor:
-    # NumPy has no bf16 of its own, and saves that of ml_dtypes as two bytes with no type.
-    is_bf16 = array.dtype.name in ("bfloat16", "void16")
-    is_float = array.dtype.kind == "f" and array.itemsize <= 8
-    if not (is_bf16 or is_float or array.dtype.name in ("int16", "uint16")):
+    # NumPy lacks the narrow formats, and saves those of ml_dtypes as bytes with no type.
+    held = {"void16": "bfloat16", "void8": "uint8"}.get(array.dtype.name, array.dtype.name)
+    if held == "float4_e2m1fn":
+        return torch.from_numpy(array.astype(np.float32)).to(torch_dtype(E2M1))
+    if held not in (*HELD_FORMATS, "uint8", "int16", "uint16", "int64"):
         raise _not_a_format(name, array.dtype)
     native = array.astype(array.dtype.newbyteorder("="), order="K")
-    if is_bf16:
-        return torch.from_numpy(native.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(native)
+    raw = torch.from_numpy(native.view(f"i{array.itemsize}"))
+    if held == E8M0.long_name:
+        return _from_bytes(raw.view(RAW_BYTES), E8M0, name)
+    return raw.view(getattr(torch, held))
 
 
 def _not_a_format(name: str, dtype: object) -> InputError:
     held = str(dtype).removeprefix("torch.")
-    return InputError(f"{name} holds {held} values. Only {', '.join(FORMATS)} can be audited.")
+    if held == "float4_e2m1fn_x2":
+        return InputError(f"{name} is packed. Unpack it to one e2m1 value in each element.")
+    return InputError(f"{name} holds {held} values. Only {', '.join(ALL_FORMATS)} can be audited.")
 
 
 def in_format(tensor: torch.Tensor, format: Format, name: str, flag: str) -> torch.Tensor:
@@ -99,8 +145,16 @@ def in_format(tensor: torch.Tensor, format: Format, name: str, flag: str) -> tor
 
 
 def fits(tensor: torch.Tensor, format: Format) -> bool:
-    return tensor.dtype == torch_dtype(format) or not _changed_by_rounding(tensor, format).any()
+    is_held = tensor.dtype == torch_dtype(format) and format != E2M1
+    return is_held or not _changed_by_rounding(tensor, format).any()
 
 
 def _changed_by_rounding(tensor: torch.Tensor, format: Format) -> torch.Tensor:
+    if tensor.element_size() == 1 or not tensor.is_floating_point():
+        tensor = tensor.double()
+    if format == E2M1:
+        return ~torch.isin(tensor.abs(), tensor.new_tensor(_E2M1_SIZES))
+    if format.is_integer:
+        wide = tensor.double()
+        return wide != wide.round().clamp(-format.largest - 1, format.largest)
     return (tensor.to(torch_dtype(format)).to(tensor.dtype) != tensor) & ~tensor.isnan()

@@ -18,6 +18,7 @@ from parity.core.arch import Arch
 from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError, SetupError
+from parity.core.formats import E2M1
 from parity.core.kinds import SUPPLIED
 from parity.core.rows import Result, RunInfo
 from parity.numerics import passes
@@ -29,6 +30,7 @@ from parity.studies.explain.lab import Lab, Trial
 from parity.studies.explain.plans import Replay, reproduce
 from parity.studies.given import Given, Interpretation, interpret
 from parity.sweep.selection import with_backends
+from parity.verdict.decision import cannot_judge
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,10 @@ def _where_to_judge(request: Request, held_on_gpu: bool) -> tuple[Target, list[s
 def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
     read = interpret(request.given)
     case, device = read.case, target.device
+    if why := cannot_judge(case):
+        raise InputError(f"{why}.")
+    if E2M1 in (case.dtype, case.b_dtype) and (request.explain or not read.results):
+        raise InputError("no backend multiplies or replays e2m1. Give a RESULT, and no --explain.")
     supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in read.results)
     config = with_backends(Config("check", (case,), supplied or DEFAULT_BACKENDS), request.backends)
     job = Job.of(case, {role: tensor.to(device) for role, tensor in read.operands.items()})

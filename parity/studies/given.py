@@ -3,23 +3,34 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.case import Case
 from parity.core.errors import InputError
-from parity.core.formats import FP32, Format
+from parity.core.formats import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    INT32,
+    OPERAND_FORMATS,
+    SCALED_FORMATS,
+    Format,
+)
 from parity.numerics.operands import Operands
 from parity.numerics.tensors import format_of, torch_dtype
 from parity.store.tensors import RAW_BITS, fits, from_bits, in_format
+from parity.studies.given_scales import read_groups, read_scales
 
 Results = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
 class Given:
-    """Each result claims to be `alpha * a @ b + beta * addend`."""
+    """Each result claims to be the `Product` of these."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -29,6 +40,11 @@ class Given:
     addend: torch.Tensor | None = None
     alpha: float = 1.0
     beta: float = 1.0
+    b_dtype: Format | None = None
+    scale_a: torch.Tensor | None = None
+    scale_b: torch.Tensor | None = None
+    offsets: torch.Tensor | None = None  # where the groups of A's rows end
+    activation: str = ""
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -48,31 +64,59 @@ class Interpretation:
 
 def interpret(stored: Given) -> Interpretation:
     given = _without_raw_bits(stored)
-    if given.dtype is None and given.a.dtype != given.b.dtype:
-        raise InputError(
-            f"A is {format_of(given.a)} and B is {format_of(given.b)}. Say with --dtype which they "
-            "really are."
-        )
-    dtype = given.dtype or format_of(given.a)
+    dtype, b_dtype = _operand_formats(given)
     out_dtype = given.out_dtype or _usual_out_dtype(given, dtype)
-    a, b = in_format(given.a, dtype, "A", "--dtype"), in_format(given.b, dtype, "B", "--dtype")
+    a = in_format(given.a, dtype, "A", "--dtype")
+    b = in_format(given.b, b_dtype, "B", "--b-dtype" if given.b_dtype else "--dtype")
     results = dict(given.results)
     for name, result in results.items():
         if (given.dtype or given.out_dtype) and _is_wider(result, out_dtype):
             results[name] = in_format(result, out_dtype, name, "--out-dtype")
 
-    plain = _plain_case(a, b, out_dtype)
-    case, operands = _with_addend_and_scalars(plain, a, b, given)
-    notes = _raw_bits_note(stored, dtype) + ([] if given.out_dtype else _hints(results, dtype))
-    return Interpretation(case, operands, results, plain, notes)
+    fields = _shapes(a, b) | {"dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype}
+    scales: Operands = {}
+    notes = _raw_bits_note(stored, dtype)
+    if dtype in SCALED_FORMATS:
+        kinds, scales, rounded = read_scales(a, b, given.scale_a, given.scale_b)
+        fields |= {"op": "scaled_mm", "scales": kinds}
+        notes += rounded
+    elif given.scale_a is not None or given.scale_b is not None:
+        raise InputError(
+            f"scales go with e4m3, e5m2 and e2m1 operands, and these are {dtype}. If they were "
+            "widened, say with --dtype what they really are."
+        )
+    if given.offsets is not None:
+        fields |= {"op": "grouped_mm", "groups": read_groups(given.offsets, a, b), "b_batch": ()}
+    plain = Case(**fields)
+    case, operands = _with_epilogue(plain, a, b, given)
+    if not given.out_dtype:
+        notes += _hints(results, plain.arithmetic.outputs[0])
+    return Interpretation(case, operands | scales, results, plain, notes)
+
+
+def _operand_formats(given: Given) -> tuple[Format, Format]:
+    held, b_held = format_of(given.a), format_of(given.b)
+    dtype = given.dtype or held
+    mixed = held != b_held and b_held in FP8 and dtype in SCALED_FORMATS
+    if held != b_held and not (given.dtype or given.b_dtype or mixed):
+        raise InputError(f"A is {held} and B is {b_held}. Say with --dtype which they really are.")
+    if not given.dtype and held.name not in OPERAND_FORMATS:
+        raise InputError(
+            f"A holds {held} values or wider, which no matmul takes. If they were widened, say "
+            "with --dtype what they really are, such as int8."
+        )
+    return dtype, given.b_dtype or (b_held if mixed else dtype)
 
 
 def _without_raw_bits(given: Given) -> Given:
-    a, b = from_bits(given.a, given.dtype), from_bits(given.b, given.dtype)
-    # A 16-bit result or addend can only be in the operands' format.
+    a = from_bits(given.a, given.dtype, "A")
+    b = from_bits(given.b, given.b_dtype or given.dtype, "B")
+    # A 16-bit result or addend can only be in the operands' format, unless theirs is narrower.
     dtype = given.dtype or format_of(a)
-    results = {name: from_bits(result, dtype) for name, result in given.results.items()}
-    addend = None if given.addend is None else from_bits(given.addend, dtype)
+    if dtype in SCALED_FORMATS:
+        dtype = given.out_dtype or BF16
+    results = {name: from_bits(result, dtype, name) for name, result in given.results.items()}
+    addend = None if given.addend is None else from_bits(given.addend, dtype, "the addend")
     return replace(given, a=a, b=b, results=results, addend=addend)
 
 
@@ -86,6 +130,10 @@ def _usual_out_dtype(given: Given, dtype: Format) -> Format:
     """As the operands, unless 16-bit operands come with results that can only be fp32."""
     results = given.results.values()
     formats = {format_of(result) for result in results}
+    if dtype.is_integer:
+        return INT32
+    if dtype in SCALED_FORMATS:
+        return _scaled_out_dtype(given, formats)
     narrows = arithmetic_of(dtype).narrows_to
     if narrows(dtype) and {dtype, FP32} <= formats and not given.dtype:
         raise InputError(
@@ -105,6 +153,24 @@ def _usual_out_dtype(given: Given, dtype: Format) -> Format:
     return FP32 if False in fitting else dtype
 
 
+def _scaled_out_dtype(given: Given, formats: set[Format]) -> Format:
+    if len(formats) > 1:
+        raise InputError(
+            f"the results are {' and '.join(sorted(map(str, formats)))}, and one check has one "
+            "output format. Check them separately, or say with --out-dtype which they really are."
+        )
+    if not formats:
+        return FP16 if given.addend is not None and format_of(given.addend) == FP16 else BF16
+    if (held := formats.pop()).size == 1:
+        raise InputError(f"{held} results cannot be audited: only bf16, fp16 and fp32 ones can.")
+    if held in (BF16, FP16):
+        return held
+    # Operands that were stored wider suggest that the results were too. Zeros say nothing.
+    telling = [result for result in given.results.values() if result.any()] if given.dtype else []
+    narrow = (each for each in (BF16, FP16) if telling and all(fits(x, each) for x in telling))
+    return next(narrow, FP32)
+
+
 def _hints(results: Results, dtype: Format) -> list[str]:
     return [
         f"Every value of {name} fits {dtype}. If it was widened, add --out-dtype {dtype}."
@@ -116,10 +182,13 @@ def _hints(results: Results, dtype: Format) -> list[str]:
 def _is_wider(tensor: torch.Tensor, format: Format) -> bool:
     """Whether the tensor's format holds every value of this one, and more."""
     own = format_of(tensor)
+    if own.is_integer or format.is_integer:  # a sum of integers is often computed in floats
+        return not own.is_integer and format.is_integer
     return own.precision > format.precision and own.max_exponent >= format.max_exponent
 
 
-def _plain_case(a: torch.Tensor, b: torch.Tensor, out_dtype: Format) -> Case:
+def _shapes(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
+    """As fields of a case."""
     k = a.shape[-1] if a.ndim else None
     if k is None or not b.ndim or k != b.shape[-2 if b.ndim > 1 else 0]:
         transposed = b.ndim > 1 and k == b.shape[-1]
@@ -127,18 +196,16 @@ def _plain_case(a: torch.Tensor, b: torch.Tensor, out_dtype: Format) -> Case:
             "B looks like [N, K]: save it transposed." if transposed else "A is M x K, B is K x N."
         )
         raise InputError(f"cannot multiply A {list(a.shape)} by B {list(b.shape)}. {fix}")
-    return Case(
-        m=a.shape[-2] if a.ndim > 1 else 1,
-        n=b.shape[-1] if b.ndim > 1 else 1,
-        k=k,
-        dtype=format_of(a),
-        out_dtype=out_dtype,
-        layout=_order(a) + _order(b),
-        a_batch=tuple(a.shape[:-2]),
-        b_batch=tuple(b.shape[:-2]),
-        vector="a" * (a.ndim == 1) + "b" * (b.ndim == 1),
-        operands="supplied",
-    )
+    return {
+        "m": a.shape[-2] if a.ndim > 1 else 1,
+        "n": b.shape[-1] if b.ndim > 1 else 1,
+        "k": k,
+        "layout": _order(a) + _order(b),
+        "a_batch": tuple(a.shape[:-2]),
+        "b_batch": tuple(b.shape[:-2]),
+        "vector": "a" * (a.ndim == 1) + "b" * (b.ndim == 1),
+        "operands": "supplied",
+    }
 
 
 def _order(tensor: torch.Tensor) -> str:
@@ -146,21 +213,29 @@ def _order(tensor: torch.Tensor) -> str:
     return "t" if stored_transposed else "n"
 
 
-def _with_addend_and_scalars(
+def _with_epilogue(
     plain: Case, a: torch.Tensor, b: torch.Tensor, given: Given
 ) -> tuple[Case, Operands]:
     """The op that a framework's user would call on these shapes."""
     alpha, beta = given.alpha, given.beta
+    has_epilogue = given.addend is not None or alpha != 1 or given.activation
+    if has_epilogue and (plain.groups or plain.dtype.is_integer):
+        what = "groups" if plain.groups else "int8"
+        raise InputError(f"a product with {what} takes no addend, alpha or activation. Drop it.")
     if given.addend is not None:
         c = _checked_addend(given.addend, plain)
     elif beta not in (0, 1):
         raise InputError("beta multiplies the addend, and there is none. Give it with --addend.")
-    elif alpha == 1:
+    elif not has_epilogue:
         return plain, {"a": a, "b": b}
+    elif given.activation:  # it follows a bias
+        c, beta = a.new_zeros(plain.out_shape[-1:], dtype=torch_dtype(plain.out_dtype)), 1.0
     else:  # every op that takes alpha needs an addend, which it does not read when beta is 0
         c, beta = a.new_zeros([1] * len(plain.out_shape), dtype=torch_dtype(plain.out_dtype)), 0.0
 
-    if a.ndim == b.ndim == 2:
+    if plain.scales:
+        op = plain.op
+    elif a.ndim == b.ndim == 2:
         op = "addmm"
     elif a.ndim == b.ndim == 3 and plain.a_batch == plain.b_batch:
         op = "baddbmm"
@@ -168,9 +243,9 @@ def _with_addend_and_scalars(
         op = "linear"
     else:
         case, operands = _as_matrices(plain, a, b, c)
-        return replace(case, alpha=alpha, beta=beta), operands
+        return replace(case, alpha=alpha, beta=beta, activation=given.activation), operands
     case = replace(plain, op=op, addend=tuple(c.shape), alpha=alpha, beta=beta)
-    return case, {"a": a, "b": b, "c": c}
+    return replace(case, activation=given.activation), {"a": a, "b": b, "c": c}
 
 
 def _checked_addend(addend: torch.Tensor, plain: Case) -> torch.Tensor:

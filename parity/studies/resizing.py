@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from parity.core.case import FORM_KEYS, Case
+from parity.core.case import FORM_KEYS, Case, refit_groups
 from parity.core.errors import InputError
 
 _FIELDS = [field.name for field in dataclasses.fields(Case)]
@@ -14,7 +14,9 @@ _PLAIN_FORM = {"pad": 0, "step": 1, "offset": 0}
 
 
 def changed(case: Case, **fields: Any) -> Case | None:
-    """None if no such call can be made. An addend follows the sizes that it spans."""
+    """None if no such call can be made. An addend and groups follow the sizes that they span."""
+    if case.groups and "groups" not in fields:
+        fields["groups"] = refit_groups(case.groups, fields.get("m", case.m))
     if case.addend and "addend" not in fields:
         ends = zip(reversed(case.addend), "nm", strict=False)
         tail = [
@@ -30,7 +32,7 @@ def changed(case: Case, **fields: Any) -> Case | None:
 
 def simplifications(case: Case) -> Iterator[tuple[str, Case]]:
     """The case without one of its features at a time, and a phrase for each such change."""
-    no_addend = {"addend": None, "addend_offset": 0, "alpha": 1.0, "beta": 1.0}
+    no_addend = {"addend": None, "addend_offset": 0, "alpha": 1.0, "beta": 1.0, "activation": ""}
     no_batch = {"a_batch": (), "b_batch": (), "expand": ""}
     unbatched = {"op": "addmm", "addend": (case.addend or ())[-2:]} if case.op == "baddbmm" else {}
     batch_of_two = {f"{role}_batch": (2,) for role in "ab" if getattr(case, f"{role}_batch")}
@@ -46,7 +48,15 @@ def simplifications(case: Case) -> Iterator[tuple[str, Case]]:
         ("matrices in place of vectors", {"vector": ""}),
         ("alpha of 1", {"alpha": 1.0}),
         ("beta of 1", {"beta": 1.0}),
-        ("a plain matmul", {"op": "matmul", **no_addend}),
+        ("no activation", {"activation": ""}),
+        ("no fast accumulation", {"fast_accum": False}),
+        ("B in A's format", {"b_dtype": None}),
+        ("one scale for each operand", {"scales": case.scales and "tensor"}),
+        ("no empty groups", {"groups": tuple(filter(None, case.groups))}),
+        (
+            "a plain matmul",
+            {"op": "scaled_mm" if case.scales else "matmul", "groups": (), **no_addend},
+        ),
         (
             "one call for each matrix",
             {"op": "matmul" if case.op == "bmm" else case.op, **no_batch, **unbatched},

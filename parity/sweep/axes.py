@@ -3,13 +3,25 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parity.core.case import FAMILIES, LAYOUTS, OPS, TRANSPOSES, Case, broadcast, split_forms
+from parity.core.arithmetic import arithmetic_of
+from parity.core.blocks import parse_scales, spell_scales
+from parity.core.case import (
+    ACTIVATIONS,
+    FAMILIES,
+    LAYOUTS,
+    OPS,
+    TRANSPOSES,
+    Case,
+    broadcast,
+    split_forms,
+)
 from parity.core.errors import InputError, bad_choice
-from parity.core.formats import FP32, Format, parse_format
+from parity.core.formats import E2M1, E4M3, FP32, SCALED_FORMATS, Format, parse_format
 from parity.core.operand import Shape
 from parity.sweep.values import (
     choice,
     parse_count,
+    parse_groups,
     parse_number,
     parse_positive,
     parse_sizes,
@@ -25,8 +37,13 @@ def _optional(what: str, choices: tuple[str, ...], absent: str = "none") -> Call
     return lambda text: parse(text).replace(absent, "")
 
 
-def _parse_out_dtype(text: str) -> Format | None:
+def _parse_other_dtype(text: str) -> Format | None:
     return None if text.lower() == "same" else parse_format(text)
+
+
+def _parse_scales(text: str) -> str:
+    spelling = text.lower().replace(" ", "").replace("×", "x")
+    return "" if spelling == "none" else spell_scales(*parse_scales(spelling))
 
 
 def _parse_batch(text: str) -> Shape:
@@ -44,7 +61,8 @@ def _parse_addend(text: str) -> str | Shape:
 AXES: dict[str, Callable[[str], Any]] = {
     "op": choice("op", OPS),
     "dtype": parse_format,
-    "out_dtype": _parse_out_dtype,
+    "b_dtype": _parse_other_dtype,
+    "out_dtype": _parse_other_dtype,
     "layout": choice("layout", LAYOUTS),
     "inputs": choice("input family", FAMILIES),
     "batch": _parse_batch,
@@ -63,6 +81,10 @@ AXES: dict[str, Callable[[str], Any]] = {
     "addend_offset": parse_count,
     "expand": _optional("expand", ("a", "b", "ab")),
     "grad": _optional("grad", ("a", "b", "c", "all")),
+    "scales": _parse_scales,
+    "fast_accum": parse_switch,
+    "groups": parse_groups,
+    "activation": _optional("activation", ACTIVATIONS),
 }
 
 
@@ -73,9 +95,15 @@ def make_cases(settings: Settings) -> list[Case]:
     equal names. Case refuses what is left, if it is impossible.
     """
     fields = split_forms(dict(settings))
-    op = fields.setdefault("op", "matmul")
-    dtype = fields.setdefault("dtype", FP32)
-    fields["out_dtype"] = fields.get("out_dtype") or dtype
+    dtype = fields.setdefault("dtype", E4M3 if fields.get("op") == "scaled_mm" else FP32)
+    fields["out_dtype"] = fields.get("out_dtype") or arithmetic_of(dtype).outputs[0]
+    if E2M1 in (dtype, fields.get("b_dtype")):
+        raise InputError("no backend multiplies e2m1. Give a saved result to `parity check`.")
+    if is_scaled := dtype in SCALED_FORMATS:
+        fields.setdefault("scales", "tensor")
+        fields.setdefault("layout", "nt")  # Hopper's FP8 instructions take no other
+    usual_op = "grouped_mm" if fields.get("groups") else "scaled_mm" if is_scaled else "matmul"
+    op = fields.setdefault("op", usual_op)
     vector = fields.get("vector", "")
 
     batch = fields.pop("batch", ())
@@ -91,7 +119,7 @@ def make_cases(settings: Settings) -> list[Case]:
         fields.pop("transpose", None)
 
     if fields.pop("bias", False):
-        if op != "linear":
+        if OPS[op].addend != "optional":
             raise InputError(f"{op} takes no bias. Use linear, or addmm with `addend: row`.")
         fields["addend"] = "row"
     fields["addend"] = _addend_shape(fields)

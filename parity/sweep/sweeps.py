@@ -10,7 +10,7 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parity.core.case import FORM_KEYS, Case
+from parity.core.case import FORM_KEYS, Case, spell_option
 from parity.core.errors import InputError
 from parity.sweep.axes import AXES, Settings, make_cases
 from parity.sweep.files import existing_file, locate
@@ -212,7 +212,7 @@ def _describe(settings: Settings, sweep: _Sweep) -> str:
     parts = ["{m}x{n}x{k}".format_map(settings)]
     for key in varying:
         value = settings[key]
-        if isinstance(value, tuple):
-            value = "x".join(map(str, value))
-        parts.append(f"{key} {'none' if value in ('', None) else value}")
+        if isinstance(value, tuple) and value:
+            value = spell_option(key, value)
+        parts.append(f"{key} {'none' if value in ('', None, ()) else value}")
     return ", ".join(parts)

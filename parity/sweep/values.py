@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Collection
 from decimal import Decimal
 
+from parity.core.case import MAX_GROUPS
 from parity.core.errors import InputError, bad_choice
 from parity.core.operand import Shape
 
@@ -79,6 +80,22 @@ def parse_sizes(text: str) -> Shape:
     if len(parts) > MAX_RANK:
         raise InputError(f"{text[:80]!r} has too many dimensions. Use at most {MAX_RANK}.")
     return tuple(parse_count(part.strip()) for part in parts)
+
+
+def parse_groups(text: str) -> tuple[int, ...]:
+    """Reads the rows of each group: `16+0+184+56`, or `8x32` for 8 groups of 32 rows."""
+    groups: list[int] = []
+    for part in () if _plain(text) == "none" else _plain(text).split("+"):
+        try:
+            *repeats, rows = parse_sizes(part)
+        except InputError:
+            raise InputError(
+                f"{text[:80]!r} is no list of groups. Write the rows of each, like 16+0+48."
+            ) from None
+        if len(groups) + math.prod(repeats) > MAX_GROUPS:
+            raise InputError(f"{text[:80]!r} has too many groups. Use at most {MAX_GROUPS:,}.")
+        groups += [rows] * math.prod(repeats)
+    return tuple(groups)
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import yaml
 
-from parity.core.case import Case
+from parity.core.case import Case, spell_option
 from parity.core.config import BackendSpec
+from parity.core.formats import Format
 
 
 def sweep_of(case: Case) -> dict[str, Any]:
@@ -16,8 +17,10 @@ def sweep_of(case: Case) -> dict[str, Any]:
         sweep["out_dtype"] = case.out_dtype.name
     usual = {"op": "matmul", "layout": "nn"}
     sweep |= {key: getattr(case, key) for key in usual if getattr(case, key) != usual[key]}
+    if case.scales:  # its usual layout is another
+        sweep["layout"] = case.layout
     for key, value in case.options.items():
-        sweep[key] = ("x".join(map(str, value)) or "scalar") if isinstance(value, tuple) else value
+        sweep[key] = spell_option(key, value) if isinstance(value, tuple | Format) else value
     return sweep
 
 

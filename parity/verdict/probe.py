@@ -24,8 +24,13 @@ MOST_ROUNDS = 1024  # in one call of `count_wrong`
 _LIVE_TERMS = 128  # even when each is counted twice, their sum is an integer that bf16 holds
 # Two lost terms cancel in half of the sums. With this many sums, they do not cancel in all.
 _ENOUGH_SUMS = 32
+_LARGEST_SCALING = 4  # each scale is 1 or 2, so a scaled sum gets fewer live terms
+# With this added to the addend, and a sum of at most half as much, an activation changes nothing.
+_LIFT = 64
+_WHOLE_SIDE = 2**62
 _RUN_LENGTHS = {"cpu": 512, "cuda": 16}  # elements that one visit takes
 _SPARSE, _DENSE, _ADDEND = range(3)  # `ProbeRole` in probe.h
+_SCALES = {"scale_a": 3, "scale_b": 4}  # the same
 _FACTORS = {"": "ab", "a": "gb", "b": "ag", "c": "g"}  # by the gradient that is asked for
 _M, _N, _K = -3, -2, -1  # these axes follow the batch's
 
@@ -38,6 +43,8 @@ def probe_case(case: Case) -> Case:
     if (case.inputs, case.operands, case.alpha, case.beta) == ("normal", "", 1, 1):
         return case
     alpha, beta = _stand_in(case.alpha, 2), _stand_in(case.beta, 4)
+    if case.activation:  # other scalars could take its input below zero
+        alpha = beta = 1.0
     return replace(case, inputs="normal", operands="", alpha=alpha, beta=beta)
 
 
@@ -58,7 +65,12 @@ class _Axes(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _axes(
-    long: Flags, vector: str, grad: str, result: Flags, roles: tuple[tuple[str, Flags], ...]
+    long: Flags,
+    vector: str,
+    grad: str,
+    result: Flags,
+    roles: tuple[tuple[str, Flags], ...],
+    grouped: bool,
 ) -> _Axes:
     """The flags say which sizes are not 1: of all axes, of the result and of each operand."""
     batch = range(-len(long), _M)
@@ -72,7 +84,8 @@ def _axes(
 
     spans = {role: spanned(role, flags) for role, flags in roles}
     kept = [axis for axis, _ in spanned(grad or "g", result)]
-    every = out if grad == "c" else range(-len(long), 0)
+    # Groups are a batch that only B has, and that nothing sums over.
+    every = out if grad == "c" else [_K] if grouped else range(-len(long), 0)
     summed = [axis for axis in reversed(every) if axis not in kept and long[axis]]
     lines = {
         role: [axis for axis, _ in own if role == "c" or axis not in summed]
@@ -88,11 +101,18 @@ class Sums:
 
     def __init__(self, case: Case) -> None:
         self.case, shape, roles = case, case.result_shape, case.roles
-        self.sizes = sizes = (*case.batch, case.m, case.n, case.k)
-        operands = tuple([(role, _flags(each.distinct_shape)) for role, each in roles.items()])
-        self.axes = axes = _axes(_flags(sizes), case.vector, case.grad, _flags(shape), operands)
+        grouped = bool(case.groups)
+        batch = (len(case.groups),) if grouped else case.batch
+        self.sizes = sizes = (*batch, case.m, case.n, case.k)
+        operands = [
+            (x, _flags(each.distinct_shape)) for x, each in roles.items() if x not in _SCALES
+        ]
+        self.axes = axes = _axes(
+            _flags(sizes), case.vector, case.grad, _flags(shape), tuple(operands), grouped
+        )
         self.terms = math.prod([sizes[axis] for axis in axes.summed])
-        self.stride = max(1, -(-self.terms // _LIVE_TERMS))
+        live = _LIFT // 2 if case.activation else _LIVE_TERMS
+        self.stride = max(1, -(-self.terms // (live // _LARGEST_SCALING if case.scales else live)))
         self.k_weights = self.weights(axes.summed)
         self.line_weights = {role: self.weights(own) for role, own in axes.lines.items()}
         # The lines in one matrix of each factor that may be sparse. The one with most comes first.
@@ -100,6 +120,8 @@ class Sums:
             (max(1, math.prod([sizes[axis] for axis in axes.lines[role] if axis >= _M])), role)
             for role in axes.may_be_sparse
         ]
+        if grouped:  # each group is a matrix of its own
+            counts = [(min(filter(None, case.groups), default=1), "a"), (max(case.n, 1), "b")]
         self.lines = {role: count for count, role in sorted(counts, reverse=True)}
         # After this many rounds, each k has been live in some line of every matrix.
         self.rounds_to_cover = -(-self.stride // max(counts)[0])
@@ -152,6 +174,11 @@ def fill(memory: torch.Tensor, rounds: Iterable[tuple[Round, Mapping[str, int]]]
     for round, starts in rounds:
         sums = round.sums
         for role, operand in sums.case.roles.items():
+            if role in _SCALES:
+                rest = _SCALES[role], 0, _scale_grid(sums.case, role[-1])[-1], 0, 0, 0
+                axes = [(operand.buffer_length, 1, 1, 0, 0)]
+                records.append(_record(round, starts[role], operand.format.code, axes, rest))
+                continue
             lines, ks, strides = sums.line_weights[role], sums.k_weights, operand.strides
             axes = [
                 (sums.sizes[axis], strides[place], lines.get(axis, 0), ks.get(axis, 0), 0)
@@ -160,7 +187,8 @@ def fill(memory: torch.Tensor, rounds: Iterable[tuple[Round, Mapping[str, int]]]
             axes.sort(key=itemgetter(1))  # so that each run is written to consecutive memory
             kind = _ADDEND if role == "c" else _SPARSE if role == round.sparse else _DENSE
             at = starts[role] + operand.offset * operand.format.size
-            records.append(_record(round, at, operand.format.code, axes, (kind, 0, 0, 0, 0)))
+            rest = kind, _LIFT if sums.case.activation else 0, 0, 0, 0, 0
+            records.append(_record(round, at, operand.format.code, axes, rest))
     _run("fill_probe", memory, records)
 
 
@@ -181,11 +209,45 @@ def count_wrong(memory: torch.Tensor, rounds: Sequence[tuple[Round, int]]) -> li
         period = math.prod(along_k) if dense else 0
         alpha = case.beta if case.grad == "c" else case.alpha
         beta = case.beta if case.addend is not None and not case.grad else 0
-        answer = 0, sums.terms, period, int(alpha), int(beta)
+        answer = 0, sums.terms, period, int(alpha), int(beta), not case.is_plain
         records.append(_record(round, at, case.out_dtype.code, axes, answer))
+        if not case.is_plain:
+            records[-1].numbers.extend(_features(round))
     wrong = (ctypes.c_int64 * MOST_ROUNDS)()
     _run("check_probe", memory, records, wrong)
     return list(wrong[: len(rounds)])
+
+
+def _features(round: Round) -> list[int]:
+    """`Features` in probe.h."""
+    case = round.sums.case
+    numbers = [
+        case.m,
+        case.n,
+        _LIFT * bool(case.activation),
+        round.sparse == "b",
+        bool(case.scales),
+    ]
+    return [
+        *numbers,
+        *_scale_grid(case, "a"),
+        *_scale_grid(case, "b"),
+        len(case.groups),
+        *case.offsets,
+    ]
+
+
+def _scale_grid(case: Case, role: str) -> tuple[int, ...]:
+    """`ScaleGrid` in probe.h."""
+    operand = case.roles[role]
+    if operand.scale is None:
+        return (0,) * 6
+    rows, columns = operand.scale.counts(role, *operand.shape[-2:])
+    strides = (columns, 1) if role == "a" else (1, columns)
+    # In a broadcast batch all matrices get the same scales, since the check cannot tell them apart.
+    matrices = math.prod(operand.shape[:-2]) if case.a_batch == case.b_batch else 1
+    sides = (side or _WHOLE_SIDE for side in operand.scale)
+    return *sides, *strides, rows * columns, matrices * rows * columns
 
 
 class _Record(NamedTuple):

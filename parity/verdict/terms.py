@@ -62,17 +62,22 @@ class _Fit:
 
     def __init__(self, products: list[Product], errors: list[torch.Tensor], part: Part) -> None:
         wide = [widen(product.select(part)) for product in products]
-        self.a = torch.cat([each.a * each.alpha for each in wide])
-        self.b = torch.cat([each.b for each in wide])
+        self.factors = []  # of each group: its rows, and its A and B in all rounds
+        for alike in zip(*(each.by_group() for each in wide), strict=True):
+            a = torch.cat([each.a * each.alpha for _, each in alike])
+            self.factors.append((alike[0][0], a, torch.cat([each.b for _, each in alike])))
         self.errors = torch.cat([take(each, part) for each in errors]).round()
-        self.weights = (self.a.square().sum(1) * self.b.square().sum(2)).sum(0).cpu().numpy()
+        weights = [a.square().sum(1) * b.square().sum(2) for _, a, b in self.factors]
+        self.weights = torch.cat(weights).sum(0).cpu().numpy()
 
     def left_over(self, changes: Changes) -> torch.Tensor:
-        return self.errors - torch.bmm(self.a * torch.from_numpy(changes).to(self.a), self.b)
+        times = torch.from_numpy(changes).to(self.errors)
+        return self.errors - torch.cat([torch.bmm(a * times, b) for _, a, b in self.factors], 1)
 
     def estimate(self, changes: Changes, left: torch.Tensor) -> NDArray[np.float64]:
         """For each k, its best change if all the other changes are as given."""
-        overlap = (self.a * torch.bmm(left, self.b.mT)).sum((0, 1)).cpu().numpy()
+        overlaps = [(a * torch.bmm(left[:, rows], b.mT)).sum(1) for rows, a, b in self.factors]
+        overlap = torch.cat(overlaps).sum(0).cpu().numpy()
         estimates: NDArray[np.float64] = changes + overlap / np.maximum(self.weights, 1)
         return estimates
 

@@ -9,7 +9,7 @@ from functools import cache, reduce
 
 import paddle
 
-from . import paddle_call
+from . import paddle_call, paddle_special
 from .adapter import Tensor, Unsupported
 from .spelling import (
     CallFailed,
@@ -27,6 +27,8 @@ _COMPATIBILITY_FLAGS = (
     "FLAGS_use_legacy_gemm",
     "FLAGS_use_legacy_linear",
 )
+# In the errors of the checks that Paddle makes before it computes.
+_REFUSALS = ("(InvalidArgument)", "(Unimplemented)", "CUBLAS_STATUS_NOT_SUPPORTED")
 
 
 class PaddleAdapter:
@@ -50,10 +52,11 @@ class PaddleAdapter:
         return {"version": paddle.__version__, "settings": settings}
 
     def empty(self, shape: list[int], dtype: str) -> Tensor:
-        return paddle.empty(shape, dtype)
+        # A call in a format that the build lacks is refused later, when it has its own reply.
+        return paddle.empty(shape, dtype if hasattr(paddle, dtype) else "uint8")
 
     def compute(self, call: Message, buffers: dict[str, Tensor]) -> Tensor:
-        self._check_supported(call)
+        (self._check_special if call["features"] else self._check_supported)(call)
         names = {role: _as_stored(buffers[role], form) for role, form in call["operands"].items()}
         names.update(paddle=paddle, out=buffers.get("out"))
         try:
@@ -62,7 +65,10 @@ class PaddleAdapter:
             error = failure.error
             if isinstance(error, NotImplementedError) or "is not registered" in str(error):
                 raise Unsupported(f"no {call['dtype']} for this call on {self.device}") from None
-            if widens(call) and isinstance(error, (TypeError, ValueError)):
+            if call["features"]:
+                if any(phrase in str(error) for phrase in _REFUSALS):
+                    raise Unsupported("Paddle refuses this call", error) from None
+            elif widens(call) and isinstance(error, (TypeError, ValueError)):
                 raise Unsupported("out_dtype refused", error) from None
             raise
         result = names["result"]
@@ -78,6 +84,20 @@ class PaddleAdapter:
             raise Unsupported(lack)
         if not self.has_kernels and (need := _needs_own_kernels(call, ways)):
             raise Unsupported("this build has no kernels for this GPU", f"{need} needs one")
+
+    def _check_special(self, call: Message) -> None:
+        special = paddle_special.special_for(call)
+        if lack := paddle_special.lacks(call):
+            raise Unsupported(lack)
+        assert special is not None
+        if lack := _lacks(special.name, False, False):
+            raise Unsupported(lack)
+        if self.device != "cuda":
+            raise Unsupported("no FP8, int8, groups or fused activation on cpu")
+        # Only cuBLAS has a part in a fused activation on dense operands.
+        is_dense = all(map(_is_dense, call["operands"].values()))
+        if not self.has_kernels and not (call["features"]["activation"] and is_dense):
+            raise Unsupported("this build has no kernels for this GPU", "this call needs one")
 
     def release_memory(self) -> None:
         if self.device == "cuda":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .paddle_special import special_for
 from .spelling import Message, invocation, swapped, transposition, widens
 
 _FLAGS = {"a": "transpose_x", "b": "transpose_y"}
@@ -32,6 +33,8 @@ def transpositions(call: Message) -> dict[str, str]:
 
 
 def lines(call: Message) -> list[str]:
+    if special := call["features"] and special_for(call):
+        return list(special.lines(call, f"paddle.{special.name}"))
     grad, ways = call["grad"], transpositions(call)
     steps = [f"leaf, {grad}.stop_gradient = {grad}, False"] if grad else []
     for role, way in ways.items():

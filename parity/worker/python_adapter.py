@@ -133,12 +133,13 @@ def _through_numpy(function: Function, *operands: torch.Tensor, **options: Any) 
 
 
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    if dtype == torch.bfloat16:
+    name = str(dtype).rpartition(".")[2]
+    if name == "bfloat16" or name.startswith("float8"):
         import ml_dtypes
 
-        bf16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bf16
-    return np.dtype(str(dtype).rpartition(".")[2])
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return extended
+    return np.dtype(name)
 
 
 create = PythonAdapter

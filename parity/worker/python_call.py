@@ -7,7 +7,10 @@ import os.path
 from . import torch_call
 from .spelling import Message, widens
 
-KEYWORDS = ("c", "alpha", "beta", "out_dtype", "out")
+KEYWORDS = (
+    *("c", "alpha", "beta", "out_dtype", "out"),
+    *("scale_a", "scale_b", "offsets", "activation", "fast_accum"),
+)
 
 
 def setup(settings: Message, device: str) -> list[str]:
@@ -36,8 +39,11 @@ def loading(function: str) -> list[str]:
 def keywords(call: Message) -> dict[str, str]:
     """Only those that the case needs, each as source."""
     given = {name: repr(value) for name, value in call["scalars"].items() if value != 1}
-    if "c" in call["operands"]:
-        given["c"] = "c"
+    given.update({role: role for role in ("c", "scale_a", "scale_b") if role in call["operands"]})
+    features = call["features"]
+    if features.get("offsets"):
+        given["offsets"] = "offsets"
+    given.update({x: repr(features[x]) for x in ("activation", "fast_accum") if features.get(x)})
     if widens(call):
         given["out_dtype"] = f"torch.{call['out_dtype']}"
     return {**given, "out": "out"} if call["out"] else given

@@ -1,14 +1,16 @@
 """Framework calls as Python source, which the worker runs and a repro script prints.
 
 Each `<kind>_call.py` has `setup` and `lines`, and imports no framework. Its lines start from the
-tensors a, b, c, g and out as they are stored, and leave their answer in `result`.
+tensors a, b, c, g, scale_a, scale_b and out as they are stored, and leave their answer in `result`.
+A call with `features` has int8, scales, groups or an activation, and a function of its own.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 
@@ -42,6 +44,50 @@ def function_name(call: Message) -> str:
 
 def has_matrices(call: Message) -> bool:
     return all(len(call["operands"][role]["shape"]) == 2 for role in "ab")
+
+
+def kind_of_feature(call: Message) -> str:
+    """Which of a framework's special functions the call needs."""
+    features = call["features"]
+    if features["offsets"]:
+        return "scaled groups" if features["scales"] else "groups"
+    return "scales" if features["scales"] else "activation" if features["activation"] else "int8"
+
+
+def extras_of(call: Message) -> set[str]:
+    """The parts of a call that a special function may not take."""
+    operands, features = call["operands"], call["features"]
+    ranks = [len(operands[role]["shape"]) for role in "ab"]
+    columns = list(operands["b"]["shape"][-1:])
+    bias = "c" in operands and list(operands["c"]["shape"]) == columns
+    present = {
+        "batch or vector": ranks != [2, 3 if features["offsets"] else 2],
+        "bias": bias,
+        "addend other than a bias": "c" in operands and not bias,
+        "alpha or beta": any(value != 1 for value in call["scalars"].values()),
+        "activation": features["activation"],
+        "fast_accum": features["fast_accum"],
+        "out_dtype": widens(call),
+        "out=": call["out"],
+    }
+    return {name for name, there in present.items() if there}
+
+
+class Special(NamedTuple):
+    """A framework's function for one kind of feature."""
+
+    name: str  # within the framework's module
+    takes: tuple[str, ...]  # of `extras_of`
+    lines: Callable[[Message, str], list[str]]  # of the call, given the function's whole name
+    scales: tuple[str, ...] = ("",)
+
+    def lacks(self, call: Message) -> str:
+        """What it cannot take of this call, if anything."""
+        short, scales = self.name.rpartition(".")[2], call["features"]["scales"]
+        if scales not in self.scales:
+            return f"{short} takes no {scales} scales"
+        refused = sorted(extras_of(call) - set(self.takes))
+        return f"{short} takes no {refused[0]}" if refused else ""
 
 
 def invocation(call: Message, module: str, b: str = "b", flags: tuple[str, ...] = ()) -> str:

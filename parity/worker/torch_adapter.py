@@ -10,6 +10,7 @@ import torch
 from . import torch_call
 from .adapter import Unsupported
 from .spelling import CallFailed, Message, execute, execute_call, stored_geometry, widens
+from .torch_special import REFUSALS, special_for
 
 
 class TorchAdapter:
@@ -42,6 +43,8 @@ class TorchAdapter:
         return result.contiguous()
 
     def multiply(self, call: Message, names: dict[str, Any]) -> None:
+        if call["features"]:
+            return self._multiply_specially(call, names)
         try:
             execute_call(torch_call.lines(call), names)
         except CallFailed as failure:
@@ -50,6 +53,23 @@ class TorchAdapter:
                 raise
             what = "out_dtype" if widens(call) else call["dtype"]
             raise Unsupported(f"no {what} for this call on {self.device}") from None
+
+    def _multiply_specially(self, call: Message, names: dict[str, Any]) -> None:
+        special = special_for(call)
+        if not hasattr(torch, special.name):
+            raise Unsupported(f"this build has no {special.name}")
+        if lack := special.lacks(call):
+            raise Unsupported(lack)
+        try:
+            execute_call(torch_call.lines(call), names)
+        except CallFailed as failure:
+            error = failure.error
+            for what, phrases in REFUSALS.items():
+                if any(phrase in str(error) for phrase in phrases):
+                    raise Unsupported(f"{special.name} refuses {what}", error) from None
+            if isinstance(error, NotImplementedError):
+                raise Unsupported(f"no {special.name} for this call on {self.device}") from None
+            raise
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()

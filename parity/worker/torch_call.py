@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .spelling import Message, invocation, transposition
+from .torch_special import special_for
 
 _MATMUL = "torch.backends.cuda.matmul"
 
@@ -22,6 +23,9 @@ def setup(settings: Message, device: str) -> list[str]:
 
 
 def lines(call: Message) -> list[str]:
+    if call["features"]:
+        special = special_for(call)
+        return [*before(call), *special.lines(call, f"torch.{special.name}"), *after(call)]
     # PyTorch's linear takes its weight as [N, K].
     product = invocation(call, "torch", "b.T" if call["op"] == "linear" else "b")
     return [*before(call), product, *after(call)]
@@ -33,6 +37,8 @@ def before(call: Message) -> list[str]:
         # PyTorch has no flag of its own: it turns a view into cuBLAS's flag.
         if way := transposition(call, role, "view"):
             steps.append(f"{role} = {role}.mT" + (".contiguous()" if way == "copy" else ""))
+    if offsets := call["features"].get("offsets"):
+        steps.append(f"offsets = torch.tensor({offsets}, dtype=torch.int32, device=a.device)")
     if grad := call["grad"]:
         steps.append(f"{grad} = {grad}.detach().requires_grad_()")
     return steps

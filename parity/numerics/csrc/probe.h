@@ -15,6 +15,30 @@ struct Axis {
   int64_t size, memory, weights[3];
 };
 
+// Where an operand's scales lie in their tensor. `period` is the count of those that differ.
+struct ScaleGrid {
+  int64_t lines, depth;  // of a block
+  int64_t line_stride, depth_stride, matrix_stride, period;
+};
+
+// What the answer needs where there are scales, groups or an activation: `_features` in
+// verdict/probe.py. The ends of the groups follow it.
+struct Features {
+  int64_t m, n, lift, b_is_sparse, is_scaled;
+  ScaleGrid a, b;
+  int64_t groups;
+
+  HOST_DEVICE int64_t group_of(int64_t row) const {
+    const int64_t* ends = reinterpret_cast<const int64_t*>(this + 1);
+    int64_t low = 0;
+    for (int64_t high = groups; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      if (ends[middle] <= row) low = middle + 1; else high = middle;
+    }
+    return low;
+  }
+};
+
 // `_record` in verdict/probe.py: one tensor of a batch. Its axes follow it, innermost first.
 struct Record {
   int64_t at, format, rank;  // `at` counts bytes
@@ -24,11 +48,17 @@ struct Record {
   // For results: the terms of a sum, and after how many of them the dense operand repeats.
   // A period of 0 stands for a dense operand of ones.
   int64_t terms, period, alpha, beta;
+  int64_t has_features;  // they follow the axes
 
   HOST_DEVICE const Axis* axes() const { return reinterpret_cast<const Axis*>(this + 1); }
+  HOST_DEVICE const Features& features() const {
+    return *reinterpret_cast<const Features*>(axes() + rank);
+  }
 };
 
-enum class ProbeRole : int64_t { sparse, dense, addend };
+// For an addend, `Record::terms` is added to each element. For scales, `Record::period` is
+// `ScaleGrid::period`.
+enum class ProbeRole : int64_t { sparse, dense, addend, scale_a, scale_b };
 
 HOST_DEVICE uint64_t sign_word(const Record& record, ProbeRole role, int64_t line, int64_t residue,
                                int64_t word) {
@@ -45,6 +75,12 @@ HOST_DEVICE bool is_negative(const Record& record, ProbeRole role, int64_t line,
 HOST_DEVICE int64_t addend_value(const Record& record, int64_t index) {
   const uint64_t bits = sign_word(record, ProbeRole::addend, index, 0, 0);
   return (1 + int64_t(bits & 3)) * (bits & 4 ? -1 : 1);
+}
+
+// 1 or 2. A lone scale is 2, so that leaving it out shows.
+HOST_DEVICE int64_t scale_value(const Record& record, ProbeRole role, int64_t index,
+                                int64_t period) {
+  return period == 1 ? 2 : 1 + (sign_word(record, role, index % period, 0, 0) & 1);
 }
 
 HOST_DEVICE int count_ones(uint64_t bits) {
@@ -100,6 +136,9 @@ struct FillProbe : ProbePass {
       case Format::fp32: return fill<Fp32>(run);
       case Format::fp16: return fill<Fp16>(run);
       case Format::bf16: return fill<Bf16>(run);
+      case Format::e4m3: return fill<E4m3>(run);
+      case Format::e5m2: return fill<E5m2>(run);
+      default: return fill<Int8>(run);
     }
   }
 
@@ -109,7 +148,7 @@ struct FillProbe : ProbePass {
     const Record record = *run.record;
     const Axis axis = run.record->axes()[0];
     const auto role = ProbeRole(record.role);
-    const Bits one = F::round(1);
+    const Bits one = F::round(1), flip = one ^ F::round(-1);
     Bits* out = reinterpret_cast<Bits*>(base + record.at) + run.memory;
     // The residues and the turn are carried along the run, because dividing is slow.
     const int64_t stride = record.stride, line_step = axis.weights[0], k_step = axis.weights[1];
@@ -119,11 +158,13 @@ struct FillProbe : ProbePass {
     int64_t turn = run.indices[1] / stride, residue = run.indices[1] % stride;
     for (int64_t left = run.length; left > 0; --left, out += axis.memory, line += line_step) {
       if (role == ProbeRole::addend) {
-        *out = F::round(double(addend_value(record, line)));
+        *out = F::round(double(addend_value(record, line) + record.terms));
+      } else if (role > ProbeRole::addend) {
+        *out = F::round(double(scale_value(record, role, line, record.period)));
       } else if (role == ProbeRole::sparse && residue != live) {
         *out = 0;
       } else {
-        *out = one | F::sign * Bits(is_negative(record, role, line, residue, turn));
+        *out = one ^ flip * Bits(is_negative(record, role, line, residue, turn));
       }
       live += live_step - (live + live_step >= stride ? stride : 0);
       const bool wraps = residue + residue_step >= stride;
@@ -149,7 +190,9 @@ struct CheckProbe : ProbePass {
     for (int64_t j = 0; j < run.length; ++j) {
       const int64_t sparse = run.indices[0] + j * axis.weights[0];
       const int64_t dense = run.indices[1] + j * axis.weights[1];
-      int64_t right = record.alpha * sum(record, sparse, dense);
+      int64_t right = record.has_features
+                          ? with_features(*run.record, run.memory + j, sparse, dense)
+                          : record.alpha * sum(record, sparse, dense);
       if (record.beta) {
         right += record.beta * addend_value(record, run.indices[2] + j * axis.weights[2]);
       }
@@ -166,8 +209,41 @@ struct CheckProbe : ProbePass {
       case Format::fp64: return reinterpret_cast<const double*>(start)[index];
       case Format::fp32: return reinterpret_cast<const float*>(start)[index];
       case Format::fp16: return Fp16::widen(reinterpret_cast<const uint16_t*>(start)[index]);
+      case Format::int32: return reinterpret_cast<const int32_t*>(start)[index];
       default: return Bf16::widen(reinterpret_cast<const uint16_t*>(start)[index]);
     }
+  }
+
+  // The answer at this place in the result, but for the addend's random part.
+  static HOST_DEVICE int64_t with_features(const Record& record, int64_t place, int64_t sparse,
+                                           int64_t dense) {
+    const Features& f = record.features();
+    const int64_t column = place % f.n, row = place / f.n % f.m, matrix = place / f.n / f.m;
+    const int64_t group = f.group_of(row);
+    (f.b_is_sparse ? sparse : dense) += group * f.n;
+    if (!f.is_scaled) return record.alpha * sum(record, sparse, dense) + f.lift;
+
+    const int64_t a_at = matrix * f.a.matrix_stride + row / f.a.lines * f.a.line_stride;
+    const int64_t b_at =
+        (matrix + group) * f.b.matrix_stride + column / f.b.lines * f.b.line_stride;
+    const auto scales_at = [&](int64_t k) {
+      const int64_t a = a_at + k / f.a.depth * f.a.depth_stride;
+      const int64_t b = b_at + k / f.b.depth * f.b.depth_stride;
+      return scale_value(record, ProbeRole::scale_a, a, f.a.period) *
+             scale_value(record, ProbeRole::scale_b, b, f.b.period);
+    };
+    if (smaller(f.a.depth, f.b.depth) >= record.terms) {
+      return record.alpha * scales_at(0) * sum(record, sparse, dense) + f.lift;
+    }
+    // A scaled sum has at most 32 turns, so one word holds its signs.
+    const int64_t residue = (sparse + record.shift) % record.stride;
+    uint64_t signs = sign_word(record, ProbeRole::sparse, sparse, residue, 0) ^
+                     sign_word(record, ProbeRole::dense, dense, residue, 0);
+    int64_t total = 0;
+    for (int64_t k = residue; k < record.terms; k += record.stride, signs >>= 1) {
+      total += scales_at(k) * (signs & 1 ? -1 : 1);
+    }
+    return record.alpha * total + f.lift;
   }
 
   static HOST_DEVICE int64_t sum(const Record& record, int64_t sparse, int64_t dense) {

@@ -189,7 +189,8 @@ def _others(
             [True, False] if trial.case.arithmetic.narrows_to(trial.case.dtype) else []
         )
         options["blas"] = ["cublas", "cublaslt"]
-        if trial.case.addend is not None or "cublaslt" in (own.get("blas"), other.get("blas")):
+        always_uses_lt = trial.case.addend is not None or not trial.case.is_plain
+        if always_uses_lt or "cublaslt" in (own.get("blas"), other.get("blas")):
             options["lt_workspace"] = [2**20, other.get("lt_workspace"), other.get("workspace")]
     else:
         options["threads"] = [1, other.get("threads")]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
@@ -101,7 +102,7 @@ def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
             *[("tf32", False)] * (case.dtype == FP32),
             *[("reduced_reduction", False)] * case.arithmetic.narrows_to(case.dtype),
             *(("blas", library) for library in ("cublas", "cublaslt")),
-            *[("lt_workspace", 0)] * (case.addend is not None),
+            *[("lt_workspace", 0)] * (case.addend is not None or not case.is_plain),
             *(("workspace", size) for size in (LARGE_WORKSPACE, SMALL_WORKSPACE, 0)),
         ]
     if "t" in case.layout and not case.transpose and not spec.transpose:
@@ -125,18 +126,17 @@ def _reshapings(case: Case) -> Iterator[tuple[str, Case]]:
     options += [each for each in simplifications(case) if _gives_same_answer(case, each[1])]
     options += [(f"the layout {layout}", changed(case, layout=layout)) for layout in LAYOUTS]
     for wide in (FP32, FP64) if not case.operands else ():
-        if wide.precision > case.dtype.precision:
+        # An integer result must be exact, so the wider format has to hold all of it.
+        if wide.precision > (case.out_dtype if case.dtype.is_integer else case.dtype).precision:
             options.append((f"computing in {wide}", changed(case, dtype=wide, out_dtype=wide)))
     return ((phrase, other) for phrase, other in options if other)
 
 
 def _gives_same_answer(case: Case, other: Case) -> bool:
     """At once, or in one call for each matrix. Stored operands cannot change their shapes."""
-    same_terms = (case.alpha, case.beta, case.addend is None) == (
-        other.alpha,
-        other.beta,
-        other.addend is None,
-    )
+    terms = attrgetter("alpha", "beta", "b_dtype", "scales", "activation")
+    same_terms = terms(case) == terms(other) and (case.addend is None) == (other.addend is None)
+    same_terms &= bool(case.groups) == bool(other.groups)
     if case.operands:
         return same_terms and (case.a_shape, case.b_shape) == (other.a_shape, other.b_shape)
     return same_terms and other.batch in (case.batch, ())

@@ -85,12 +85,14 @@ def write_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) 
     write = partial(_write_and_run, specs=specs, path=path, device=lab.target.device)
     expected: dict[str, Any] = {}
     if len(specs) == 1 and lab.run(Trial(job), specs[0]).status == "ok":
-        if not case.grad and (repro := write(probe_case(case), source="signs")).shown:
+        by_signs = case.is_plain and not case.grad
+        if by_signs and (repro := write(probe_case(case), source="signs")).shown:
             return repro
         job, expected = _wrong_answer(lab, job, specs[0])
     elif (
         case.inputs == "normal"
         and not case.operands
+        and case.dtype.size > 1  # NumPy cannot draw the one-byte formats
         and (repro := write(case, source="normal")).shown
     ):
         return repro

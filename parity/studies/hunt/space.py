@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from random import Random
 from typing import Any
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.case import LAYOUTS, OPS, Case
 from parity.core.errors import InputError
-from parity.core.formats import FORMATS, Format
+from parity.core.formats import E2M1, FORMATS, FP8, Format
 from parity.studies.resizing import changed
 
 Traits = dict[str, Any]  # one value of each trait; a case is drawn from these
@@ -20,6 +21,10 @@ _FORMS = {"dense": 76, "pad": 7, "offset": 10, "step": 2, "expand": 2, "out": 3}
 # two, at 1, or where an index passes a power of two.
 _PLACES: dict[Any, float] = {"any": 20, 8: 24, 16: 7, 32: 5, 64: 7, 128: 5, "edge": 18, "power": 6}
 _PLACES |= {"one": 6, "overflow": 2}
+# For FP8 and int8, which libraries take in one layout and in multiples of 16.
+_BYTE_LAYOUTS, _BYTE_PLACES = (1, 30, 1, 1), {16: 150, 32: 20, 64: 15, 128: 20}
+_SCALES = {"tensor": 10, "row": 6, "1x128:128x128": 4, "1x128": 2, "128x128:1x128": 1}
+_VARIANTS = {"": 12, "fast_accum": 3, "mixed": 2, "bias": 2, "groups": 1}
 _TILES = (8, 16, 32, 64, 128, 256)
 _OVERFLOWS = (2**15, 2**16)  # of an index into one side, a matrix or a batch
 _GIANT = 46_400  # its square is just past 2^31
@@ -63,11 +68,14 @@ class Space:
             kinds = {_kind_of(case): case for case in self.examples}
             self.priors["example"] = dict.fromkeys(kinds.values(), 1)
             return
+        if E2M1 in dtypes:
+            raise InputError("no backend multiplies e2m1, so it cannot be hunted. Use e4m3.")
         formats: dict[Any, float] = {}
         for dtype in dtypes or FORMATS.values():
             arithmetic = arithmetic_of(dtype)
-            formats[dtype, dtype] = 3 if arithmetic.on_tensor_cores or device == "cpu" else 1
-            formats.setdefault((dtype, arithmetic.accumulator), 0.5)
+            usual, *others = arithmetic.outputs
+            formats[dtype, usual] = 3 if arithmetic.on_tensor_cores or device == "cpu" else 1
+            formats |= {(dtype, other): 0.5 for other in others}
         self.priors |= {
             "formats": formats,
             "call": dict(_CALLS),
@@ -75,6 +83,12 @@ class Space:
             "form": dict(_FORMS),
             "extra": {"": 90, "gradient": 6, "vector": 3, "empty": 1} if every_call else {"": 1},
         }
+        in_bytes = [dtype.size == 1 for dtype in dtypes]
+        if any(in_bytes):
+            self.priors |= {"scales": dict(_SCALES), "variant": dict(_VARIANTS)}
+        if in_bytes and all(in_bytes):
+            self.priors |= dict.fromkeys("nk", _PLACES | _BYTE_PLACES)
+            self.priors["layout"] = dict(zip(LAYOUTS, _BYTE_LAYOUTS, strict=True))
 
     def case(self, traits: Traits, random: Random, most_work: int) -> Case | None:
         """None if these traits make no call."""
@@ -82,7 +96,8 @@ class Space:
             sizes = self._sizes(traits, math.prod(example.batch), random, most_work)
             vectors = {side: 1 for side, role in ("ma", "nb") if role in example.vector}
             return changed(example, **sizes | vectors)
-        fields = _batches(traits["call"], random)
+        in_bytes = traits["formats"][0].size == 1
+        fields = _batches("matmul" if in_bytes else traits["call"], random)
         batch = max(math.prod(fields["a_batch"]), math.prod(fields["b_batch"]))
         fields |= self._sizes(traits, batch, random, most_work)
         if work_of(fields["m"], fields["n"], fields["k"], batch, self.limits) > 4 * most_work:
@@ -94,7 +109,8 @@ class Space:
         elif traits["extra"] == "vector":
             role, side = random.choice(("am", "bn"))
             fields |= {"vector": role, side: 1, f"{role}_batch": (), "layout": "nn"}
-        fields |= _epilogue(fields, random) | _form(traits["form"], fields, random)
+        fields |= _byte_call(traits, fields, random) if in_bytes else _epilogue(fields, random)
+        fields |= _form(traits["form"], fields, random)
         if traits["extra"] == "gradient":
             fields["grad"] = random.choice("ab" if fields.get("addend") is None else "abc")
         try:
@@ -174,6 +190,25 @@ def _epilogue(fields: dict[str, Any], random: Random) -> dict[str, Any]:
     alpha, beta = random.choice(_SCALARS)
     addend = (*fields["a_batch"], m, n) if fields["a_batch"] or random.random() < 0.6 else (n,)
     return {"addend": addend, "alpha": alpha, "beta": beta}
+
+
+def _byte_call(traits: Traits, fields: dict[str, Any], random: Random) -> dict[str, Any]:
+    """The call on FP8 or int8 operands."""
+    dtype, variant = fields["dtype"], traits["variant"]
+    call: dict[str, Any] = {}
+    if dtype in FP8:
+        call = {
+            "op": "scaled_mm",
+            "scales": traits["scales"],
+            "fast_accum": variant == "fast_accum",
+        }
+        call["b_dtype"] = FP8[1 - FP8.index(dtype)] if variant == "mixed" else None
+        call["addend"] = (fields["n"],) if variant == "bias" else None
+    if variant == "groups":
+        ends = sorted(random.randint(0, fields["m"]) for _ in range(random.choice((1, 3, 7))))
+        groups = tuple(end - start for start, end in pairwise([0, *ends, fields["m"]]))
+        call |= {"op": "grouped_mm", "groups": groups}
+    return call
 
 
 def _form(form: str, fields: dict[str, Any], random: Random) -> dict[str, Any]:

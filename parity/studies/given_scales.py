@@ -1,0 +1,73 @@
+"""The scales and offsets that a user gives to `check`, as a case's fields and operands."""
+
+from itertools import pairwise
+
+import torch
+
+from parity.core.blocks import parse_scales
+from parity.core.errors import InputError
+from parity.core.formats import E4M3, E8M0, FP32
+from parity.core.operand import Operand
+from parity.numerics.scales import scales_of
+from parity.store.tensors import RAW_BYTES, fits, from_bits
+
+_NVFP4_BLOCK = 16  # values of k. Its scales are e4m3, where the MX formats have e8m0.
+
+
+def read_scales(
+    a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor | None, scale_b: torch.Tensor | None
+) -> tuple[str, dict[str, torch.Tensor], list[str]]:
+    """`Case.scales`, the two scales by role, and notes. A scale that is not given is 1."""
+    if min(a.ndim, b.ndim) < 2:
+        raise InputError("FP8 and FP4 operands are matrices. Save a vector as [1, K] or [K, 1].")
+    given = [torch.ones(()) if scale is None else scale for scale in (scale_a, scale_b)]
+    kinds = scales_of(given[0].shape, given[1].shape, a.shape, b.shape)
+    scales, notes = {}, []
+    for role, stored, operand, block in zip("ab", given, (a, b), parse_scales(kinds), strict=True):
+        name, in_bytes = f"scale_{role}", E4M3 if block.depth == _NVFP4_BLOCK else E8M0
+        scale = from_bits(stored, in_bytes, name)
+        shape = Operand(FP32, tuple(operand.shape), scale=block).scale_shape(role)
+        scales[name] = _in_fp32(scale, name).expand(shape)
+        if stored.dtype == RAW_BYTES:
+            notes.append(f"{name} holds bytes, which were read as {in_bytes}.")
+        if not fits(scale, FP32):
+            notes.append(f"{name} was rounded to fp32, in which every library takes scales.")
+    return kinds, scales, notes
+
+
+def _in_fp32(scale: torch.Tensor, role: str) -> torch.Tensor:
+    wide, narrow = scale.double(), scale.float()
+    lost = (narrow - wide).abs() > wide.abs() * FP32.unit_roundoff
+    if lost.any():
+        raise InputError(f"{role} has values outside fp32's range, such as {wide[lost][0]:g}.")
+    return narrow.reshape(()) if narrow.numel() == 1 else narrow
+
+
+def read_groups(offsets: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:
+    """The rows of each group, from the row at which each ends."""
+    if (a.ndim, b.ndim) != (2, 3):
+        raise InputError(
+            f"with offsets, A is M x K and B is G x K x N, with one matrix for each group. These "
+            f"are {list(a.shape)} and {list(b.shape)}."
+        )
+    if offsets.is_floating_point() or offsets.ndim != 1:
+        raise InputError("offsets must be a list of integers: the row at which each group ends.")
+    ends, rows = offsets.tolist(), a.shape[0]
+    if len(ends) != len(b) or not ends:
+        has_start = len(ends) == len(b) + 1 and ends[0] == 0
+        raise InputError(
+            f"there are {len(ends):,} offsets, and B has {len(b):,} matrices. Give one for each "
+            f"group: the row at which it ends.{' Drop the leading 0.' * has_start}"
+        )
+    hint = " These look like sizes: give their running sum." * (sum(ends) == rows)
+    for place, (start, end) in enumerate(pairwise([0, *ends])):
+        if end < start:
+            raise InputError(f"offsets must not fall, but [{place}] is {end} after {start}.{hint}")
+    if ends[-1] > rows:
+        raise InputError(f"offsets overrun A: the last is {ends[-1]:,}, and A has {rows:,} rows.")
+    if ends[-1] < rows:
+        raise InputError(
+            f"offsets end at row {ends[-1]:,}, and A has {rows:,}."
+            + (hint or " Rows in no group have no right answer: cut them from A and the results.")
+        )
+    return tuple(end - start for start, end in pairwise([0, *ends]))
