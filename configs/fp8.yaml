@@ -48,3 +48,6 @@ sweeps:
   - {op: scaled_mm, shapes: 64x64x4096, dtype: e4m3, out_dtype: fp32, fast_accum: true}
   - {op: grouped_mm, groups: 16+0+41+7, shapes: 64x128x512, dtype: bf16, layout: [nn, nt]}
   - {shapes: 64x256x1024, dtype: int8, layout: [nn, nt]}
+  # Empty sums.
+  - {op: scaled_mm, shapes: 16x16x0, dtype: e4m3}
+  - {op: grouped_mm, groups: 9+0+7, shapes: 16x16x0, dtype: bf16}

@@ -73,7 +73,8 @@ def interpret(stored: Given) -> Interpretation:
         if (given.dtype or given.out_dtype) and _is_wider(result, out_dtype):
             results[name] = in_format(result, out_dtype, name, "--out-dtype")
 
-    fields = _shapes(a, b) | {"dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype}
+    fields: dict[str, Any] = {"dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype}
+    fields |= _shapes(a, b)
     scales: Operands = {}
     notes = _raw_bits_note(stored, dtype)
     if dtype in SCALED_FORMATS:

@@ -247,7 +247,7 @@ def _scale_grid(case: Case, role: str) -> tuple[int, ...]:
     # In a broadcast batch all matrices get the same scales, since the check cannot tell them apart.
     matrices = math.prod(operand.shape[:-2]) if case.a_batch == case.b_batch else 1
     sides = (side or _WHOLE_SIDE for side in operand.scale)
-    return *sides, *strides, rows * columns, matrices * rows * columns
+    return *sides, *strides, rows * columns, max(matrices * rows * columns, 1)
 
 
 class _Record(NamedTuple):

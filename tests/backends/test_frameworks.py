@@ -161,6 +161,7 @@ def test_out_dtype_goes_to_mm_with_a_strided_view_using_a_test_double():
         }
         request = {"op": "matmul", "dtype": "bfloat16", "out_dtype": "float32", "scalars": {}}
         request |= {"grad": "", "out": False, "transpose": None, "operands": operands}
+        request["features"] = {}
         adapter.compute(request, buffers)
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]

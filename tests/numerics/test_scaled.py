@@ -175,7 +175,7 @@ def family_hash(family, device):
 
 def test_the_generator_is_pinned(device):
     hashes = " ".join(family_hash(family, device)[1:7] for family in FAMILIES)
-    assert hashes == "PIN"
+    assert hashes == "dd87d0 40ed9e 963910 ad7208 0f0fa4 8ba3ad 677d62 336bdc 46d45e 57a38a"
 
 
 @pytest.mark.parametrize("family", FAMILIES)

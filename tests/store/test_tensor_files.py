@@ -155,7 +155,7 @@ def test_each_mistake_is_named(saved, tmp_path):
     torch.save(A, tmp_path / "five.pt", pickle_protocol=5, _use_new_zipfile_serialization=False)
     torch.save({"a": A, "args": argparse.Namespace(lr=1)}, tmp_path / "args.ckpt")
     A.numpy().tofile(tmp_path / "raw.bin")
-    np.save(tmp_path / "ints.npy", np.arange(4))
+    np.save(tmp_path / "ints.npy", np.arange(4) << 40)
     (tmp_path / "lfs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     (tmp_path / "loop.json").write_text('{"weight_map": {"a": "loop.json", "b": "../b.npy"}}')
     loop = []

@@ -234,8 +234,8 @@ def test_shipped_configs_have_work_for_every_backend_on_a_cpu(name):
 
 def test_edges_reaches_the_edges():
     cases = load_config("edges").cases
-    assert {case.op for case in cases if case.k == 0} == set(OPS)
-    assert {case.op for case in cases if case.grad} == set(OPS)
+    assert {case.op for case in (*cases, *load_config("fp8").cases) if case.k == 0} == set(OPS)
+    assert {case.op for case in cases if case.grad} == set(OPS) - {"scaled_mm", "grouped_mm"}
     assert any(math.prod(case.out_shape) > 2**31 for case in cases)
     assert any(math.prod(case.batch) > 65_535 for case in cases)
 

@@ -1,6 +1,7 @@
 """The probe's operands have one right answer, and its check finds any other."""
 
 import math
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from parity.audit.probing import make_batch
 from parity.core.case import Case
 from parity.core.formats import BF16, FP32
-from parity.numerics.reference import reference
+from parity.numerics.reference import reference, widen
 from parity.sweep import load_config
 from parity.verdict import probe
 from parity.verdict.terms import diagnose
@@ -26,6 +27,25 @@ LONG = [
     "linear/1x7x5000/bf16/nt/vector=a/addend=7",
     "matmul/1x1x3000/bf16/nn/vector=ab",
     "matmul/1x300x5/fp32/nn/b_batch=3/vector=a/grad=a",
+]
+SPECIAL = [
+    "scaled_mm/5x3x700/e4m3:bf16/nt/scales=tensor",
+    "scaled_mm/3x5x300/e5m2:fp16/tn/addend=5/alpha=0.3/pad=3/b_dtype=e4m3/scales=row",
+    "scaled_mm/3x130x300/e4m3:bf16/nt/scales=1x128:128x128/fast_accum=yes",
+    "scaled_mm/9x5x70/e4m3:fp32/nn/a_batch=2/b_batch=2/scales=2x16:4x32",
+    "scaled_mm/4x5x70/e4m3:bf16/nt/a_batch=2x1/b_batch=3/scales=1x32:row",
+    "scaled_mm/1x1x70/e4m3:bf16/nt/a_batch=3/b_batch=3/expand=b/scales=tensor",
+    "scaled_mm/4x5x70/e4m3:bf16/nt/addend=5/scales=row/activation=gelu",
+    "grouped_mm/7x3x400/bf16/nt/groups=0+1+0+6+0",
+    "grouped_mm/1x1x200/fp32/nn/groups=0+1",
+    "grouped_mm/40x2x300/e4m3:bf16/nt/scales=1x128:128x128/groups=30+0+10",
+    "grouped_mm/6x9x50/e5m2:bf16/tn/scales=tensor/groups=2+4",
+    "grouped_mm/6x9x200/int8:int32/nn/groups=6",
+    "matmul/5x3x300/int8:int32/nt/a_batch=2/step=2",
+    "linear/5x7x300/bf16/nt/addend=7/activation=gelu_tanh",
+    "addmm/5x7x300/fp64/nn/addend=5x7/alpha=-3/beta=0/activation=gelu",
+    "addmm/5x7x0/fp16/nn/addend=scalar/activation=relu",
+    "scaled_mm/5x7x0/e4m3:bf16/nt/scales=1x128",
 ]
 
 
@@ -46,7 +66,9 @@ def count_wrong(rounds, batch):
 
 
 def test_the_check_agrees_with_the_reference_in_every_form(device):
-    cases = {probe.probe_case(case) for case in FORMS[::3]} | set(map(Case.from_name, LONG))
+    cases = {probe.probe_case(case) for case in FORMS[::3]} | set(
+        map(Case.from_name, LONG + SPECIAL)
+    )
     assert len(cases) > 200
     for case in cases:
         rounds, batch = answered(case, device)
@@ -67,6 +89,55 @@ def test_each_term_is_live_somewhere_and_no_sum_has_more_than_128(device, name):
         assert torch.bmm(a, b).max() <= 128
         live = live + a.sum(1) * b.sum(2)
     assert (live.sum(0) if "grad=c" in name else live).all()
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_each_term_of_each_group_is_live_and_bf16_holds_every_partial_sum(device, name):
+    rounds, batch = answered(Case.from_name(name), device)
+    live = 0
+    for index in range(len(rounds)):
+        wide = widen(batch.job(index).product)
+        groups = [(each.a.abs(), each.b.abs()) for _, each in wide.by_group()]
+        assert max(torch.bmm(a, b).max() for a, b in groups) <= 128
+        live = live + torch.cat([a.sum(1) * b.sum(2) for a, b in groups])
+    assert live.all()
+
+
+def with_scale(change):
+    def fault(product):
+        scale = product.scale_b
+        return replace(product, scale_b=replace(scale, values=change(scale.values)))
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("options", "fault"),
+    [
+        ("scales=tensor", with_scale(torch.ones_like)),
+        ("scales=tensor", with_scale(torch.square)),
+        ("scales=row", with_scale(torch.reciprocal)),
+        ("scales=row", with_scale(lambda values: values.roll(1, 2))),
+        ("scales=1x128", with_scale(lambda values: values[:, [0, 1, 1]])),
+        ("scales=row/groups=7+9", lambda product: replace(product, groups=(8, 8))),
+    ],
+)
+def test_a_wrong_scale_or_group_fails_the_probe(options, fault):
+    op = "grouped_mm" if "groups" in options else "scaled_mm"
+    rounds, batch = answered(Case.from_name(f"{op}/16x16x300/e4m3:bf16/nt/{options}"), "cpu")
+    for index in range(len(rounds)):
+        batch.result(index, batch.memory).copy_(reference(fault(batch.job(index).product)).ravel())
+    assert any(count_wrong(rounds, batch))
+
+
+@pytest.mark.parametrize("name", [SPECIAL[i] for i in (1, 2, 7, 9, 12, 13)])
+def test_a_lost_tail_is_named_under_scales_groups_and_activations(name):
+    sums, random = probe.Sums(probe.probe_case(Case.from_name(name))), Random(0)
+    rounds = [each for _ in range(16) for each in probe.covering_rounds(sums, random, 99)]
+    batch = make_batch(rounds, "cpu")
+    products = [batch.job(index).product for index in range(len(rounds))]
+    results = [reference(replace(p, a=p.a[..., :-16], b=p.b[:, :-16])) for p in products]
+    assert "the last 16 terms" in diagnose(list(zip(products, results, strict=True)))[0].text
 
 
 def test_cases_that_differ_only_in_their_values_share_a_probe():
