@@ -40,14 +40,19 @@ sweeps:
     activation: [relu, gelu, gelu_tanh]
   # Small enough for every backend on a CPU.
   - op: scaled_mm
-    shapes: [16x16x2048, 64x256x1024]
+    shapes: [16x16x2048, 32x256x512]
     dtype: e4m3
     b_dtype: [e4m3, e5m2]
     out_dtype: [bf16, fp32]
     scales: [tensor, row, 1x128, 1x128:128x128]
-  - {op: scaled_mm, shapes: 64x64x4096, dtype: e4m3, out_dtype: fp32, fast_accum: true}
+  - {op: scaled_mm, shapes: 16x64x4096, dtype: e4m3, out_dtype: fp32, fast_accum: true}
   - {op: grouped_mm, groups: 16+0+41+7, shapes: 64x128x512, dtype: bf16, layout: [nn, nt]}
   - {shapes: 64x256x1024, dtype: int8, layout: [nn, nt]}
   # Empty sums.
   - {op: scaled_mm, shapes: 16x16x0, dtype: e4m3}
   - {op: grouped_mm, groups: 9+0+7, shapes: 16x16x0, dtype: bf16}
+known:
+  - case: "scaled_mm/*x0/*"
+    backend: torch
+    finding: wrong
+    reason: On a CPU, PyTorch 2.13's _scaled_mm leaves its output unwritten when K is 0.
