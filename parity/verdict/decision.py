@@ -12,8 +12,7 @@ from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.rows import Metrics
 from parity.numerics.metrics import measure
 from parity.numerics.product import Product
-from parity.verdict import nonfinite
-from parity.verdict.losses import may_be_tf32, plainly_tf32
+from parity.verdict import losses, nonfinite
 from parity.verdict.region import Place, find_bad, locate
 from parity.verdict.rounding import Inquiry
 from parity.verdict.rules import RULES, first_answer, unexplained
@@ -91,7 +90,7 @@ def _decide(
     if scan.bad_nonfinite:
         return nonfinite.disagreement(scan.bad_nonfinite), 0
     detail, distinct = NO_DETAIL, 0
-    if scan.worst and not scan.quiet:
+    if scan.worst and (not scan.quiet or losses.may_hide_narrowed_scalar(product, scan.inexact)):
         with np.errstate(all="ignore"):
             detail, distinct = _look_closely(product, result, truth, scan, probed)
     if (scan.narrow_overflows or scan.order_overflows) and detail.verdict != "wrong":
@@ -103,7 +102,7 @@ def _look_closely(
     product: Product, result: torch.Tensor, truth: torch.Tensor, scan: Scan, probed: bool
 ) -> tuple[Detail, int]:
     assert scan.worst
-    looks = [(_GLANCE, [plainly_tf32])] if may_be_tf32(product, scan.noise) else []
+    looks = [(_GLANCE, [losses.plainly_tf32])] if losses.may_be_tf32(product, scan.noise) else []
     for size, rules in (*looks, (_SAMPLE, RULES)):
         sample = Sample.around(scan.worst, size, product, result, truth)
         inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0)

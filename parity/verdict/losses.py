@@ -46,6 +46,14 @@ def may_be_tf32(product: Product, noise: float) -> bool:
     return product.dtype == FP32 and _TF32_NOISE[0] < noise < _TF32_NOISE[1]
 
 
+def may_hide_narrowed_scalar(product: Product, inexact: int) -> bool:
+    """Beside a long sum, a narrowed beta makes almost no noise. It still tips some elements."""
+    if inexact < _MIN_TO_MATCH or not product.has_epilogue or not product.narrow_output:
+        return False
+    scalars = np.array([product.alpha, product.beta], float)
+    return not np.array_equal(round_to(scalars, product.out_dtype), scalars)
+
+
 def plainly_tf32(inquiry: Inquiry) -> Detail | None:
     """Rule: the product of operands cut to TF32 fits clearly better than the true one.
 
@@ -89,12 +97,16 @@ def narrowed_scalar(inquiry: Inquiry) -> Detail | None:
             continue
         if not plain.healthy and fit.noise < plain.noise / 2:
             return detail
-        if sample.narrow_output and not inquiry.rounded_once:
-            # A second rounding errs as much, but it would not tip just these elements.
-            exact = inquiry.fit(values, rounded_twice=False).healthy
+        if sample.narrow_output and (sample.wanders or not inquiry.rounded_once):
+            # A second rounding or truncation errs as much, but would not tip just these elements.
+            exact = inquiry.mismatches(values) <= _CLOSELY * inquiry.mismatches(sample.truth)
             if exact and sample.surprise(sample.truth) - sample.surprise(values) > _SCALAR_ODDS:
                 return detail
-            if sample.wanders and _wins_vote(sample, fit.errors, plain.errors):
+            if (
+                sample.wanders
+                and not inquiry.rounded_once
+                and _wins_vote(sample, fit.errors, plain.errors)
+            ):
                 return detail
         # Truncation changes the scale too, but never so evenly.
         if _matches_closely(sample, fit, plain):
@@ -221,7 +233,7 @@ def _scalar_accounts(sample: Sample) -> Iterator[Account]:
     given = product.alpha, 1.0 if product.c is None else product.beta
     for format in NARROWED:
         if format.precision < sample.accumulator.precision:
-            narrow = round_to(np.array(given), format).tolist()
+            narrow = round_to(np.array(given, float), format).tolist()
             detail = Detail(Label.NARROWED_SCALAR, f"alpha or beta was rounded to {format}")
             choices = dict.fromkeys(itertools.product(*zip(narrow, given, strict=True)))
             for alpha, beta in choices:

@@ -18,7 +18,8 @@ MIN_FOR_STATISTICS = 64  # elements; their noise is then known to about a tenth
 _MANY_OUTPUTS = 4000  # past this, the scan saves time by polling only some for a lost term
 # Noise under these levels can hide no named loss.
 _QUIET = 4e-5  # a fifth of TF32's, or of two slices merged in fp16
-_QUIET_IN_FP32 = 3.3e-6  # three quarters of that of three bf16 passes
+_QUIET_IN_FP32 = 2e-6, 3.3e-6  # half and three quarters of that of three bf16 passes
+_IN_ORDER = 0.4  # a little over the noise of a sum in order, in unit roundoffs times the root of K
 
 _COUNTS = (
     *("judged", "inexact", "beyond_bound"),
@@ -103,6 +104,9 @@ def scan_results(
     scans = [Scan() for _ in results]
     dtype, accumulator = product.dtype, product.arithmetic.accumulator
     scaling, shape = max(1.0, abs(product.alpha)), product.shape
+    # The higher level is for a K so long that healthy sums would pass the lower one.
+    in_order = _IN_ORDER * accumulator.unit_roundoff * math.sqrt(product.k)
+    quiet_by_scale = sorted((*_QUIET_IN_FP32, in_order))[1] if dtype == FP32 else math.inf
 
     def scan_block(block: ExactBlock) -> None:
         wide = block.wide
@@ -117,7 +121,7 @@ def scan_results(
             accumulator.smallest_normal * scaling,
             accumulator.largest,
             _QUIET,
-            _QUIET_IN_FP32 if dtype == FP32 else math.inf,
+            quiet_by_scale,
             *block.value.shape[1:],
             wide.has_epilogue,
             math.prod(shape) < MIN_FOR_STATISTICS,
