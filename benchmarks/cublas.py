@@ -61,7 +61,7 @@ def loss_in_log(case, observed):
 
 def record(path, names, seed):
     target = find_target(None, "cuda")
-    with Pool(target, 60) as pool, path.open("w") as file:
+    with Pool(target, 60) as pool, path.open("w", buffering=1) as file:
         pool.start([BackendSpec("plain", "torch"), BackendSpec("TF32", "torch", tf32=True)])
         for name in names:
             backend = "TF32" if name == "TF32" else "plain"
@@ -70,6 +70,7 @@ def record(path, names, seed):
                 outcome = pool.compute(job, [backend])[backend]
                 output, seen = outcome.output, outcome.observed
                 replay = reproduce(job.product, output, target, seen.plan)
+                judgement = judge(job.product, [output])[0]
                 row = {
                     "class": name,
                     "case": case.name,
@@ -79,7 +80,8 @@ def record(path, names, seed):
                     "logged": str(simplest(seen.plan, job.product)) if seen.plan else "",
                     "whole": replay.checked == output.numel(),
                     "loss": loss_in_log(case, seen),
-                    "verdict": judge(job.product, [output])[0].verdict,
+                    "verdict": judgement.verdict,
+                    "detail": str(judgement.detail),
                     "corner": output[0, :16, :16].tolist(),
                 }
                 print(json.dumps(row), file=file)
@@ -130,11 +132,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=["record", "corners"])
     parser.add_argument("file", type=Path)
-    parser.add_argument("--only", choices=CLASSES, help="record one class")
+    parser.add_argument("--only", choices=CLASSES, nargs="+", help="the classes to record")
     parser.add_argument("--seed", type=int, default=0, help="of the shapes and their operands")
     arguments = parser.parse_args()
     if arguments.stage == "record":
-        record(arguments.file, [arguments.only] if arguments.only else CLASSES, arguments.seed)
+        record(arguments.file, arguments.only or CLASSES, arguments.seed)
     else:
         corners(arguments.file)
 

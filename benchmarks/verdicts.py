@@ -8,6 +8,7 @@ that a study did not expect is printed. FILE comes from model_tensors.py.
 
 import argparse
 import functools
+import math
 import multiprocessing
 import sys
 import time
@@ -124,9 +125,9 @@ def start(tensors):
     RECORDED.update(torch.load(tensors) if tensors else {})
 
 
-def run_trial(name, number):
+def run_trial(name, until, keep, number):
     study = STUDIES[name]
-    if (trial := study.make(number)) is None:
+    if time.time() > until or (trial := study.make(number)) is None:
         return None
     judgement = trial.judge(study.device)
     try:
@@ -136,6 +137,8 @@ def run_trial(name, number):
         close = False
     said = f"{judgement.verdict}, {judgement.evidence}, {judgement.detail}"
     surprise = "" if study.expects(judgement) else f"{number} {trial.source}: {trial.name}: {said}"
+    if surprise and keep:
+        torch.save(trial.result.cpu().clone(), keep / f"{name}-{number}.pt")
     return Outcome(trial.source, judgement.verdict, judgement.evidence == "weak", close, surprise)
 
 
@@ -181,17 +184,24 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="each gives other trials")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--tensors", type=Path, help="more data for gross and lost-term")
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="start no trial after so many"
+    )
+    parser.add_argument("--keep", type=Path, help="a folder for the results that were not expected")
     options = parser.parse_args()
     wanted = [each.partition("=") for each in options.studies]
     if any(name not in STUDIES or not (count or "1").isdecimal() for name, _, count in wanted):
         parser.error(f"a study is NAME or NAME=TRIALS, and the names are {', '.join(STUDIES)}")
-    first = options.seed * 10**6
+    first, until = options.seed * 10**6, time.time() + options.seconds
+    if options.keep:
+        options.keep.mkdir(parents=True, exist_ok=True)
     with multiprocessing.get_context("spawn").Pool(options.jobs, start, [options.tensors]) as pool:
         for name, _, count in wanted:
             print(f"\n## {name}\n", flush=True)
             began, outcomes = time.perf_counter(), []
             numbers = range(first, first + int(count or STUDIES[name].trials))
-            for outcome in filter(None, pool.imap(functools.partial(run_trial, name), numbers, 8)):
+            run = functools.partial(run_trial, name, until, options.keep)
+            for outcome in filter(None, pool.imap(run, numbers, 8)):
                 outcomes.append(outcome)
                 if outcome.surprise:
                     print(outcome.surprise, flush=True)

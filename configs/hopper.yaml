@@ -25,7 +25,8 @@ sweeps:
   - shapes: [16x16x1024, 128x768x32768, 768x768x32768]
     dtype: [bf16, fp16, fp32]
     layout: [nn, nt]
-  # cuBLAS 13.1 drops the last terms of the first three. Their neighbours are right.
+  # cuBLAS 13.1 can drop the last terms of the first three, depending on how it splits K on this
+  # GPU. The last two are neighbours that keep them.
   - shapes: [1x8x11528, 128x128x11528, 64x768x23048, 128x128x11520, 128x128x11536]
     dtype: [bf16, fp16]
   # bf16 in, fp32 out: mm(out_dtype=).

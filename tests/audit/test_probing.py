@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from trials.tails import survey
 
 import parity
 
@@ -27,17 +28,10 @@ def test_an_error_in_our_worker_is_no_refusal(tmp_path):
 @pytest.mark.gpu
 @hopper
 def test_the_terms_that_cublas_drops_are_found():
-    faulty = ["1x8x11528", "128x128x11528", "64x768x23048"]
-    neighbours = [f"{sides}x{k}" for sides in ("1x8", "128x128") for k in (11520, 11536)]
-    sweep = {
-        "shapes": faulty + neighbours,
-        "dtype": ["bf16", "fp16"],
-        "inputs": ["normal", "positive"],
-    }
-    run = parity.run({"sweeps": [sweep]})
-    if not run.info.backends["torch"]["cublas"].startswith("13.1."):
-        pytest.skip("the fault is known for cuBLAS 13.1")
-    for row in run.results.itertuples():
-        drops = row.backend != "kernel" and f"{row.m}x{row.n}x{row.k}" in faulty
-        assert (row.verdict == "wrong", row.evidence) == (drops, "probed"), row.case
-        assert not drops or "the last 8 terms of K" in row.detail, row.detail
+    run, seen = survey(["nn"])
+    assert {"torch"} <= {each.row.backend for each in seen}
+    for row, call_loses, _ in seen:
+        assert (row.verdict == "wrong", row.evidence) == (call_loses, "probed"), row.case
+        assert not call_loses or "the last 8 terms of K" in row.detail, row.detail
+    if run.info.backends["torch"]["cublas"].startswith("13.1."):
+        assert any(each.call_loses and each.output_lacks for each in seen)
