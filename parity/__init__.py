@@ -8,15 +8,29 @@ from parity.core.version import __version__
 if TYPE_CHECKING:
     from parity.api import assert_matmul, check, hunt, run
     from parity.runs import Run, read_run
+    from parity.traces import align, trace
     from parity.tracing.capture import capture
 
-__all__ = ["Run", "__version__", "assert_matmul", "capture", "check", "hunt", "read_run", "run"]
+__all__ = [
+    "Run",
+    "__version__",
+    "align",
+    "assert_matmul",
+    "capture",
+    "check",
+    "hunt",
+    "read_run",
+    "run",
+    "trace",
+]
 # Imported on first use, so that the command line starts without torch or pandas.
 _HOMES = {
     "run": "api",
     "check": "api",
     "hunt": "api",
     "assert_matmul": "api",
+    "trace": "traces",
+    "align": "traces",
     "capture": "tracing.capture",
     "Run": "runs",
     "read_run": "runs",

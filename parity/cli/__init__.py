@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from parity.cli import check, compare, diff, doctor, explain, hunt, invariance, report, run
+from parity.cli import (
+    align,
+    check,
+    compare,
+    diff,
+    doctor,
+    explain,
+    hunt,
+    invariance,
+    report,
+    run,
+    trace,
+)
 from parity.core.errors import ParityError, SetupError
 from parity.core.version import __version__
 
@@ -24,11 +36,13 @@ for command in (
     hunt.hunt,
     explain.explain,
     invariance.invariance,
+    trace.trace,
+    align.align,
     diff.diff,
     report.report,
     doctor.doctor,
 ):
-    app.command()(command)
+    app.command(context_settings=trace.SETTINGS if command is trace.trace else None)(command)
 
 
 def _show_version(asked: bool) -> None:

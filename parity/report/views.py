@@ -10,6 +10,7 @@ from parity.report.markdown import to_markdown
 from parity.report.news import news_to_csv, summarize_diff
 from parity.report.parts import Summary
 from parity.report.summary import summarize
+from parity.report.trace import summarize_trace
 from parity.store import Run
 from parity.store.files import HTML, JUNIT, MARKDOWN, replace_file, writing
 
@@ -20,7 +21,8 @@ def write_views(
     """The views begin with the news in `diff`, or with `lead`. JUnit fails what `fail_on` would."""
     if run.folder is None:
         raise ValueError("this run has no folder: call save_run first")
-    summaries = [*filter(None, [lead]), summarize(run)]
+    own = summarize_trace(run) if run.info.command == "trace" else summarize(run)
+    summaries = [*filter(None, [lead]), own]
     if diff:
         summaries.insert(0, replace(summarize_diff(diff), title="Against the baseline"))
     views = {

@@ -49,6 +49,8 @@ def explain_run(
 ) -> Explanation:
     if run.info.command == "check":
         raise InputError("this run does not hold its operands. Use `parity check A B --explain`.")
+    if run.info.command == "trace":
+        raise InputError("a trace does not hold its operands. Save them with `parity.capture`.")
     if repro_path:
         check_place(repro_path)
     cases = None if pattern is None else matching(pattern, run.cases)
