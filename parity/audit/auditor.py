@@ -79,7 +79,7 @@ class Auditor:
     def prepare(self, case: Case) -> Job | Partial | Detail:
         """As much of the case as the budgets allow, or why none of it can run."""
         if not self.target.gpu and (why := budget.past_cpu_work(case, self.config.cpu_budget)):
-            has_twin = any(spec.traits.follows_plans for spec in self.config.backends)
+            has_twin = any(spec.traits.computes_parts for spec in self.config.backends)
             return (has_twin and make_partial(case, self.config, why)) or why
         why = budget.past_memory(case, len(self.config.backends), self.memory_budget)
         return why or make_job(case, self.config, self.target.device)

@@ -97,4 +97,5 @@ def _notes(config: Config, pool: Pool) -> list[str]:
                 f"Paddle {info['version']} has no kernels for this GPU, so only the calls that go "
                 f"straight to cuBLAS ran. It loaded cuBLAS {info['cublas']}."
             )
+    notes += [note for each in pool.backends.values() for note in each.info.get("notes", ())]
     return list(dict.fromkeys(notes))

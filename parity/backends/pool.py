@@ -14,6 +14,7 @@ from parity.backends.base import Backend, Job, Outcome, Partial
 from parity.backends.batch import Answers, Batch
 from parity.backends.framework import FrameworkBackend, with_observed
 from parity.backends.own_kernel import KernelBackend
+from parity.backends.recorded import RecordedBackend
 from parity.backends.supplied import SuppliedBackend
 from parity.backends.target import Target
 from parity.core.config import BackendSpec
@@ -68,7 +69,7 @@ class Pool:
         chosen = list(self.backends if names is None else names)
         skipped = {}
         for name in chosen:
-            if isinstance(job, Partial) and not self.specs[name].traits.follows_plans:
+            if isinstance(job, Partial) and not self.specs[name].traits.computes_parts:
                 skipped[name] = Outcome("skipped", job.why)
             else:
                 self.backends[name].submit(job)
@@ -110,6 +111,8 @@ class Pool:
     def _create(self, spec: BackendSpec) -> Backend:
         if spec.traits.follows_plans:
             return KernelBackend(spec, self.target)
+        if spec.traits.replays_profile:
+            return RecordedBackend(spec, self.target)
         if not spec.traits.in_worker:
             return SuppliedBackend(self.saved[spec.name])
         chosen = spec.workspace is not None or "CUBLAS_WORKSPACE_CONFIG" in spec.env

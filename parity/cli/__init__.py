@@ -16,6 +16,7 @@ from parity.cli import (
     explain,
     hunt,
     invariance,
+    profile,
     report,
     run,
     trace,
@@ -32,6 +33,7 @@ app = typer.Typer(
 for command in (
     run.run,
     compare.compare,
+    profile.profile,
     check.check,
     hunt.hunt,
     explain.explain,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from parity.cli.options import Backends, Device, FailOn, Out, OutDtype, split_names
+from parity.cli.options import Backends, CpuBudget, Device, FailOn, Out, OutDtype, split_names
 from parity.core.arch import ARCHS, parse_arch
 
 
@@ -25,33 +25,67 @@ def compare(
         list[str] | None, typer.Option(metavar="T", help="Repeatable. Default: fp32, bf16, fp16.")
     ] = None,
     out_dtype: OutDtype = None,
+    config: Annotated[
+        str | None,
+        typer.Option(
+            "--config", metavar="CONFIG", help="Take the cases of a config, or of a config.json."
+        ),
+    ] = None,
+    profile: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Replay this recording of cuBLAS: h100, h200 or a file."),
+    ] = None,
+    cpu_budget: CpuBudget = None,
     out: Out = None,
     device: Device = "auto",
     backends: Backends = None,
     fail_on: FailOn = "wrong",
 ) -> None:
-    """Ask whether PyTorch and Paddle agree once both have a GPU's cuBLAS workspace."""
+    """Ask which cases cuBLAS's workspace changes on a GPU, which need not be this machine's."""
+    from dataclasses import replace
+
+    from parity.core.config import Config
+    from parity.core.errors import InputError
     from parity.core.formats import parse_format
-    from parity.studies.compare import compare_cases, compare_config
+    from parity.cublas.profile import find_profile
+    from parity.studies.compare import compare_cases, compare_config, read_cases, usual_profile
     from parity.sweep import parse_shape
+    from parity.sweep.values import parse_positive
 
     wanted = parse_arch(arch)
+    if config and (shape or dtype or out_dtype):
+        raise InputError("--config gives the cases. Leave out --shape, --dtype and --out-dtype.")
     cases = compare_cases(
         [parse_shape(text) for text in shape or ()],
         [parse_format(name) for text in dtype or () for name in text.split(",")],
         parse_format(out_dtype) if out_dtype else None,
     )
+    base = read_cases(config) if config else Config("compare", cases)
+    if cpu_budget is not None:
+        try:
+            base = replace(base, cpu_budget=parse_positive(cpu_budget))
+        except InputError as error:
+            raise InputError(f"--cpu-budget: {error}") from None
+    profile = None if profile is None else find_profile(profile)
 
     from parity.audit.loop import Options, run_config
     from parity.backends import find_target
     from parity.cli.progress import track
     from parity.cli.status import exit_by_findings
     from parity.report import write_views
-    from parity.report.terminal import make_console, show_run
+    from parity.report.compare import next_command
+    from parity.report.summary import summarize
+    from parity.report.terminal import make_console, show_summary
+    from parity.store.files import HTML
 
     on_gpu = bool(find_target(wanted, device).gpu)
-    config = compare_config(wanted, cases, split_names(backends), on_gpu=on_gpu)
-    finished = run_config(config, Options("compare", device, out=out), track)
+    profile = profile or (None if on_gpu else usual_profile(wanted, arch))
+    chosen = compare_config(base, wanted, split_names(backends), profile, on_gpu=on_gpu)
+    finished = run_config(chosen, Options("compare", device, out=out), track)
     write_views(finished, fail_on=fail_on)
-    show_run(finished, make_console())
+    given = {"--shape": shape, "--dtype": dtype, "--out-dtype": [out_dtype], "--config": [config]}
+    flags = [x for flag, each in given.items() for text in each or () if text for x in (flag, text)]
+    summary = summarize(finished)
+    summary = replace(summary, command=next_command(finished, flags, config) or summary.command)
+    show_summary(summary, make_console(), f"Report: {finished.folder}/{HTML}")
     exit_by_findings(finished, fail_on)

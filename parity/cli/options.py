@@ -45,6 +45,10 @@ Budget = Annotated[
     typer.Option(metavar="SECONDS", min=0, help="No experiment starts after this long."),
 ]
 Backends = Annotated[str | None, typer.Option(metavar="A,B", help="Run only these backends.")]
+CpuBudget = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="On a CPU, the most multiply-adds in a case, such as 2^32."),
+]
 Functions = Annotated[
     list[str] | None,
     typer.Option(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from parity.cli.options import Backends, Device, FailOn, Out, split_names
+from parity.cli.options import Backends, CpuBudget, Device, FailOn, Out, split_names
 
 
 def _shipped_names() -> list[str]:
@@ -44,10 +44,7 @@ def run(
     no_probe: Annotated[
         bool, typer.Option("--no-probe", help="Judge by statistics alone, which is faster.")
     ] = False,
-    cpu_budget: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="On a CPU, the most multiply-adds in a case, such as 2^32."),
-    ] = None,
+    cpu_budget: CpuBudget = None,
 ) -> None:
     """Audit the cases of a config in every backend."""
     from parity.core.errors import InputError

@@ -29,6 +29,7 @@ class BackendSpec:
     python: str | None = None  # an absolute path, or a command on PATH
     function: str | None = None  # /absolute/file.py:name
     arrays: str | None = None  # the library whose arrays the function takes; None: torch
+    profile: str | None = None  # a shipped profile's name, or an absolute path
     plan: Plan | None = None  # replaces the planner's choice
 
     @property

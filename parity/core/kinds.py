@@ -14,10 +14,16 @@ class BackendKind:
     # Its calls are spelled in worker/<name>_call.py, so a script can make them without parity.
     is_framework: bool = False
     follows_plans: bool = False  # it is our kernel, which can compute any part under any plan
+    replays_profile: bool = False  # it is the twin, under the plans that a profile recorded
     has_transpose_flags: bool = False  # its matmul takes them, in place of transposed views
     without_tf32: dict[str, str] = field(default_factory=dict)  # variables that turn TF32 off
     python_variable: str = ""  # it may have an interpreter of its own, which this names
     how_to_mend: str = ""  # a backend that cannot start
+
+    @property
+    def computes_parts(self) -> bool:
+        """Whether it can compute some rows and columns of a case that is too large."""
+        return self.follows_plans or self.replays_profile
 
 
 _WORKER_SETTINGS = ("workspace", "tf32", "transpose", "threads", "env", "python")
@@ -52,6 +58,14 @@ KINDS = {
             python_variable="PARITY_PADDLE_PYTHON",
             how_to_mend="Install Paddle (`make setup`, or `pip install paddlepaddle` for a CPU), "
             "or point PARITY_PADDLE_PYTHON at an interpreter that has it",
+        ),
+        BackendKind(
+            "cublas",
+            "the recorded cuBLAS",
+            ("profile", "workspace"),
+            required=("profile",),
+            cpu_fidelity="replayed",
+            replays_profile=True,
         ),
         BackendKind(
             "python",

@@ -10,10 +10,11 @@ MERGES = ("wide", "narrow", "serial")
 # How fp32 operands are cut to TF32: to nearest with ties to even or away from zero, or truncated.
 TF32_ROUNDINGS = ("even", "away", "zero")
 # How the sums of a slice's lanes are added:
-#   chain  from the first to the last
-#   tree   the upper half to the lower half, again and again
-#   dot    as cuBLAS's dot kernel does, which also has its own way to add the slices
-FOLDS = ("chain", "tree", "dot")
+#   chain   from the first to the last
+#   tree    the upper half to the lower half, again and again
+#   dot     as cuBLAS's dot kernel does, which also has its own way to add the slices
+#   paired  as chain; the upper half of the slices is added to the lower half before they merge
+FOLDS = ("chain", "tree", "dot", "paired")
 MOST_LANES = 1024
 
 

@@ -9,7 +9,7 @@ from parity.core.labels import NO_DETAIL, Detail
 
 STATUSES = ("ok", "unsupported", "skipped", "error", "crash", "timeout")
 FAULTS = ("error", "crash", "timeout")
-FIDELITIES = ("measured", "policy", "host", "modelled", "supplied")
+FIDELITIES = ("measured", "policy", "host", "modelled", "replayed", "supplied")
 VERDICTS = ("exact", "rounding", "reduced", "wrong")
 EVIDENCES = ("probed", "statistical", "weak")
 PAIR_VERDICTS = ("identical", "different", "not_compared")

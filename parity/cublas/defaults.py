@@ -15,7 +15,16 @@ class Default:
 
 
 def default_workspace(kind: str, version: str, arch: Arch) -> Default:
-    return _RULES[kind](tuple(map(int, re.findall(r"\d+", version)[:3])), arch.capability)
+    return _RULES[kind](_release(version), arch.capability)
+
+
+def paddle_allows_tf32(version: str) -> bool:
+    """By default, which PyTorch does not."""
+    return (1,) <= _release(version) < (3, 3)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _torch(release: tuple[int, ...], capability: tuple[int, int]) -> Default:

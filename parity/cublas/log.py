@@ -60,10 +60,10 @@ def _read_line(line: str) -> Observed:
     )
     splits: int | None
     if fields["algoId"] in vector.ALGORITHMS:
-        plan = vector.logged_plan(fields, k, asked)
-        splits = plan.splits(k) if plan else asked
+        plan = vector.logged_plan(fields, k, asked, _FORMATS[fields["type"]])
+        splits = plan.splits(k) if plan else asked if asked > 0 else None
     else:
-        plan = _plan(fields, k, asked, merge) if asked > 0 else None
+        plan = _plan(fields, k, max(asked, 1), merge) if asked >= 0 else None
         splits = plan.splits(k) if plan else None
     return Observed(
         algorithm=fields["algoId"],
@@ -81,6 +81,8 @@ def _plan(fields: dict[str, str], k: int, asked: int, merge: str) -> Plan:
     stage = re.match(r"MATMUL_STAGES_(\d+)x", fields.get("stages", ""))
     block = grain = int(stage[1]) if stage else 8
     tf32 = "even" if "TF32" in fields["computeType"] and algorithm not in _NO_TF32 else ""
+    if algorithm == "55" and fields.get("customOption") == "1" and asked > 2:
+        return Plan(block, merge, dealt=asked, lanes=1, fold="paired")
     if algorithm in _DEALT:
         return Plan(block, merge, tf32=tf32, dealt=asked)
     lead, half_step = 0, False

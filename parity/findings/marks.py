@@ -64,8 +64,8 @@ def mark(run: Run) -> Marked:
     # The twin stands for a GPU and a framework on the CPU does not, so they are expected to differ.
     counted = pd.Series(True, index=pairs.index)
     modelled, host = (
-        results.loc[results["fidelity"] == fidelity, "backend"].unique()
-        for fidelity in ("modelled", "host")
+        results.loc[results["fidelity"].isin(fidelities), "backend"].unique()
+        for fidelities in (["modelled", "replayed"], ["host"])
     )
     for one, other in (("a", "b"), ("b", "a")):
         counted &= ~(pairs[one].isin(modelled) & pairs[other].isin(host))

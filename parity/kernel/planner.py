@@ -59,8 +59,8 @@ def simplest(plan: Plan, product: Product) -> Plan:
         run = min(plan.run, length) if plan.lanes > 1 and length else 1
         longest = length // (plan.lanes * run) * run + min(length % (plan.lanes * run), run)
         chunk = plan.chunk if plan.chunk < longest else 0
-        fold = plan.fold if plan.lanes > 2 or plan.fold == "dot" else "chain"
-        if plan.lanes > 1 or chunk or fold == "dot" or arithmetic.on_tensor_cores:
+        fold = plan.fold if plan.lanes > 2 or plan.fold != "tree" else "chain"
+        if plan.lanes > 1 or chunk or fold != "chain" or arithmetic.on_tensor_cores:
             return Plan(
                 width, merge, dealt=dealt, lanes=plan.lanes, run=run, chunk=chunk, fold=fold
             )

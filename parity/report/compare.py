@@ -1,12 +1,17 @@
 """The headline of `parity compare`, worked out from the stored run alone."""
 
 import json
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from parity.core.arch import SMALL_WORKSPACE, Arch, parse_arch
 from parity.core.kinds import KINDS
 from parity.core.sizes import show_size
-from parity.cublas.defaults import default_workspace
+from parity.cublas.defaults import default_workspace, paddle_allows_tf32
+from parity.cublas.profile import file_to_extend
+from parity.report.parts import counted
+from parity.report.replay import SIZES, Replay, read_replay
 from parity.store import Run
 from parity.studies.compare import sized_name
 
@@ -18,13 +23,31 @@ _NAMES = {kind.name: kind.title for kind in KINDS.values() if kind.is_framework}
 def headline(run: Run) -> list[str]:
     """The conclusion first, then what qualifies it."""
     arch = parse_arch(run.info.arch)
-    lines = _on_gpu(run, arch) if run.info.device == "cuda" else _on_cpu(run, arch)
-    if arch.workspace == SMALL_WORKSPACE:
-        lines.append(f"Both sizes are {show_size(arch.workspace)} on {arch}: compared once.")
-    lines += _defaults(run, arch)
-    if run.info.device == "cpu":
-        lines.append(_shipped_measurement())
-    return lines
+    once = f"Both sizes are {show_size(arch.workspace)} on {arch}: compared once."
+    sizes = [once] if arch.workspace == SMALL_WORKSPACE else []
+    defaults = _defaults(run, arch)
+    if run.info.device == "cuda":
+        return [*_on_gpu(run, arch), *sizes, *defaults]
+    replay = read_replay(run)
+    if replay and replay.arch == arch.name:
+        return [*_replayed(replay), *defaults, _shipped_measurement()]
+    unmeasured = f"No GPU and no profile of {arch}, so nothing is measured on it."
+    guide = _judging_by(replay) if replay else sizes
+    return [*defaults, unmeasured, *guide, _shipped_measurement()]
+
+
+def next_command(run: Run, flags: Sequence[str], config: str | None) -> str:
+    """What to run on the missing GPU, if anything. `flags` are those that chose the cases."""
+    if run.info.device == "cuda":
+        return ""
+    replay, arch = read_replay(run), run.info.arch
+    if not replay or replay.arch != arch:
+        return f"parity compare {shlex.join(['--arch', arch, *flags])}  # on an {arch} GPU"
+    if not replay.unrecorded:
+        return ""
+    named = [word for name in run.cases for word in ("--case", name)] if flags else []
+    words = [*([config] if config else named), "--out", file_to_extend(replay.profile)]
+    return f"parity profile {shlex.join(words)}  # on an {replay.gpu}"
 
 
 def measurement(run: Run) -> dict[str, str | int]:
@@ -79,29 +102,51 @@ def _against(run: Run, arch: Arch, kind: str, called: str, sizes: list[int]) -> 
     )
 
 
-def _on_cpu(run: Run, arch: Arch) -> list[str]:
-    lines = [f"No GPU, so no cuBLAS: whether the frameworks agree on {arch} is not measured."]
-    kernels = (sized_name("kernel", size) for size in (arch.workspace, SMALL_WORKSPACE))
-    differ, cases = _count(run, *kernels)
-    if cases:
+def _replayed(replay: Replay) -> list[str]:
+    name = Path(replay.profile).name
+    origin = f"There is no GPU here: this replays the profile {name}, with TF32 off."
+    if not replay.decided:
+        return [f"No answer for {replay.source}: every case is undecided.", origin]
+    return [f"On {replay.source}, the workspace changes the bits of {_counts(replay)}.", origin]
+
+
+def _judging_by(replay: Replay) -> list[str]:
+    lines = [f"At risk, judging by {replay.source} ({replay.arch}): {_counts(replay)}."]
+    lines = lines if replay.decided else []
+    if replay.unrecorded:
         lines.append(
-            f"Modelled, with TF32 off: our kernel's bits change on {differ} of {cases} cases "
-            f"between {show_size(SMALL_WORKSPACE)} and {show_size(arch.workspace)}. That is our "
-            "planner's choice, not cuBLAS's."
+            "For cases that are not recorded, a rule of thumb from Hopper: most fp32 cases change, "
+            "and so do some 16-bit ones with unaligned sides, or with M x N from 2^16 to 2^22 and "
+            "K from 4,096."
         )
     return lines
 
 
+def _counts(replay: Replay) -> str:
+    undecided = f"; {len(replay.undecided):,} more undecided" if replay.undecided else ""
+    return f"{len(replay.changed):,} of {counted(replay.decided, 'case')} ({SIZES}){undecided}"
+
+
 def _defaults(run: Run, arch: Arch) -> list[str]:
+    """Whether the installed releases agree, and the setting that makes them."""
     versions = {each.get("kind"): str(each.get("version")) for each in run.info.backends.values()}
-    parts, sizes = [], []
+    parts, sizes = [], {}
     for kind in [kind for kind in _NAMES if kind in versions]:
         default = default_workspace(kind, versions[kind], arch)
         caveat = f" ({default.caveat})" if default.caveat else ""
         parts.append(f"{_NAMES[kind]} {versions[kind]} has {show_size(default.workspace)}{caveat}")
-        sizes.append(default.workspace)
-    verdict = "" if len(sizes) < 2 else " agree" if sizes[0] == sizes[1] else " disagree"
-    return [f"Defaults on {arch}{verdict}: {', '.join(parts)}."] if parts else []
+        sizes[kind] = default.workspace
+    if len(sizes) < 2:
+        return [f"Defaults on {arch}: {part}." for part in parts]
+    # PyTorch is the one to move: Paddle ignores the variable from 3.3.1.
+    setting = f"CUBLAS_WORKSPACE_CONFIG=:{sizes['paddle'] // 1024}:1"
+    if sizes["torch"] == sizes["paddle"]:
+        verdict, fix = "agree", f"No setting is needed. {setting} keeps them alike."
+    else:
+        verdict, fix = "disagree", f"Fix: export {setting}, which gives PyTorch Paddle's size."
+    if paddle_allows_tf32(versions["paddle"]):
+        fix += " For fp32, this Paddle also needs NVIDIA_TF32_OVERRIDE=0."
+    return [f"Defaults on {arch} {verdict}: {', '.join(parts)}.", fix]
 
 
 def _shipped_measurement() -> str:

@@ -23,6 +23,7 @@ from parity.report.parts import (
     name_of,
     pair_order,
 )
+from parity.report.replay import replay_sections, replay_tables
 from parity.store import Run
 from parity.store.info import show_fact
 
@@ -31,6 +32,7 @@ _FIDELITIES = {
     "policy": "ran on another GPU, with the target's workspace sizes",
     "host": "ran on the CPU, which says nothing of any GPU",
     "modelled": "computed by the kernel's CPU twin, not measured",
+    "replayed": "a recorded choice of cuBLAS, computed by the twin",
     "supplied": "a saved result, computed elsewhere",
 }
 _MAXIMA = {"max_ulp": "max ULP", "max_abs": "max-abs", "max_rel": "rel-err"}
@@ -48,7 +50,9 @@ def summarize(run: Run) -> Summary:
         answer, *context = headline(run)
         conclusion = [answer, *(conclusion[:1] if tone == "bad" else []), *_doubts(run)]
     tables = [_backend_table(run), _pair_table(run.info, marked.pairs), _error_table(run)]
+    tables = [*replay_tables(run), *tables]
     sections = [
+        *replay_sections(run),
         Section("Findings", entries_of(run.info, problems), brief=8),
         Section("Differences", entries_of(run.info, differences), brief=2),
         Section("Known, but no longer found", [Entry(_stale(each)) for each in marked.stale]),
@@ -118,7 +122,7 @@ def _conclusion(run: Run, marked: Marked) -> tuple[list[str], str]:
     compared = pairs[was_compared(pairs)]
     differing = compared.loc[compared["finding"] != "", "case"].nunique()
     cases = counted(compared["case"].nunique(), "case")
-    modelled = results.loc[results["fidelity"] == "modelled", "backend"].unique()
+    modelled = results.loc[results["fidelity"].isin(["modelled", "replayed"]), "backend"].unique()
     has_model = compared[["a", "b"]].isin(modelled).any(axis=None)
     caveat = " This counts modelled pairs." if has_model else ""
     if differing:

@@ -1,14 +1,23 @@
 """The config behind `parity compare`: do the frameworks agree once both have one workspace?"""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from parity.core.arch import SMALL_WORKSPACE, Arch
+from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE, Arch
 from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import BF16, FP16, FP32, Format
+from parity.cublas.profile import recorded_as, shipped_profiles
+from parity.sweep import load_config
+from parity.sweep.files import read_bytes
+from parity.sweep.model import MAX_BYTES
 
-_KINDS = tuple(spec.kind for spec in DEFAULT_BACKENDS)
+_Lineup = tuple[list[BackendSpec], list[tuple[str, str]]]  # backends, and the pairs among them
+_KINDS = (*(spec.kind for spec in DEFAULT_BACKENDS), "cublas")
+MODEL_TOKENS = (1, 16, 256, 4096, 32768)  # from decode to a training step
 # Small and unaligned products, decode, prefill, and the long sums that cuBLAS splits.
 SHAPES = (
     (64, 64, 64),
@@ -44,27 +53,88 @@ def compare_cases(
     return tuple(dict.fromkeys(cases))
 
 
+def read_cases(source: str) -> Config:
+    """A config, or a model's config.json, whose layers become the products that cuBLAS is given."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on `~typo`)
+    if not _is_model(path):
+        return load_config(source)
+    config = load_config({"sweeps": [{"model": str(path), "tokens": list(MODEL_TOKENS)}]})
+    # A bias's gradient is a plain sum, which cuBLAS never sees.
+    cases = (recorded_as(case) for case in config.cases if case.grad != "c")
+    return replace(config, cases=tuple(dict.fromkeys(cases)))
+
+
+def _is_model(path: Path) -> bool:
+    if os.path.isdir(path):  # noqa: PTH112 (it never raises)
+        return (path / "config.json").exists() and not (path / "config.yaml").exists()
+    if path.suffix.lower() != ".json" or not os.path.isfile(path):  # noqa: PTH113
+        return False
+    # A config of ours may be JSON too. Without its zeros, UTF-16 reads as ASCII.
+    return b'"sweeps"' not in read_bytes(path, MAX_BYTES).replace(b"\0", b"")
+
+
+def usual_profile(arch: Arch, asked: str) -> str | None:
+    """The shipped profile of the GPU that was asked for by name, else Hopper's usual one. That is
+    the best guide to any other architecture with two workspace sizes, and is labelled as such."""
+    if (name := asked.strip().lower()) in shipped_profiles():
+        return name
+    return "h100" if arch.workspace != SMALL_WORKSPACE and "h100" in shipped_profiles() else None
+
+
 def compare_config(
-    arch: Arch, cases: tuple[Case, ...], kinds: Sequence[str] | None, *, on_gpu: bool
+    base: Config, arch: Arch, kinds: Sequence[str] | None, profile: str | None, *, on_gpu: bool
 ) -> Config:
-    sizes = sorted({SMALL_WORKSPACE, arch.workspace})
-    sized = _KINDS if on_gpu else ("kernel",)
-    backends = [
-        BackendSpec(sized_name(kind, size), kind, workspace=size, tf32=False)
-        for kind in sized
-        for size in sizes
-    ]
-    kernel, torch = sized_name("kernel", arch.workspace), sized_name("torch", arch.workspace)
-    if on_gpu:
-        pairs = [(torch, sized_name("paddle", size)) for size in sizes]
-        pairs += [(torch, sized_name("torch", size)) for size in sizes[:-1]] + [(kernel, torch)]
-    else:  # with no cuBLAS, a workspace means nothing to the frameworks
-        backends += [BackendSpec(kind, kind) for kind in ("torch", "paddle")]
-        pairs = [("torch", "paddle")]
-    pairs += [(kernel, sized_name("kernel", size)) for size in sizes[:-1]]
+    """`base` gives the cases, their operands and the budgets."""
     for kind in kinds or ():
         if kind not in _KINDS:
             raise InputError(f"--backends: {bad_choice('backend', kind, _KINDS)}")
+    if kinds and "cublas" in kinds and not profile:
+        raise InputError("--backends: cublas replays a profile. Name one with --profile.")
+    backends, pairs = _measured(arch) if on_gpu else _modelled(arch)
+    if profile:
+        both = SMALL_WORKSPACE, LARGE_WORKSPACE
+        replays = [
+            BackendSpec(sized_name("cublas", size), "cublas", workspace=size, profile=profile)
+            for size in both
+        ]
+        backends = [*replays, *backends]
+        own = [(replays[1].name, replays[0].name)]
+        real = [(sized_name("torch", size), sized_name("cublas", size)) for size in both]
+        pairs = [*pairs, *real, *own] if on_gpu else [*own, *pairs]
     backends = [spec for spec in backends if spec.kind in (kinds or _KINDS)]
     pairs = [pair for pair in pairs if set(pair) <= {spec.name for spec in backends}]
-    return Config(f"compare-{arch}", cases, tuple(backends), tuple(pairs), arch)
+    return replace(
+        base,
+        name=f"compare-{arch}",
+        backends=tuple(backends),
+        pairs=tuple(pairs),
+        arch=arch,
+        known=(),  # they name the config's own backends
+    )
+
+
+def _measured(arch: Arch) -> _Lineup:
+    sizes = sorted({SMALL_WORKSPACE, arch.workspace})
+    kernels, kernel_pairs = _at_each_size("kernel", arch)
+    torches, torch_pairs = _at_each_size("torch", arch)
+    paddles, _ = _at_each_size("paddle", arch)
+    torch = torches[-1].name
+    pairs = [(torch, sized_name("paddle", size)) for size in sizes]
+    pairs += [*torch_pairs, (kernels[-1].name, torch), *kernel_pairs]
+    return [*kernels, *torches, *paddles], pairs
+
+
+def _modelled(arch: Arch) -> _Lineup:
+    """With no cuBLAS, a workspace means nothing to the frameworks."""
+    kernels, pairs = _at_each_size("kernel", arch)
+    frameworks = [BackendSpec(kind, kind) for kind in ("torch", "paddle")]
+    return [*kernels, *frameworks], [("torch", "paddle"), *pairs]
+
+
+def _at_each_size(kind: str, arch: Arch) -> _Lineup:
+    """At the small size and the target's, and their pair if these are two sizes."""
+    specs = [
+        BackendSpec(sized_name(kind, size), kind, workspace=size, tf32=False)
+        for size in sorted({SMALL_WORKSPACE, arch.workspace})
+    ]
+    return specs, [(specs[-1].name, small.name) for small in specs[:-1]]

@@ -10,8 +10,9 @@ from parity.core.case import TRANSPOSES
 from parity.core.config import BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Known
 from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind
-from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
+from parity.core.plan import FOLDS, MERGES, MOST_LANES, TF32_ROUNDINGS, Plan
 from parity.core.sizes import parse_size
+from parity.cublas.profile import find_profile
 from parity.sweep.files import locate
 from parity.sweep.functions import parse_function
 from parity.sweep.node import Node
@@ -25,6 +26,10 @@ _PLAN: dict[str, Callable[[str], Any]] = {
     "lead": parse_count,
     "half_step": parse_switch,
     "tf32": choice("TF32 rounding", TF32_ROUNDINGS),
+    "lanes": parse_count,
+    "run": parse_positive,
+    "chunk": parse_count,
+    "fold": choice("fold", FOLDS),
 }
 
 
@@ -80,7 +85,10 @@ def _backend(name: str, node: Node, folder: Path) -> BackendSpec:
 
 def _setting(key: str, node: Node, kind: BackendKind, folder: Path) -> Any:
     if key == "plan":
-        return Plan(**{name: each.read(_PLAN[name]) for name, each in node.fields(_PLAN).items()})
+        plan = Plan(**{name: each.read(_PLAN[name]) for name, each in node.fields(_PLAN).items()})
+        if not plan.is_valid:
+            raise node.error(f"a count is too large. Keep under 2^40, and to {MOST_LANES} lanes.")
+        return plan
     if key in ("env", "flags"):
         return _variables(node, prefix="FLAGS_" if key == "flags" else "")
     parsers: dict[str, Callable[[str], Any]] = {
@@ -94,6 +102,7 @@ def _setting(key: str, node: Node, kind: BackendKind, folder: Path) -> Any:
         "python": partial(_interpreter, folder=folder),
         "function": partial(parse_function, folder=folder),
         "arrays": choice("array library", ("torch", "numpy")),
+        "profile": partial(find_profile, folder=folder),
     }
     return node.read(parsers[key])
 

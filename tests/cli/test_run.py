@@ -135,16 +135,17 @@ def test_compare_without_a_gpu_models_and_says_so(tmp_path):
     shapes = "--shape", "768×768×32768", "--shape", "8x8x8"
     formats = "--dtype", "BF16", "--dtype", "torch.float32"
     output = call("compare", "--arch", "B200", *shapes, *formats, "--out", tmp_path, *CPU)
-    assert output.startswith("No GPU, so no cuBLAS") and "Not from this run" in output
+    assert "so nothing is measured on it" in output and "Not from this run" in output
     assert "PyTorch at 32 MiB differs" not in output
     run = read_run(tmp_path)
     large = run.results[(run.results["k"] == 32768) & (run.results["dtype"] == "bf16")]
+    large = large[large["fidelity"] != "replayed"]
     assert list(large["backend"]) == ["kernel-8m", "kernel-32m", "torch", "paddle"]
     assert list(large["status"]) == ["ok", "ok", "skipped", "skipped"]
     assert large["splits"].iloc[0] == 3 < large["splits"].iloc[1]
     assert large["output_hash"].iloc[0].startswith("partial:")
     assert large["compared"].iloc[0] == 1024
-    assert set(run.results["fidelity"]) == {"modelled", "host"}
+    assert set(run.results["fidelity"]) - {"replayed"} == {"modelled", "host"}
 
 
 def test_compare_compares_once_where_the_sizes_are_equal(tmp_path):

@@ -1,5 +1,6 @@
 """The twin's lanes against a plain spelling of docs/kernel.md, in exact arithmetic."""
 
+import math
 from fractions import Fraction
 from functools import reduce
 
@@ -32,8 +33,8 @@ def chain(sums):
 
 def halved(sums, kept=1):
     while len(sums) > kept:
-        half = len(sums) // 2
-        sums = [x + y for x, y in zip(sums[:half], sums[half:], strict=True)]
+        half = 2 ** math.ceil(math.log2(len(sums))) // 2
+        sums = [chain(sums[i::half]) for i in range(half)]
     return sums
 
 
@@ -52,7 +53,7 @@ def slice_sum(terms, plan):
     ]
     if plan.fold == "dot":
         sums = [chain(own) for own in pieces(sums, plan.lanes // 128)]
-    return chain(sums) if plan.fold == "chain" else halved(sums)[0]
+    return chain(sums) if plan.fold in ("chain", "paired") else halved(sums)[0]
 
 
 def whole_sum(terms, plan):
@@ -61,6 +62,9 @@ def whole_sum(terms, plan):
     if plan.fold == "dot":
         warp = halved([chain(sums[i::128]) for i in range(128)], 32)
         sums = [chain(warp[i::4]) for i in range(4)]
+    if plan.fold == "paired":
+        half = math.ceil(len(sums) / 2)
+        sums = [chain(sums[i::half]) for i in range(half)]
     return chain(sums)
 
 
@@ -71,6 +75,8 @@ def whole_sum(terms, plan):
         (Plan(lanes=8, fold="tree"), 203, FP32),
         (Plan(101, lanes=4, run=26, fold="tree"), 301, FP32),
         (Plan(lanes=4, run=64, fold="tree"), 601, FP16),
+        (Plan(lanes=24, run=4, fold="tree"), 171, FP32),
+        (Plan(8, dealt=7, lanes=1, fold="paired"), 259, FP32),
         (Plan(lanes=16, chunk=16), 700, FP32),
         (Plan(lanes=2, run=150, chunk=64), 299, FP32),
         (Plan(lanes=32, run=64, chunk=300, fold="tree"), 20, FP32),

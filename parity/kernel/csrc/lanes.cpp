@@ -7,7 +7,7 @@ namespace parity {
 namespace {
 
 // In the order of `FOLDS` in core/plan.py.
-enum class Fold : int64_t { chain, tree, dot };
+enum class Fold : int64_t { chain, tree, dot, paired };
 
 // The fields of `Plan` with these names.
 struct Lanes {
@@ -38,11 +38,12 @@ T chain(const T* sums, int64_t count, int64_t stride = 1) {
   return total;
 }
 
-// Adds the upper half to the lower half, until at most `kept` sums are left.
+// Adds the upper half to the lower half, until at most `kept` sums are left. The count is taken
+// up to a power of two, as if with zeros.
 template <class T>
 void halve(T* sums, int64_t count, int64_t kept) {
   while (count > kept) {
-    const int64_t half = ceil_div<int64_t>(count, 2);
+    const int64_t half = int64_t(1) << (bit_length(count - 1) - 1);
     for (int64_t i = half; i < count; ++i) sums[i - half] += sums[i];
     count = half;
   }
@@ -51,7 +52,7 @@ void halve(T* sums, int64_t count, int64_t kept) {
 template <class T>
 T fold_lanes(T* sums, const Lanes& lanes) {
   int64_t count = lanes.count;
-  if (lanes.fold == Fold::chain) return chain(sums, count);
+  if (lanes.fold == Fold::chain || lanes.fold == Fold::paired) return chain(sums, count);
   if (lanes.fold == Fold::dot && count > dot_threads) {  // a thread first adds its own lanes
     const int64_t own = ceil_div<int64_t>(count, dot_threads);
     count = ceil_div(count, own);
@@ -76,6 +77,14 @@ T merge_dot(const T* partials, int64_t count) {
   return chain(last, 4);
 }
 
+// Each slice of the upper half is added to one of the lower half, and those are chained.
+template <class T>
+T merge_paired(T* partials, int64_t count) {
+  const int64_t half = ceil_div<int64_t>(count, 2);
+  for (int64_t i = half; i < count; ++i) partials[i - half] += partials[i];
+  return chain(partials, half);
+}
+
 template <class T>
 void compute(const Gemm& gemm, const Lanes& lanes, int64_t threads) {
   const int64_t elements = gemm.batch * gemm.m * gemm.n;
@@ -96,6 +105,7 @@ void compute(const Gemm& gemm, const Lanes& lanes, int64_t threads) {
         total = merge(gemm, split, total, partials[split]);
       }
       if (lanes.fold == Fold::dot) total = merge_dot(partials.data(), gemm.splits);
+      if (lanes.fold == Fold::paired) total = merge_paired(partials.data(), gemm.splits);
       finish(gemm, batch, row, column, total);
     }
   });

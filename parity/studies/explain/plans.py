@@ -52,11 +52,12 @@ def reproduce(product: Product, output: torch.Tensor, target: Target, hint: Plan
         return _confirm(fitting, product, output, target)
 
     tiled, side = _variants(*few, target), min(product.shape[1:])
+    whole = vector.whole_plans(product.k, product.dtype)
     if side == 1:
-        return search(itertools.chain(tiled, vector.known_plans(product.k, _MOST_SLICES)))
+        return search(itertools.chain(tiled, whole, vector.split_plans(product.k, product.dtype)))
     found = search(tiled)
     # cuBLAS also gives a few rows to vector kernels, which then leave K whole.
-    return found if found.plans or side > _FEW_ROWS else search(vector.known_plans(product.k, 1))
+    return found if found.plans or side > _FEW_ROWS else search(whole)
 
 
 def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterator[Plan]:
@@ -79,6 +80,7 @@ def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterato
             yield Plan(width, lead=lead, tf32=rounding)
     if not on_tensor_cores and "" in roundings:
         yield from (Plan(8 if product.dtype == FP32 else 32, dealt=count) for count in counts)
+        yield from (Plan(8, dealt=count, lanes=1, fold="paired") for count in counts[1:])
 
 
 def _plausible_roundings(product: Product, output: torch.Tensor, target: Target) -> list[str]:
