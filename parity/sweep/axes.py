@@ -103,6 +103,8 @@ def make_cases(settings: Settings) -> list[Case]:
         fields.setdefault("scales", "tensor")
         fields.setdefault("layout", "nt")  # Hopper's FP8 instructions take no other
     usual_op = "grouped_mm" if fields.get("groups") else "scaled_mm" if is_scaled else "matmul"
+    if is_scaled and fields.get("op") == "linear":  # as a model's layers are
+        del fields["op"]
     op = fields.setdefault("op", usual_op)
     vector = fields.get("vector", "")
 

@@ -23,11 +23,12 @@ from parity.sweep.values import parse_count, parse_positive, parse_shape
 MAX_CASES = 1_000_000
 
 _FOR_ANY_CALL = ("inputs", "grad", "transpose", "offset", "a_offset", "b_offset", "addend_offset")
+_FOR_FP8 = ("b_dtype", "scales", "fast_accum")
 # Each source, and the other keys that may stand beside it.
 _SOURCES = {
     "shapes": (*AXES, "operands"),
     "random": tuple(AXES),
-    "model": ("tokens", "dtype", "out_dtype", "layout", "bias", "pad", *_FOR_ANY_CALL),
+    "model": ("tokens", "dtype", "out_dtype", "layout", "bias", "pad", *_FOR_FP8, *_FOR_ANY_CALL),
     "paddle_api": ("dtype", *_FOR_ANY_CALL),
 }
 _KEYS = tuple(dict.fromkeys(chain(_SOURCES, *_SOURCES.values())))

@@ -10,7 +10,7 @@ import torch
 from . import torch_call
 from .adapter import Unsupported
 from .spelling import CallFailed, Message, execute, execute_call, stored_geometry, widens
-from .torch_special import REFUSALS, special_for
+from .torch_special import REFUSALS, misaligned_groups, special_for
 
 
 class TorchAdapter:
@@ -58,7 +58,7 @@ class TorchAdapter:
         special = special_for(call)
         if not hasattr(torch, special.name):
             raise Unsupported(f"this build has no {special.name}")
-        if lack := special.lacks(call):
+        if lack := special.lacks(call) or (self.device == "cuda" and misaligned_groups(call)):
             raise Unsupported(lack)
         try:
             execute_call(torch_call.lines(call), names)

@@ -34,6 +34,14 @@ def special_for(call: Message) -> Special:
     return _SPECIALS[kind_of_feature(call)]
 
 
+def misaligned_groups(call: Message) -> str:
+    """PyTorch checks this inside its GPU kernel, where a refusal would cost the CUDA context."""
+    starts, a = call["features"]["offsets"][:-1], call["operands"]["a"]
+    if call["dtype"] == "bfloat16" and a["transposed"] and any(start % 8 for start in starts):
+        return "_grouped_mm takes a transposed A only in groups of multiples of 16 bytes"
+    return ""
+
+
 def _assigned(call: Message, function: str, *arguments: str) -> str:
     listed = ", ".join(filter(None, arguments))
     return f"{function}({listed}, out=out)" if call["out"] else f"result = {function}({listed})"

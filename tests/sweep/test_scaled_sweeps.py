@@ -35,6 +35,10 @@ def cases_of(sweep):
             "groups: [3 + 0 + 5, 2x3+2, 8], dtype: bf16",
             [f"grouped_mm/8x16x32/bf16/nn/groups={x}" for x in ("3+0+5", "3+3+2", "8")],
         ),
+        (
+            "op: linear, dtype: e4m3, bias: on",
+            ["scaled_mm/8x16x32/e4m3:bf16/nt/addend=16/scales=tensor"],
+        ),
         ("dtype: int8", ["matmul/8x16x32/int8:int32/nn"]),
         (
             "op: linear, bias: true, activation: [none, GELU]",

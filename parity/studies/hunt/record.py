@@ -15,7 +15,7 @@ from parity.sweep.functions import IN_MEMORY
 from parity.sweep.writing import one_line, settings_of, sweep_of
 
 RECORD, CONFIG = "hunt.json", "found.yaml"
-_CALL_TRAITS = ("example", "formats", "call", "layout", "form", "extra")
+_CALL_TRAITS = ("example", "formats", "call", "option", "layout", "form", "extra")
 
 
 def hunt_record(

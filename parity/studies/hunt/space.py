@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from parity.core.arithmetic import arithmetic_of
-from parity.core.case import LAYOUTS, OPS, Case
+from parity.core.case import ACTIVATIONS, LAYOUTS, OPS, Case
 from parity.core.errors import InputError
 from parity.core.formats import E2M1, FORMATS, FP8, Format
 from parity.studies.resizing import changed
@@ -16,6 +16,12 @@ from parity.studies.resizing import changed
 Traits = dict[str, Any]  # one value of each trait; a case is drawn from these
 
 _CALLS = {"matmul": 58, "batched matmul": 6, "bmm": 8, "addmm": 12, "baddbmm": 5, "linear": 11}
+_INT8_CALLS = {"matmul": 58, "batched matmul": 6, "grouped_mm": 2}
+_FP8_CALLS = {"tensor scales": 40, "row scales": 24, "1x128:128x128 scales": 16, "1x128 scales": 8}
+_FP8_CALLS |= {"128x128:1x128 scales": 4, "scaled groups": 4}
+_UNBATCHED = dict.fromkeys(_FP8_CALLS, "scaled_mm")  # the ops of calls that take no batch
+_UNBATCHED |= {"scaled groups": "grouped_mm", "grouped_mm": "grouped_mm", "activation": "linear"}
+_FP8_OPTIONS = {"": 12, "fast_accum": 3, "mixed formats": 2, "scales and a bias": 2}
 _FORMS = {"dense": 76, "pad": 7, "offset": 10, "step": 2, "expand": 2, "out": 3}
 # How a side is placed: anywhere, on a multiple of that number, next to a tile's edge, on a power of
 # two, at 1, or where an index passes a power of two.
@@ -23,8 +29,6 @@ _PLACES: dict[Any, float] = {"any": 20, 8: 24, 16: 7, 32: 5, 64: 7, 128: 5, "edg
 _PLACES |= {"one": 6, "overflow": 2}
 # For FP8 and int8, which libraries take in one layout and in multiples of 16.
 _BYTE_LAYOUTS, _BYTE_PLACES = (1, 30, 1, 1), {16: 150, 32: 20, 64: 15, 128: 20}
-_SCALES = {"tensor": 10, "row": 6, "1x128:128x128": 4, "1x128": 2, "128x128:1x128": 1}
-_VARIANTS = {"": 12, "fast_accum": 3, "mixed": 2, "bias": 2, "groups": 1}
 _TILES = (8, 16, 32, 64, 128, 256)
 _OVERFLOWS = (2**15, 2**16)  # of an index into one side, a matrix or a batch
 _GIANT = 46_400  # its square is just past 2^31
@@ -78,15 +82,14 @@ class Space:
             formats |= {(dtype, other): 0.5 for other in others}
         self.priors |= {
             "formats": formats,
-            "call": dict(_CALLS),
+            "call": {call: x for dtype, _ in formats for call, x in _calls_in(dtype).items()},
             "layout": dict(zip(LAYOUTS, (3, 3, 2, 1), strict=True)),
             "form": dict(_FORMS),
             "extra": {"": 90, "gradient": 6, "vector": 3, "empty": 1} if every_call else {"": 1},
         }
-        in_bytes = [dtype.size == 1 for dtype in dtypes]
-        if any(in_bytes):
-            self.priors |= {"scales": dict(_SCALES), "variant": dict(_VARIANTS)}
-        if in_bytes and all(in_bytes):
+        if set(dtypes) & set(FP8):
+            self.priors["option"] = dict(_FP8_OPTIONS)
+        if all(dtype.size == 1 for dtype, _ in formats):
             self.priors |= dict.fromkeys("nk", _PLACES | _BYTE_PLACES)
             self.priors["layout"] = dict(zip(LAYOUTS, _BYTE_LAYOUTS, strict=True))
 
@@ -96,8 +99,10 @@ class Space:
             sizes = self._sizes(traits, math.prod(example.batch), random, most_work)
             vectors = {side: 1 for side, role in ("ma", "nb") if role in example.vector}
             return changed(example, **sizes | vectors)
-        in_bytes = traits["formats"][0].size == 1
-        fields = _batches("matmul" if in_bytes else traits["call"], random)
+        dtype, call, option = traits["formats"][0], traits["call"], traits.get("option", "")
+        if call not in _calls_in(dtype) or (option and dtype not in FP8):
+            return None
+        fields = _batches(call, random)
         batch = max(math.prod(fields["a_batch"]), math.prod(fields["b_batch"]))
         fields |= self._sizes(traits, batch, random, most_work)
         if work_of(fields["m"], fields["n"], fields["k"], batch, self.limits) > 4 * most_work:
@@ -109,7 +114,11 @@ class Space:
         elif traits["extra"] == "vector":
             role, side = random.choice(("am", "bn"))
             fields |= {"vector": role, side: 1, f"{role}_batch": (), "layout": "nn"}
-        fields |= _byte_call(traits, fields, random) if in_bytes else _epilogue(fields, random)
+        fields |= _scaling(call, option, fields) if dtype in FP8 else _epilogue(fields, random)
+        if fields["op"] == "grouped_mm":
+            fields["groups"] = _groups(fields["m"], random)
+        elif call == "activation":
+            fields |= {"addend": (fields["n"],), "activation": random.choice(ACTIVATIONS)}
         fields |= _form(traits["form"], fields, random)
         if traits["extra"] == "gradient":
             fields["grad"] = random.choice("ab" if fields.get("addend") is None else "abc")
@@ -168,7 +177,13 @@ def _kind_of(case: Case) -> tuple[object, ...]:
     return case.op, case.dtype, case.out_dtype, case.layout, frozenset(options.items())
 
 
+def _calls_in(dtype: Format) -> dict[str, int]:
+    return _FP8_CALLS if dtype in FP8 else _INT8_CALLS if dtype.is_integer else _CALLS
+
+
 def _batches(call: str, random: Random) -> dict[str, Any]:
+    if call in _UNBATCHED:
+        return {"op": _UNBATCHED[call], "a_batch": (), "b_batch": ()}
     op, batch = call.removeprefix("batched "), (random.choice((1, 2, 2, 3, 4, 5, 8, 17)),)
     if call in ("matmul", "addmm") or (op == "linear" and random.random() < 0.7):
         return {"op": op, "a_batch": (), "b_batch": ()}
@@ -192,23 +207,18 @@ def _epilogue(fields: dict[str, Any], random: Random) -> dict[str, Any]:
     return {"addend": addend, "alpha": alpha, "beta": beta}
 
 
-def _byte_call(traits: Traits, fields: dict[str, Any], random: Random) -> dict[str, Any]:
-    """The call on FP8 or int8 operands."""
-    dtype, variant = fields["dtype"], traits["variant"]
-    call: dict[str, Any] = {}
-    if dtype in FP8:
-        call = {
-            "op": "scaled_mm",
-            "scales": traits["scales"],
-            "fast_accum": variant == "fast_accum",
-        }
-        call["b_dtype"] = FP8[1 - FP8.index(dtype)] if variant == "mixed" else None
-        call["addend"] = (fields["n"],) if variant == "bias" else None
-    if variant == "groups":
-        ends = sorted(random.randint(0, fields["m"]) for _ in range(random.choice((1, 3, 7))))
-        groups = tuple(end - start for start, end in pairwise([0, *ends, fields["m"]]))
-        call |= {"op": "grouped_mm", "groups": groups}
-    return call
+def _scaling(call: str, option: str, fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "scales": "row" if call == "scaled groups" else call.removesuffix(" scales"),
+        "fast_accum": option == "fast_accum",
+        "b_dtype": FP8[1 - FP8.index(fields["dtype"])] if option == "mixed formats" else None,
+        "addend": (fields["n"],) if option == "scales and a bias" else None,
+    }
+
+
+def _groups(m: int, random: Random) -> tuple[int, ...]:
+    ends = sorted(random.randint(0, m) for _ in range(random.choice((1, 3, 7))))
+    return tuple(end - start for start, end in pairwise([0, *ends, m]))
 
 
 def _form(form: str, fields: dict[str, Any], random: Random) -> dict[str, Any]:
