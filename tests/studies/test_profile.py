@@ -1,4 +1,4 @@
-"""`parity profile`, which needs a GPU."""
+"""`parity profile`: how it checks a choice, and a real recording on a GPU."""
 
 from dataclasses import replace
 
@@ -8,7 +8,14 @@ from msgspec.structs import replace as changed
 from program import call
 
 import parity
+from parity.core.arch import ARCHS
+from parity.core.case import Case
+from parity.core.plan import Plan
+from parity.cublas.log import Observed
 from parity.cublas.profile import encode_profile, read_profile
+from parity.kernel import twin
+from parity.studies.profile.checks import check_samples
+from parity.studies.profile.trials import Sampled
 
 SIZES = {"8m": "8.125MiB", "32m": "32MiB"}
 
@@ -42,3 +49,21 @@ def test_a_new_recording_replays_this_gpu(tmp_path):
     assert "Choose another --out" in call("profile", "smoke", "--out", file, status=2, fresh=True)
     run = parity.run({"backends": backends, "sweeps": [{"shapes": shapes[0]}]}, device="cuda")
     assert f"speaks for {other.source}, not for this {mine.source}." in " ".join(run.info.notes)
+
+
+@pytest.mark.parametrize(
+    ("lost", "width", "why_not"),
+    [
+        (0, 0, ""),
+        (0, 64, "recorded, but not reproduced: the twin's model of algorithm 66 gave other bits"),
+        (8, 0, "recorded as wrong on the real GPU: dropped terms"),
+    ],
+)
+def test_a_choice_is_kept_only_if_the_twin_gives_the_samples_bits(lost, width, why_not):
+    case, arch = Case.from_name("matmul/128x128x11528/bf16/nn"), ARCHS["sm90"]
+    (product,) = Sampled.of(case).products("cpu")
+    kept = replace(product, a=product.a[..., : case.k - lost], b=product.b[:, : case.k - lost])
+    sample = twin.gemm(kept, Plan(width), arch.tensor_core)
+    logged = Observed("66", "64x64", 1, "", "32F", 0, Plan())
+    check = check_samples(case, logged, [sample], arch, "cpu")
+    assert (str(check.why_not), check.plan) == (why_not, None if why_not else Plan())

@@ -13,11 +13,13 @@ from parity.cublas.log import Observed
 from parity.cublas.profile import Check
 from parity.kernel import twin
 from parity.numerics.metrics import tensor_hash
+from parity.numerics.product import Product
 from parity.studies.profile.trials import Sampled
 from parity.verdict.decision import judge
 
 NOT_REPRODUCED = "recorded, but not reproduced"
 WRONG = "recorded as wrong on the real GPU"
+_faults: dict[tuple[Sampled, str], str] = {}  # by the samples' hash, which many cases share
 
 
 def check_hash(
@@ -43,11 +45,16 @@ def check_samples(
     check = check_hash(case, seen, tensor_hash(*samples), arch, device)
     if check.plan or seen is None:
         return check
-    for product, sample in zip(Sampled.of(case).products(device), samples, strict=True):
-        (judgement,) = judge(product, [sample])
-        if judgement.verdict == "wrong":
-            return Check(check.sample_hash, why_not=Detail(WRONG, str(judgement.detail.label)))
-    return check
+    key = Sampled.of(case), check.sample_hash
+    if key not in _faults:
+        _faults[key] = _fault(key[0].products(device), samples)
+    return Check(check.sample_hash, why_not=Detail(WRONG, _faults[key])) if _faults[key] else check
+
+
+def _fault(products: Sequence[Product], samples: Sequence[torch.Tensor]) -> str:
+    """The label of the first wrong sample, if there is one."""
+    judgements = (judge(x, [sample])[0] for x, sample in zip(products, samples, strict=True))
+    return next((str(x.detail.label) for x in judgements if x.verdict == "wrong"), "")
 
 
 @lru_cache(maxsize=2**16)

@@ -13,11 +13,12 @@ from contextlib import ExitStack, closing, suppress
 from parity.audit.budget import operand_elements, outputs
 from parity.core.arch import Arch
 from parity.core.case import Case
-from parity.core.errors import SetupError
+from parity.core.formats import FP32
 from parity.cublas.profile import Choice, Profile
 from parity.studies.profile import calls
 from parity.worker import cublas
 
+_HARMLESS = Case(64, 64, 64, FP32, FP32)
 _MOST_TEAMS = 3
 _BATCH = 256  # calls between two waits for the GPU
 _HEAVY_BYTES = 2**32  # only one team takes such cases, so that the others hold little GPU memory
@@ -97,7 +98,9 @@ class _Recorder:
             # It imports PyTorch with its first task from `calls`, so its log starts before that.
             self._log = process.submit(cublas.start_log).result()
             process.submit(calls.start, self._workspace, self._log).result()
-        except (RuntimeError, SetupError):
+            # If even this fails, the set-up is at fault, and no case should be blamed.
+            process.submit(calls.record, [_HARMLESS], self._arch, self._log).result()
+        except RuntimeError:
             self._closed = True  # or the batches in the queue would go on without a log
             self._kill()
             raise
