@@ -11,6 +11,7 @@ from parity.core.config import BackendSpec
 from parity.core.rows import RunInfo
 from parity.core.sizes import show_size
 from parity.findings.marks import Finding, find
+from parity.report.causes import cause_in_brief, cause_steps
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed, name_of
 from parity.store.columns import to_csv
 from parity.store.files import replace_file, writing
@@ -20,11 +21,19 @@ from parity.studies.explain.plans import Replay
 from parity.studies.explain.remedy import Remedy, Way
 from parity.studies.explain.repro import Repro, can_script
 from parity.studies.explain.run import Explanation
+from parity.studies.explain.steps import steps_for
 from parity.studies.explain.study import Study
 
 TABLE = "explain.csv"
 _STEP = len("Reproduced ")
 _PLANS_SHOWN = 4
+_TONES = {
+    "Fixed by": "good",
+    "Rewritten": "good",
+    "Cause": "good",
+    "Unexplained": "warn",
+    "Unstable": "warn",
+}
 _MERGES = {"wide": "in fp32", "narrow": "in the output format", "serial": "in place"}
 
 
@@ -33,11 +42,13 @@ def summarize_explanation(explanation: Explanation) -> Summary:
     tested = sum(len(cause.tested) for cause in causes)
     total = tested + sum(len(cause.alike) for cause in causes)
     fixed = sum(len(c.tested) for c in causes if c.study and c.study.outcome == "fixed")
+    others = sum(len(c.tested) for c in causes if c.study and cause_in_brief(c.study))
     conclusion = "No pair differs, so there is no difference to explain."
     if total:
         conclusion = (
             f"{counted(total, 'differing pair')} in {counted(len(causes), 'group')}: "
-            f"{tested:,} tested, {fixed:,} with a fix that was run."
+            f"{tested:,} tested, {fixed:,} with a fix that was run"
+            + (f", {others:,} with a cause shown by experiment." if others else ".")
         )
     wrong = [_wrong_section(run.info, *each) for each in explanation.wrong]
     mended = sum(bool(r and r.ways) for _, r in explanation.wrong)
@@ -109,13 +120,13 @@ def _wrong_section(info: RunInfo, finding: Finding, remedy: Remedy | None) -> Se
 
 def write_table(explanation: Explanation) -> None:
     assert explanation.run.folder is not None
-    rows: list[list[object]] = [["case", "a", "b", "group", "tested", "outcome", "fix"]]
+    rows: list[list[object]] = [["case", "a", "b", "group", "tested", "outcome", "fix", "cause"]]
     for number, cause in enumerate(explanation.causes, 1):
         found = cause.study
         fix = "; ".join(f"{c.backend}: {c.as_config()}" for c in found.search.fix) if found else ""
-        known = [found.outcome if found else "", fix]
+        known = [found.outcome if found else "", fix, cause_in_brief(found) if found else ""]
         rows += [[case, *cause.example.pair, number, "yes", *known] for case in cause.tested]
-        rows += [[case, *cause.example.pair, number, "no", "", ""] for case in cause.alike]
+        rows += [[case, *cause.example.pair, number, "no", "", "", ""] for case in cause.alike]
     path = explanation.run.folder / TABLE
     with writing(path, "Copy the run to a folder that you can write."):
         replace_file(path, to_csv(rows))
@@ -145,8 +156,7 @@ def _section(info: RunInfo, cause: Cause) -> Section:
     entries = [Entry(f"{cause.example.case.name}: {_verdicts(a, b)}.", "Example".ljust(_STEP))]
     steps = [*_observed(info, a, b), *(_experiments(cause.study) if cause.study else ())]
     for tag, text in steps:
-        tone = {"Fixed by": "good", "Unexplained": "warn", "Unstable": "warn"}.get(tag, "plain")
-        entries.append(step(tag, text, tone))
+        entries.append(step(tag, text, _TONES.get(tag, "plain")))
     return Section(f"{name_of(info, cause.example.pair)}: {listed(counts)}", entries, len(entries))
 
 
@@ -195,15 +205,19 @@ def _experiments(found: Study) -> Iterator[tuple[str, str]]:
         if not spec.traits.follows_plans or found.sides[0].kind == found.sides[1].kind:
             tag = "Reproduced" if replay.plans else "No replay"
             yield tag, replayed(spec.name, replay, found.elements, 0)
+    yield from cause_steps(found)
     specs = {spec.name: spec for spec in found.sides}
     if found.search.fix:
         fixes = [_fix(change, specs[change.backend]) for change in found.search.fix]
         yield "Fixed by", f"{listed(fixes)} (ran it: identical)."
-    elif found.outcome in ("unexplained", "reproduced"):
+    elif found.outcome in ("unexplained", "reproduced", "order"):
         tried = [f"{change.as_config()} for {change.backend}" for change in found.search.tried]
         text = f"tried {'; '.join(tried)}." if tried else "no setting applies."
         if found.outcome == "unexplained":
-            yield "Unexplained", text
+            rewrites = " No rewrite of the call fits." if steps_for(found.case) else ""
+            yield "Unexplained", text + rewrites
+        elif found.outcome == "order":
+            yield "No fix", text
         else:
             yield "No fix", f"the plans account for it, but no setting joins them: {text}"
 

@@ -66,20 +66,20 @@ def own(tmp_path):
         "def shuffled(a, b):\n"
         "    order = torch.randperm(len(b))\n"
         "    return a[:, order] @ b[order]\n"
-        "def reversed_(a, b):\n"
-        "    return a.flip(1) @ b.flip(0)\n"
+        "def nudged(a, b):\n"
+        "    return a @ b * (1 + 2**-23)\n"
     )
     return lambda name: {"kind": "python", "function": f"{tmp_path}/f.py:{name}", "threads": 1}
 
 
 def test_what_nothing_fixes_is_unstable_or_unexplained(own, tmp_path):
-    backends = {"torch": {"threads": 1}, "shuffled": own("shuffled"), "reversed": own("reversed_")}
+    backends = {"torch": {"threads": 1}, "shuffled": own("shuffled"), "nudged": own("nudged")}
     config = {"backends": backends, "sweeps": [{"shapes": "16x16x64", "layout": "nt"}]}
-    config["pairs"] = [["torch", "shuffled"], ["torch", "reversed"]]
+    config["pairs"] = [["torch", "shuffled"], ["torch", "nudged"]]
     parity.run(config, tmp_path / "run", device="cpu")
     output = call("explain", tmp_path / "run")
     assert "0 with a fix" in output and "Unstable shuffled gave other bits" in output
-    assert "Unexplained tried transpose: copy for reversed" in output
+    assert "Unexplained tried transpose: copy for nudged" in output
 
 
 def test_a_run_folder_cannot_start_code(tmp_path):

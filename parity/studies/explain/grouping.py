@@ -11,6 +11,7 @@ from parity.core.case import Case
 from parity.findings.marks import has_kernel, mark
 from parity.store import Run
 from parity.studies.explain.lab import Lab, Trial
+from parity.studies.explain.orders import contrast
 from parity.studies.explain.study import Study, study, with_replays
 
 
@@ -88,8 +89,10 @@ def find_causes(
             untested.append(each)
             continue
         fix = tuple((change.backend, change.as_config()) for change in found.search.fix)
-        # With a fix, the cause is known. Without one, unlike findings must stay apart.
-        key = each.pair, found.outcome, fix or each.signature[-2:], found.unstable
+        rewrites = tuple((rewrite.backend, rewrite.phrases) for rewrite in found.rewrites)
+        named = fix or rewrites or (found.orders and contrast(*found.orders))
+        # Where no experiment named the cause, unlike findings must stay apart.
+        key = each.pair, found.outcome, named or each.signature[-2:], found.unstable
         if key not in causes:
             causes[key] = Cause(each, with_replays(lab, trial, found))
         causes[key].tested.append(each.case.name)

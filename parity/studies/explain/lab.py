@@ -20,6 +20,14 @@ _WORKER_BYTES = 2**31  # set aside for each worker, on the host and on the GPU
 _MOST_WORKERS = 24
 
 
+class NoOutput(Exception):
+    """A call that an experiment needs cannot be made, or gave no result."""
+
+
+class OutOfTime(Exception):
+    """The budget ran out in the middle of an experiment."""
+
+
 class Trial:
     """One case's operands. What each spec gave is remembered."""
 
@@ -63,6 +71,13 @@ class Lab:
         """Its output is valid until this spec runs again."""
         self.start([spec])
         return self.pool.compute(trial.given, [_key(spec)])[_key(spec)]
+
+    def output(self, job: Job, spec: BackendSpec) -> torch.Tensor:
+        """A copy, which outlives the spec's next call. Raises NoOutput."""
+        output = self.run(Trial(job), spec).output
+        if output is None:
+            raise NoOutput
+        return output.clone(memory_format=torch.contiguous_format)
 
     def row(self, trial: Trial, spec: BackendSpec) -> Result:
         """The row that a run would give this backend."""

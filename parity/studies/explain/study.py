@@ -6,8 +6,10 @@ from parity.backends import Outcome
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.studies.explain.fixes import Search, Sides, find_fix
-from parity.studies.explain.lab import Lab, Trial, hash_of
+from parity.studies.explain.lab import Lab, NoOutput, OutOfTime, Trial, hash_of
+from parity.studies.explain.orders import Order, find_orders
 from parity.studies.explain.plans import Replay, reproduce
+from parity.studies.explain.rewrites import Rewrite, find_rewrites
 
 _REPEATS = 2
 
@@ -16,13 +18,20 @@ _REPEATS = 2
 class Study:
     case: Case
     sides: Sides
-    # fixed, reproduced (both sides, but no setting joins them), unstable, gone, unexplained,
-    # malformed (one side gave no output to compare), or untested when the time ran out
+    # fixed        a setting makes the two identical
+    # rewritten    one side's call, written another way, gives the other's bits
+    # order        each side's order of summation was measured, and gives its bits
+    # reproduced   a plan of our kernel gives each side's bits, but no setting joins them
+    # malformed    one side gave no output to compare
+    # untested     the time ran out
+    # or unstable, gone or unexplained
     outcome: str
     search: Search
     replays: tuple[Replay, ...] = ()
     elements: int = 0
     unstable: tuple[str, ...] = ()  # backends that differ from themselves
+    rewrites: tuple[Rewrite, ...] = ()
+    orders: tuple[Order, ...] = ()  # one for each side
 
 
 def study(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> Study:
@@ -45,14 +54,29 @@ def study(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> Study:
     search = find_fix(lab, trial, sides, deadline, plans[0] if plans else None)
     outcome = "fixed" if search.fix else "untested" if search.out_of_time else "unexplained"
     found = Study(trial.case, sides, outcome, search)
-    if outcome != "unexplained" or (any(ours) and not plans):
+    if outcome == "unexplained":
+        found = _beyond_settings(lab, trial, found, deadline)
+    if found.outcome != "unexplained" or (any(ours) and not plans):
         return found
     found = with_replays(lab, trial, found)
     return replace(found, outcome="reproduced") if all(r.plans for r in found.replays) else found
 
 
+def _beyond_settings(lab: Lab, trial: Trial, found: Study, deadline: float) -> Study:
+    try:
+        if rewrites := find_rewrites(lab, trial, found.sides, deadline):
+            return replace(found, outcome="rewritten", rewrites=rewrites)
+        if orders := find_orders(lab, trial, found.sides, deadline):
+            return replace(found, outcome="order", orders=orders)
+    except OutOfTime:
+        return replace(found, outcome="untested")
+    except NoOutput:  # a backend refused the experiment's operands, which shows no cause
+        pass
+    return found
+
+
 def with_replays(lab: Lab, trial: Trial, found: Study) -> Study:
-    if found.replays or found.outcome in ("unstable", "gone", "malformed", "untested"):
+    if found.replays or found.outcome not in ("fixed", "unexplained"):
         return found
     batch, m, n = trial.given.product.shape
     replays = tuple(_replay(lab, trial, spec) for spec in found.sides)
