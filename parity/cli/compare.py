@@ -85,7 +85,7 @@ def compare(
     write_views(finished, fail_on=fail_on)
     given = {"--shape": shape, "--dtype": dtype, "--out-dtype": [out_dtype], "--config": [config]}
     flags = [x for flag, each in given.items() for text in each or () if text for x in (flag, text)]
-    summary = summarize(finished)
+    summary = summarize(finished, fail_on=fail_on)
     summary = replace(summary, command=next_command(finished, flags, config) or summary.command)
     show_summary(summary, make_console(), f"Report: {finished.folder}/{HTML}")
     exit_by_findings(finished, fail_on)

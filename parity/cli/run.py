@@ -85,7 +85,7 @@ def run(
     if news:
         show_diff(news, console)
         console.print()
-    show_run(finished, console)
+    show_run(finished, console, news, fail_on)
     if news:
         raise typer.Exit(news.exit_status(fail_on))
     exit_by_findings(finished, fail_on)

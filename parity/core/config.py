@@ -9,6 +9,7 @@ from parity.core.kinds import BackendKind, kind_of
 from parity.core.plan import Plan
 
 BLAS_LIBRARIES = ("cublas", "cublaslt")
+IN_MEMORY = "<in memory>"  # begins the `function` of a callable that was given from Python
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,16 @@ class BackendSpec:
     @property
     def traits(self) -> BackendKind:
         return kind_of(self.kind)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return str(self.function).startswith(IN_MEMORY)
+
+    @property
+    def can_be_scripted(self) -> bool:
+        """Whether a script can make this backend's calls without parity."""
+        in_file = self.function and not self.is_in_memory and self.arrays != "numpy"
+        return self.traits.is_framework or bool(in_file)
 
 
 @dataclass(frozen=True, slots=True)

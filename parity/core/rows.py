@@ -101,5 +101,10 @@ class RunInfo:
     left_out: list[str] = field(default_factory=list)
     created: str = ""  # UTC, ISO 8601
 
+    @property
+    def can_be_repeated(self) -> bool:
+        """Whether the folder says how to make each call again, as a check or a trace does not."""
+        return self.command not in ("check", "trace")
+
     def traits(self, backend: str) -> BackendKind:
         return kind_of(self.backends[backend].get("kind"))

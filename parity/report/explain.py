@@ -19,7 +19,7 @@ from parity.studies.explain.fixes import Change
 from parity.studies.explain.grouping import Cause
 from parity.studies.explain.plans import Replay
 from parity.studies.explain.remedy import Remedy, Way
-from parity.studies.explain.repro import Repro, can_script
+from parity.studies.explain.repro import Repro
 from parity.studies.explain.run import Explanation
 from parity.studies.explain.steps import steps_for
 from parity.studies.explain.study import Study
@@ -53,14 +53,15 @@ def summarize_explanation(explanation: Explanation) -> Summary:
     wrong = [_wrong_section(run.info, *each) for each in explanation.wrong]
     mended = sum(bool(r and r.ways) for _, r in explanation.wrong)
     lines = [conclusion] if total or not wrong else []
+    verdict = explanation.wrong[0][0].kind if wrong else ""  # wrong or reduced, for all of them
     if wrong:
-        kinds = f"{counted(len(wrong), 'kind')} of wrong result"
+        kinds = f"{counted(len(wrong), 'kind')} of {verdict} result"
         lines.insert(0, f"{kinds}: {mended:,} with a way out that was run.")
     context = [explanation.obstacle] if explanation.obstacle else []
     if tested < total and not explanation.obstacle:
         context.append(f"The budget of {explanation.seconds:g} s ran out. --budget gives more.")
     sections = [*wrong, *(_section(run.info, cause) for cause in causes)]
-    shown = ("different", *["wrong"] * bool(wrong))
+    shown = ("different", verdict)
     if not total and (findings := [each for each in find(run) if each.kind not in shown]):
         sections.append(Section("Findings in the run", entries_of(run.info, findings)))
     if not total and {"modelled", "host"} <= set(run.results["fidelity"]):
@@ -73,7 +74,7 @@ def summarize_explanation(explanation: Explanation) -> Summary:
     return Summary(
         title=f"{run.info.name}: time budget {explanation.seconds:g} s",
         conclusion=lines,
-        tone="bad" if wrong else "good" if fixed == total else "warn",
+        tone="bad" if verdict == "wrong" else "warn" if wrong or fixed < total else "good",
         context=context,
         sections=sections,
         notes=[f"Each case and its cause: {run.folder}/{TABLE}"] if saved else [],
@@ -93,9 +94,8 @@ def step(tag: str, text: str, tone: str = "plain") -> Entry:
 
 def ways_out(remedy: Remedy) -> list[Entry]:
     if remedy.gone:
-        return [
-            step("Not now", "run again here, it was not wrong. The fault may come and go.", "warn")
-        ]
+        said = f"run again here, it was not {remedy.verdict}. The fault may come and go."
+        return [step("Not now", said, "warn")]
     if remedy.ways:
         return [step("Avoided by", _way_out(way, remedy), "good") for way in remedy.ways]
     tried = "".join(f"{change.as_config()}; " for change in remedy.tried)
@@ -114,7 +114,7 @@ def _wrong_section(info: RunInfo, finding: Finding, remedy: Remedy | None) -> Se
     entries += [step("Known", finding.known)] if finding.known else []
     entries += ways_out(remedy) if remedy else [step("Not tested", "no way out was sought.")]
     cases = counted(finding.count, "case")
-    title = f"{name_of(info, finding.who)} is wrong on {cases}: {finding.label}"
+    title = f"{name_of(info, finding.who)} is {finding.kind} on {cases}: {finding.label}"
     return Section(title, entries, len(entries))
 
 
@@ -137,7 +137,7 @@ def _next_command(explanation: Explanation) -> str:
     if explanation.repro and explanation.repro.shown:
         return f"python {shlex.quote(str(explanation.repro.path))}"
     for finding, remedy in explanation.wrong if run.folder and not explanation.repro else ():
-        if remedy and can_script(remedy.spec):
+        if remedy and remedy.verdict == "wrong" and remedy.spec.can_be_scripted:
             return (
                 f"parity explain {shlex.quote(str(run.folder))} {finding.example} --repro repro.py"
             )

@@ -3,6 +3,7 @@
 import shlex
 
 from parity.findings.diff import BITS, NEWS, ROW_COLUMNS, Diff
+from parity.report.next_step import after_diff
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed
 from parity.report.summary import unfinished
 from parity.store.columns import to_csv
@@ -34,16 +35,16 @@ def summarize_diff(diff: Diff) -> Summary:
         notes.append(f"The baseline is unfinished: it holds {counted(len(old.cases), 'case')}.")
     if diff.changes and not diff.environment:
         notes.append("Nothing that run.json records about the environment changed.")
-    explainable = new.folder and diff.count("now different", "different")
+    report = (
+        shlex.join(["parity", "report", str(new.folder)]) if new.folder and diff.changes else ""
+    )
     return Summary(
         title=f"{old.folder or old.info.name} -> {new.folder or new.info.name}",
         conclusion=[*unfinished(new), *_conclusion(diff)],
         tone={0: "warn" if diff.count(*BITS) else "good", 1: "bad", 3: "warn"}[diff.exit_status()],
         sections=[Section(title, some, brief=12) for title, some in entries.items() if some],
         notes=notes,
-        command=f"parity {'explain' if explainable else 'report'} {shlex.quote(str(new.folder))}"
-        if new.folder and diff.changes
-        else "",
+        command=after_diff(diff) or report,
     )
 
 

@@ -1,15 +1,15 @@
 """What there is to say about a run, once, for every view."""
 
-import shlex
 from collections import Counter
-from collections.abc import Sequence
 
 import pandas as pd
 
 from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
-from parity.findings.marks import Finding, Marked, has_kernel, hunted, mark, was_compared
+from parity.findings.diff import Diff
+from parity.findings.marks import Marked, has_kernel, hunted, mark, was_compared
 from parity.report.compare import headline
+from parity.report.next_step import after_diff, after_run
 from parity.report.parts import (
     Entry,
     Section,
@@ -38,7 +38,8 @@ _FIDELITIES = {
 _MAXIMA = {"max_ulp": "max ULP", "max_abs": "max-abs", "max_rel": "rel-err"}
 
 
-def summarize(run: Run) -> Summary:
+def summarize(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Summary:
+    """`diff` and `fail_on` say what fails the run, and so which command helps next."""
     marked = mark(run)
     findings = marked.findings()
     differences = [each for each in findings if each.kind == "different"]
@@ -72,7 +73,7 @@ def summarize(run: Run) -> Summary:
         tables=[table for table in tables if table.rows],
         sections=[section for section in sections if section.entries],
         notes=_notes(run, marked),
-        command=_next_command(run, findings),
+        command=after_diff(diff) if diff else after_run(run, findings, fail_on),
     )
 
 
@@ -231,22 +232,3 @@ def _notes(run: Run, marked: Marked) -> list[str]:
     if not marked.pairs["counted"].all():
         notes.append("Pairs of a modelled and a host backend are in pairs.csv, but not counted.")
     return notes
-
-
-def _next_command(run: Run, findings: Sequence[Finding]) -> str:
-    """The one that helps with the gravest finding."""
-    if run.folder is None:
-        return ""
-    folder = shlex.quote(str(run.folder))
-    if not run.complete:
-        return ""
-    news = [each for each in findings if not each.known]
-    if news and run.info.command not in ("run", "compare", "hunt"):  # they keep no operands
-        return ""
-    if news and news[0].kind in FAULTS:
-        return f"parity explain {folder} {shlex.quote(news[0].example)} --repro repro.py"
-    if news:
-        return f"parity explain {folder}"
-    if not (run.results["status"] == "ok").any() and not hunted(run.info):
-        return "parity doctor"
-    return f"parity diff {folder} LATER_RUN"

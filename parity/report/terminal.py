@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from dataclasses import replace
 
 import rich.box
 import rich.table
@@ -33,13 +34,14 @@ def make_console() -> Console:
     return _Console(markup=False, emoji=False, highlight=False)
 
 
-def show_run(run: Run, console: Console) -> None:
+def show_run(run: Run, console: Console, diff: Diff | None = None, fail_on: str = "wrong") -> None:
     footer = f"Report: {run.folder / HTML}" if run.folder else ""
-    show_summary(summarize(run), console, footer)
+    show_summary(summarize(run, diff, fail_on), console, footer)
 
 
 def show_diff(diff: Diff, console: Console) -> None:
-    show_summary(summarize_diff(diff), console)
+    """Before its run, whose summary ends with the next command."""
+    show_summary(replace(summarize_diff(diff), command=""), console)
 
 
 def show_summary(summary: Summary, console: Console, footer: str = "") -> None:

@@ -47,5 +47,5 @@ def summarize_trace(run: Run) -> Summary:
         conclusion=conclusion,
         tone=tone,
         sections=[*([Section("Wrong calls", wrong)] if wrong else []), *summary.sections],
-        command="" if run.results.empty else command,
+        command="" if run.results.empty or tone == "bad" else command,
     )

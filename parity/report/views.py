@@ -21,10 +21,10 @@ def write_views(
     """The views begin with the news in `diff`, or with `lead`. JUnit fails what `fail_on` would."""
     if run.folder is None:
         raise ValueError("this run has no folder: call save_run first")
-    own = summarize_trace(run) if run.info.command == "trace" else summarize(run)
+    own = summarize_trace(run) if run.info.command == "trace" else summarize(run, diff, fail_on)
     summaries = [*filter(None, [lead]), own]
     if diff:
-        summaries.insert(0, replace(summarize_diff(diff), title="Against the baseline"))
+        summaries.insert(0, replace(summarize_diff(diff), title="Against the baseline", command=""))
     views = {
         MARKDOWN: to_markdown(summaries),
         JUNIT: to_junit(run, diff, fail_on),

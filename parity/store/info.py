@@ -21,6 +21,7 @@ Key = tuple[str, ...]
 class Scope:
     """The parts of the stored config that readers rely on."""
 
+    backends: dict[str, dict[str, Any]] = field(default_factory=dict)
     pairs: list[tuple[str, str]] = field(default_factory=list)
     known: list[Known] = field(default_factory=list)
     only: str | None = None  # the glob of --only

@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from parity.core.config import IN_MEMORY
 from parity.core.errors import InputError
 from parity.sweep.files import existing_file
-
-IN_MEMORY = "<in memory>"
 
 
 class Pickled(str):

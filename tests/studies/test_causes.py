@@ -127,7 +127,12 @@ SHARED = "matmul/4x16x48/{}/nn/a_batch=3"
         ("fused", "alpha_on_a", SCALED.format("fp32"), "usual with alpha applied to A before"),
         ("fused", "alpha_on_b", SCALED.format("fp16"), "usual with alpha applied to B before"),
         ("fused", "all_after", SCALED.format("bf16"), "and alpha applied after the product"),
-        ("fused", "loop", "bmm/4x16x48/fp32/nn/a_batch=3/b_batch=3", "usual with the batch as a loop"),
+        (
+            "fused",
+            "loop",
+            "bmm/4x16x48/fp32/nn/a_batch=3/b_batch=3",
+            "usual with the batch as a loop",
+        ),
         ("fused", "batched", SHARED.format("fp32"), "usual with the batch as one batched call"),
         ("fused", "folded", SHARED.format("fp32"), "usual with the batch folded into M"),
         ("fused", "folded", SHARED.format("fp32") + "/b_batch=3/expand=b", "folded into M"),

@@ -145,3 +145,11 @@ def test_invariance_finds_the_ranges_of_the_planner(tmp_path):
     )
     changes = readings["row_hash"] != readings["row_hash"].shift()
     assert (readings["m"].diff()[changes].iloc[1:] == 1).all()
+
+
+def test_reduced_precision_gets_a_way_out_where_no_pair_shows_it(tmp_path):
+    config = {"backends": {"kernel": {"tf32": True}}, "sweeps": [{"shapes": "16x16x64"}]}
+    parity.run(config, tmp_path, device="cpu")
+    output = call("explain", tmp_path)
+    assert "1 kind of reduced result: 1 with a way out" in output
+    assert "Avoided by tf32: false for kernel (ran it: right)" in output

@@ -1,8 +1,9 @@
 """A way out of a wrong result: the smallest change of settings, and of the call, that mends it."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Way(NamedTuple):
 class Remedy:
     spec: BackendSpec
     cases: Sequence[Case]
+    verdict: str  # theirs: wrong or reduced
     gone: bool = False  # run again as it is, the first case did not fail
     setting: Way | None = None
     reshaping: Way | None = None
@@ -40,10 +42,13 @@ class Remedy:
         return [way for way in (self.setting, self.reshaping) if way]
 
 
-def find_remedy(lab: Lab, spec: BackendSpec, cases: Sequence[Case], deadline: float) -> Remedy:
+def find_remedy(
+    lab: Lab, spec: BackendSpec, cases: Sequence[Case], deadline: float, verdict: str = "wrong"
+) -> Remedy:
     """The `cases` fail in one way. A change that merely moves the fault mends only some of them."""
-    remedy = Remedy(spec, cases)
-    if _is_right(lab, spec, cases[0]):
+    remedy = Remedy(spec, cases, verdict)
+    is_right = partial(_is_right, lab, ("wrong", verdict))
+    if is_right(spec, cases[0]):
         remedy.gone = True
         return remedy
 
@@ -51,7 +56,7 @@ def find_remedy(lab: Lab, spec: BackendSpec, cases: Sequence[Case], deadline: fl
         variants = [dict(_reshapings(case)) for case in cases]
         for phrase, first in variants[0].items():
             if first != cases[0] and time.monotonic() < deadline:
-                yield Way(phrase, _mended(lab, spec, [each.get(phrase) for each in variants]))
+                yield Way(phrase, _mended(is_right, spec, [each.get(phrase) for each in variants]))
 
     def settings() -> Iterator[Way]:
         changes, room = list(_settings(lab, spec, cases[0])), lab.capacity - 1
@@ -62,7 +67,7 @@ def find_remedy(lab: Lab, spec: BackendSpec, cases: Sequence[Case], deadline: fl
             lab.start([change.applied_to(spec) for change in changes[start : start + room]])
             for change in changes[start : start + room]:
                 remedy.tried.append(change)
-                yield Way(change, _mended(lab, change.applied_to(spec), cases))
+                yield Way(change, _mended(is_right, change.applied_to(spec), cases))
 
     remedy.reshaping = _best(reshapings(), len(cases))
     remedy.setting = _best(settings(), len(cases))
@@ -80,17 +85,19 @@ def _best(ways: Iterable[Way], cases: int) -> Way | None:
     return best
 
 
-def _mended(lab: Lab, spec: BackendSpec, cases: Sequence[Case | None]) -> int:
-    right = (case is not None and _is_right(lab, spec, case) for case in cases)
+def _mended(
+    is_right: Callable[[BackendSpec, Case], bool], spec: BackendSpec, cases: Sequence[Case | None]
+) -> int:
+    right = (case is not None and is_right(spec, case) for case in cases)
     return 1 + sum(right) if next(right) else 0
 
 
-def _is_right(lab: Lab, spec: BackendSpec, case: Case) -> bool:
+def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -> bool:
     try:
         row = lab.row(lab.trial(case), spec)
     except InputError:  # past a budget
         return False
-    return row.status == "ok" and row.verdict != "wrong" and row.evidence != "weak"
+    return row.status == "ok" and row.verdict not in flagged and row.evidence != "weak"
 
 
 def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:

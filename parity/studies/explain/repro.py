@@ -28,7 +28,6 @@ from parity.numerics.tensors import bits
 from parity.store.files import refuse_overwriting, writing
 from parity.studies.explain.lab import Lab, Trial
 from parity.studies.resizing import changed
-from parity.sweep.functions import IN_MEMORY
 from parity.verdict.probe import probe_case
 from parity.worker.spelling import stored_geometry
 
@@ -61,12 +60,6 @@ def _smaller_cases(case: Case) -> Iterator[Case]:
             size = getattr(case, side) // divisor
             if size >= (1 if side == "k" else 4):
                 yield from filter(None, [changed(case, **{side: size})])
-
-
-def can_script(spec: BackendSpec) -> bool:
-    """Whether a script can make this backend's calls without parity."""
-    in_file = spec.function and not spec.function.startswith(IN_MEMORY) and spec.arrays != "numpy"
-    return spec.traits.is_framework or bool(in_file)
 
 
 def check_place(path: Path) -> None:

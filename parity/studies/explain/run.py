@@ -23,8 +23,7 @@ from parity.studies.explain.grouping import (
 )
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import Remedy, find_remedy
-from parity.studies.explain.repro import Repro, can_script, check_place, shrink, write_repro
-from parity.sweep.functions import IN_MEMORY
+from parity.studies.explain.repro import Repro, check_place, shrink, write_repro
 from parity.sweep.selection import matching
 
 _REMEDY_CASES = 6  # of a finding, on all of which a way out must work
@@ -55,7 +54,9 @@ def explain_run(
         check_place(repro_path)
     cases = None if pattern is None else matching(pattern, run.cases)
     queue, config = differences(run, cases), _as_it_ran(run)
-    wrong = _wrong_results(run, cases)
+    wrong = _flagged(run, cases, "wrong")
+    if not (queue or wrong):  # else the fix of a pair is what undoes a loss of precision
+        wrong = _flagged(run, cases, "reduced")
     if not (queue or wrong or repro_path):
         return Explanation(run, [], seconds)
     target = find_target(config.arch, "auto" if run.info.device == "cuda" else "cpu")
@@ -69,7 +70,7 @@ def explain_run(
             wrong=[(each, None) for each, _ in wrong],
         )
     for spec in config.backends:
-        if str(spec.function).startswith(IN_MEMORY):
+        if spec.is_in_memory:
             raise InputError(
                 f"backend {spec.name!r} was a function given from Python, which a run does not "
                 "keep. Put it in a file, name it like gemm.py:matmul, and run again."
@@ -86,7 +87,7 @@ def explain_run(
         remedies = [
             (
                 finding,
-                find_remedy(lab, specs[finding.who[0]], examples, deadline)
+                find_remedy(lab, specs[finding.who[0]], examples, deadline, finding.kind)
                 if time.monotonic() < deadline
                 else None,
             )
@@ -97,10 +98,10 @@ def explain_run(
     return Explanation(run, causes, seconds, repro=repro, wrong=remedies)
 
 
-def _wrong_results(run: Run, cases: list[str] | None) -> list[tuple[Finding, list[Case]]]:
-    """Each `wrong` finding, with its smallest cases."""
+def _flagged(run: Run, cases: list[str] | None, verdict: str) -> list[tuple[Finding, list[Case]]]:
+    """Each finding with this verdict, and its smallest cases."""
     rows = mark(run).results
-    rows = rows[(rows["finding"] == "wrong") & rows["case"].isin(cases or run.cases)]
+    rows = rows[(rows["finding"] == verdict) & rows["case"].isin(cases or run.cases)]
     found = []
     for finding in sorted(group(rows, "finding"), key=lambda each: bool(each.known)):
         own = (rows["backend"] == finding.who[0]) & (rows["label"] == finding.label)
@@ -135,7 +136,7 @@ def _repro(
 ) -> Repro:
     """For a wrong result if there is one, else for a failed call, else for the first cause."""
     for _, remedy in remedies:
-        if remedy and not remedy.gone and can_script(remedy.spec):
+        if remedy and remedy.verdict == "wrong" and not remedy.gone and remedy.spec.can_be_scripted:
             return write_repro(lab, _smallest_wrong(lab, remedy), [remedy.spec], path)
     usable = [
         cause
@@ -144,7 +145,7 @@ def _repro(
         and cause.study.outcome != "gone"
         and all(spec.traits.is_framework for spec in cause.study.sides)
     ]
-    specs = {spec.name: spec for spec in lab.config.backends if can_script(spec)}
+    specs = {spec.name: spec for spec in lab.config.backends if spec.can_be_scripted}
     rows = run.results[run.results["status"].isin(["error", "crash"])]
     rows = rows[rows["backend"].isin(specs) & rows["case"].isin(cases or run.cases)]
     if len(rows):

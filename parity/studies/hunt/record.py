@@ -11,7 +11,6 @@ from parity.studies.hunt.faults import Fault
 from parity.studies.hunt.guide import RESIDUES
 from parity.studies.hunt.rules import show_rule
 from parity.studies.hunt.search import Hunter
-from parity.sweep.functions import IN_MEMORY
 from parity.sweep.writing import one_line, settings_of, sweep_of
 
 RECORD, CONFIG = "hunt.json", "found.yaml"
@@ -99,7 +98,7 @@ def found_config(config: Config, faults: Sequence[Fault]) -> str:
         if spec.plan:  # a config leaves out the parts that are not used
             settings["plan"] = {key: value for key, value in settings["plan"].items() if value}
         entry = f"  {one_line({spec.name: settings})[1:-1]}"
-        in_memory = str(spec.function).startswith(IN_MEMORY)
+        in_memory = spec.is_in_memory
         lines.append(entry + "  # Name the function's file here." * in_memory)
     lines.append("sweeps:" if faults else "sweeps: []  # It found none.")
     for fault in faults:

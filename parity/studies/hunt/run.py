@@ -17,7 +17,7 @@ from parity.store import Run, save_run
 from parity.store.files import INFO, refuse_overwriting, replace_file, writing
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import find_remedy
-from parity.studies.explain.repro import Repro, can_script, check_place, write_repro
+from parity.studies.explain.repro import Repro, check_place, write_repro
 from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
 from parity.studies.hunt.record import CONFIG, RECORD, found_config, hunt_record
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
@@ -149,7 +149,7 @@ def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
             others = [each.case for each in members[:: len(members) // _REMEDY_CASES + 1]]
             cases = list(dict.fromkeys([fault.smallest.case, *others]))
             fault.remedy = find_remedy(lab, specs[fault.backend], cases, deadline)
-    scriptable = [fault for fault in steady if can_script(specs[fault.backend])]
+    scriptable = [fault for fault in steady if specs[fault.backend].can_be_scripted]
     if repro and scriptable:
         first = next((each for each in scriptable if each.smallest.state != "timeout"), None)
         if first:
