@@ -1,6 +1,6 @@
 """Measures the order in which a backend sums on a CPU, and checks that it gives the backend's bits.
 
-The measurement follows FPRev (Xie and others, 2025). Every term of a sum is one unit, but for two
+The measurement follows FPRev (arXiv 2411.00442). Every term of a sum is one unit, but for two
 that are huge and cancel. Units that meet either of them before the two meet are rounded away, so
 the result counts the terms that lie outside the smallest partial sum that holds both.
 """
@@ -142,7 +142,7 @@ class _Gauge:
         the same count join the pivot together, and are then split in the same way.
         """
         random, parts = Random(0), {}
-        # A set is known by its place in this list, and comes before the parts that it is split into.
+        # A set is known by its place in this list, where it comes before its own parts.
         sets = [list(range(self.k + self.has_addend))]
         for number, terms in enumerate(sets):
             if len(terms) == 1:
