@@ -27,6 +27,7 @@ for path in sorted(path for path in paths if path.startswith(home) and ".so" in 
         library.openblas_get_config.restype = ctypes.c_char_p
         print("BLAS:", library.openblas_get_config().decode())
 """
+_SECONDS = 120
 _NAMES = {
     r"Math Kernel Library Version (\d[\d.]*)": "Intel MKL",
     r"OpenBLAS (\d[\d.]*)": "OpenBLAS",
@@ -40,6 +41,10 @@ def blas_of(spec: BackendSpec) -> str:
 
 @cache
 def _ask(python: str, module: str) -> str:
-    said = subprocess.run([python, "-c", _QUESTION, module], capture_output=True, text=True).stdout
+    command = [python, "-c", _QUESTION, module]
+    try:
+        said = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS).stdout
+    except subprocess.TimeoutExpired:
+        return ""
     found = ((name, re.search(pattern, said)) for pattern, name in _NAMES.items())
     return " and ".join(f"{name} {match[1]}" for name, match in found if match)

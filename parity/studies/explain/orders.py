@@ -55,7 +55,9 @@ def find_orders(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> tuple[
     # A tensor core adds many products at once, which no tree of additions describes.
     if lab.target.gpu or any(spec.traits.follows_plans for spec in sides):
         return ()
-    if not isinstance(job, Job) or job.case.grad or not job.product.without_ignored_terms().k:
+    if not isinstance(job, Job) or job.case.grad or not job.case.is_plain:
+        return ()
+    if not job.product.without_ignored_terms().k:
         return ()
     outputs = [lab.output(job, spec).flatten() for spec in sides]
     differing = bits(outputs[0]) != bits(outputs[1])

@@ -52,16 +52,24 @@ def find_rewrites(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> tupl
     bench = _Bench(lab, trial.given, sides, deadline)
     choices = itertools.product(*([None, *(s for s in kind if s in usable)] for kind in STEP_KINDS))
     recipes = sorted((tuple(filter(None, choice)) for choice in choices), key=len)[1:]
+    # Widening removes every early rounding at once, so it does not say which one there was.
+    # Rewrites without it come first, even if they take more steps.
+    precise = _shortest(bench, [steps for steps in recipes if WIDENED not in steps])
+    most = len(precise[0].steps) if precise else len(STEP_KINDS)
+    widened = [steps for steps in recipes if WIDENED in steps and len(steps) <= most]
+    return (*precise, *_shortest(bench, widened))
+
+
+def _shortest(bench: "_Bench", recipes: list[tuple[Step, ...]]) -> list[Rewrite]:
     for _, alike in itertools.groupby(recipes, key=len):
         found = [
-            Rewrite(sides[side].name, bench.named(side, steps), draws)
+            Rewrite(bench.sides[side].name, bench.named(side, steps), draws)
             for steps, side in itertools.product(alike, (0, 1))
             if (draws := bench.draws_matched(side, steps))
         ]
         if found:
-            # Widening changes many things at once, so the rewrites without it say more.
-            return tuple(sorted(found, key=lambda each: WIDENED in each.steps))
-    return ()
+            return found
+    return []
 
 
 class _Bench:

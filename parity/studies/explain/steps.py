@@ -205,4 +205,6 @@ STEP_KINDS = (BIAS, ALPHA, BATCH, (WIDENED,))
 
 def steps_for(case: Case) -> list[Step]:
     """Those that can be tried. A gradient's call is made by autograd, so it has none."""
-    return [step for kind in STEP_KINDS for step in kind if step.applies(case) and not case.grad]
+    if case.grad or not case.is_plain:
+        return []
+    return [step for kind in STEP_KINDS for step in kind if step.applies(case)]
