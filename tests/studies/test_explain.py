@@ -122,7 +122,8 @@ def test_different_cublas_builds_are_noticed(tmp_path):
     ],
 )
 def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep, monkeypatch):
-    run = run_of(["torch", "paddle"], sweep)
+    # On some CPUs the two builds of MKL agree, so one is held to its code for the oldest CPUs.
+    run = run_of({"torch": {}, "paddle": {"env": {"MKL_CBWR": "COMPATIBLE"}}}, sweep)
     with monkeypatch.context() as patch:  # explain's own tries of the script can be forks
         for kind in ("torch", "paddle"):
             patch.setenv(f"{kind.upper()}_PYTHON", warm.python(kind))

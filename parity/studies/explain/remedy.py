@@ -104,7 +104,7 @@ def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
     """Those that cost the least speed come first."""
     own = lab.info(spec)["settings"]
     options: list[tuple[str, object]] = [("threads", 1)]
-    if lab.target.gpu:
+    if lab.target.gpu or spec.traits.follows_plans:  # our kernel's twin has a GPU's settings
         options = [
             *[("tf32", False)] * (case.dtype == FP32),
             *[("reduced_reduction", False)] * case.arithmetic.narrows_to(case.dtype),
