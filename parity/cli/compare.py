@@ -72,6 +72,7 @@ def compare(
     from parity.backends import find_target
     from parity.cli.progress import track
     from parity.cli.status import exit_by_findings
+    from parity.findings.marks import exit_status
     from parity.report import write_views
     from parity.report.compare import next_command
     from parity.report.summary import summarize
@@ -86,6 +87,7 @@ def compare(
     given = {"--shape": shape, "--dtype": dtype, "--out-dtype": [out_dtype], "--config": [config]}
     flags = [x for flag, each in given.items() for text in each or () if text for x in (flag, text)]
     summary = summarize(finished, fail_on=fail_on)
-    summary = replace(summary, command=next_command(finished, flags, config) or summary.command)
+    if not (exit_status(finished, fail_on) == 1 and summary.command):  # a failure comes first
+        summary = replace(summary, command=next_command(finished, flags, config) or summary.command)
     show_summary(summary, make_console(), f"Report: {finished.folder}/{HTML}")
     exit_by_findings(finished, fail_on)
