@@ -117,7 +117,9 @@ class Sweeps:
                 found, notes = model.layers()
             layers += [(layer, formats) for layer in found]
             self.notes |= dict.fromkeys(notes)
-        if "out_dtype" not in axes:  # autograd does not work with it
+        dtypes = axes.get("dtype") or [formats["dtype"] for _, formats in layers]
+        # Autograd works with neither out_dtype nor the one-byte formats.
+        if "out_dtype" not in axes and all(dtype.size > 1 for dtype in dtypes):
             axes.setdefault("grad", ["", "all"])
         bases = ({**layer.settings(m), **formats} for m in tokens for layer, formats in layers)
         return _Sweep(node, bases, len(tokens) * len(layers), axes)

@@ -31,6 +31,13 @@ def notes(tmp_path):
     return notes
 
 
+def test_layers_in_fp8_are_scaled_products_with_no_gradients(cases):
+    found = cases(LLAMA, dtype="e4m3", scales="1x128:128x128")
+    assert {(case.op, case.scales, case.grad) for case in found} == {
+        ("scaled_mm", "1x128:128x128", "")
+    }
+
+
 def mlp(tokens, width):
     return {(tokens, width, 64), (tokens, 64, width)}
 
