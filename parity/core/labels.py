@@ -40,6 +40,7 @@ class Label(str, Enum):
     ANOTHER_SHAPE = "another shape", "wrong"
     ANOTHER_FORMAT = "another format", "wrong"
     OPERAND_CHANGED = "operand changed", "wrong"
+    UNSTABLE = "unstable", "wrong"
 
 
 class Detail(NamedTuple):

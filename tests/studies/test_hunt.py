@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from parity.core.case import Case
 from parity.core.formats import BF16
 from parity.cublas.choice import Choice, read_choice
 from parity.studies.hunt.guide import Guide
+from parity.studies.hunt.narrowing import generalise
 from parity.studies.hunt.rules import fit_rule, inside
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.trials import Sighting
@@ -214,6 +216,28 @@ def test_a_rule_can_relate_the_shape_to_the_choice_of_cublas():
     assert inside(rule, fresh).tolist() == [each.failed for each in fresh]
 
 
+def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
+    """Few neighbours of a failure change the merge, and those mostly change the algorithm too."""
+
+    def sighting(case):
+        merge = "wide" if case.m < 40 else "narrow"
+        choice = Choice("7" if case.m < 20 or case.m > 1000 else "8", "64x64", 1, merge)
+        wrong = choice.algorithm == "7" and case.k % 32 == 8
+        return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if wrong else "right", choice)
+
+    random = Random(1)
+    bench = SimpleNamespace(
+        random=random,
+        has_time=True,
+        pool=SimpleNamespace(target=SimpleNamespace(device="cpu")),
+        try_cases=lambda cases: list(map(sighting, cases)),
+    )
+    guide = Guide(Space((), [BF16], "cuda", every_call=False), random)
+    seed, *others = (sighting(Case(m, 8, 72, BF16, BF16)) for m in (1, 2, 1500, 1800))
+    tested = generalise(bench, guide, seed, others)
+    assert tested.hit_rate == 1 and inside(tested.rule, others).all()
+
+
 def test_a_choice_is_read_from_a_real_log(pytestconfig):
     first = (pytestconfig.rootpath / "tests/data/h100_cublas.jsonl").read_text().splitlines()[0]
     assert read_choice(json.loads(first)["log"]) == ("66", "64x32", 2, "compute_type")
@@ -222,6 +246,6 @@ def test_a_choice_is_read_from_a_real_log(pytestconfig):
 
 def test_a_closure_is_hunted_from_python():
     edge = 5
-    run = parity.hunt(lambda a, b: a @ b + (a.shape[-2] == edge), seconds=1, device="cpu")
+    run = parity.hunt(lambda a, b: a @ b + (a.shape[-2] >= edge), seconds=1, device="cpu")
     assert not run.ok and run.folder is None
     assert run.results[["backend", "verdict", "m"]].to_numpy().tolist() == [["lambda", "wrong", 5]]

@@ -17,7 +17,6 @@ from parity.studies.hunt.search import Hunter
 from parity.studies.hunt.trials import Bench, Sighting
 from parity.verdict.terms import diagnose
 
-UNSTABLE = "unstable"
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
@@ -43,9 +42,8 @@ def sort_failures(auditor: Auditor, hunter: Hunter, seconds: float) -> Iterator[
     groups: dict[object, list[Sighting]] = {}
     for each in sorted(hunter.failures, key=lambda each: size_of(each.case)):
         # A known finding must not hide another that merely looks like it.
-        groups.setdefault((each.symptom, _maybe_known(auditor, hunter.name, each.case)), []).append(
-            each
-        )
+        known = _maybe_known(auditor, hunter.name, each.case)
+        groups.setdefault((each.symptom, known), []).append(each)
     queue = sorted(groups.values(), key=lambda group: group[0].state != "wrong")
     for _ in range(_MOST_KINDS):
         if not queue or time.monotonic() > deadline:
@@ -95,7 +93,7 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter, auditor: Auditor) -> None
     bench.deadline = max(deadline, time.monotonic() + (deadline - now) * 0.25)
     rule = fault.rule.rule if fault.rule.holds else ()
     # Even a rule that is half right sets other faults apart, which are then studied in their turn.
-    if fault.rule.failed_inside > fault.rule.inside / 2:
+    if fault.rule.hit_rate > 0.5:
         covered = inside(fault.rule.rule, group)
         fault.members = [
             each for each, yes in zip(group, covered, strict=True) if yes or each is seed
@@ -150,9 +148,8 @@ def _as_seen(row: Result, fault: Fault, detail: Detail) -> Result:
     """The row with the failure that the search saw, whether or not the audit saw it too."""
     detail = detail or Detail(Label.LARGE_ERRORS, "the probe got an exact sum wrong")
     if fault.repeats:
-        detail = Detail(
-            UNSTABLE, "it failed in {} of {} runs, as {}".format(*fault.repeats, detail)
-        )
+        rate = "it failed in {} of {} runs".format(*fault.repeats)
+        detail = Detail(Label.UNSTABLE, f"{rate}, as {detail}")
     if fault.smallest.state in FAULTS:
         return replace(row, status=fault.smallest.state, verdict="", detail=detail, evidence="")
     return replace(row, status="ok", verdict="wrong", detail=detail, evidence="probed")

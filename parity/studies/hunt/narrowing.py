@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from random import Random
 
 import numpy as np
@@ -15,6 +16,7 @@ from parity.studies.resizing import changed, simplifications
 
 _CASES_PER_FIT, _MOST_FITS = {"cpu": 300, "cuda": 500}, 8
 _HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
+_NEARLY_ALWAYS = 0.99
 _FEWEST_INSIDE = 5
 
 
@@ -29,57 +31,82 @@ class TestedRule:
     outside: int
 
     @property
+    def hit_rate(self) -> float:
+        return self.failed_inside / max(self.inside, 1)
+
+    @property
     def holds(self) -> bool:
         strays = self.failed_outside > (1 - _HOLDS) * (self.failed_inside + self.failed_outside) + 1
         enough = self.inside >= _FEWEST_INSIDE
-        return enough and self.failed_inside >= _HOLDS * self.inside and not strays
+        return enough and self.hit_rate >= _HOLDS and not strays
 
 
 def generalise(
     bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting]
 ) -> TestedRule:
-    """Tries neighbours of the failures, fits a rule, and goes on until new cases agree with it.
+    """`others` are failures with the same symptom, which may or may not have the same cause."""
+    fitting = _Fitting(bench, guide, seed, others)
+    narrow = fitting.refine([seed])
+    # A rule that grew from one failure can keep an accident of that failure, such as its tile.
+    # If one rule fits the failures outside it as well, they are the same fault.
+    left_out = list(compress(others, ~inside(narrow.rule, others)))
+    if not left_out or not bench.has_time:
+        return narrow
+    fitting.own = [each.failed for each in fitting.seen]
+    wide = fitting.refine(left_out)
+    as_good = wide.holds and wide.hit_rate >= min(narrow.hit_rate, _NEARLY_ALWAYS)
+    return wide if as_good and inside(wide.rule, left_out).any() else narrow
 
-    `others` are failures with the same symptom, which may or may not have the same cause.
-    """
-    data, own = [seed, *others], [True, *[False] * len(others)]
-    tried = {each.case for each in data}
-    parents, count = [seed], _CASES_PER_FIT[bench.pool.target.device]
-    rule: Rule = ()
-    tested, clean_tests = TestedRule(rule, 0, 0, 0, 0), 0
-    for fit in range(_MOST_FITS):
-        fresh = (
-            _neighbour(bench.random.choice(parents).case, guide, bench.random) for _ in range(count)
-        )
-        cases = [case for case in fresh if case and case not in tried]
-        tried.update(cases)
+
+class _Fitting:
+    """What has been tried around one fault. `own` marks the failures that are taken to be its."""
+
+    def __init__(
+        self, bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting]
+    ) -> None:
+        self.bench, self.guide, self.symptom = bench, guide, seed.symptom
+        self.seen, self.own = [seed, *others], [True, *[False] * len(others)]
+        self.tried = {each.case for each in self.seen}
+
+    def refine(self, parents: Sequence[Sighting]) -> TestedRule:
+        """Tries neighbours of the failures and fits a rule, until new cases agree with it."""
+        rule: Rule = ()
+        tested, clean_tests = TestedRule(rule, 0, 0, 0, 0), 0
+        for fit in range(_MOST_FITS):
+            if not (new := self._try_neighbours(parents)):
+                break
+            failed, within = np.array([each.failed for each in new]), inside(rule, new)
+            if fit and (self.bench.has_time or not tested.inside):
+                masks = (failed & within, within, failed & ~within, ~within)
+                counts = [int(each.sum()) for each in masks]
+                if clean_tests:  # the rule is the same, so its tests add up
+                    counts = [a + b for a, b in zip(counts, _counts(tested), strict=True)]
+                tested = TestedRule(rule, *counts)
+            clean_tests = clean_tests + 1 if fit and (failed == within).all() else 0
+            self.seen += new
+            self.own += failed.tolist()
+            if clean_tests >= 2 or not self.bench.has_time:
+                break
+            if not clean_tests:
+                every_failure = np.array([each.failed for each in self.seen])
+                rule = fit_rule(self.seen, every_failure, np.array(self.own))
+            # The other failures are varied too, once a rule that holds has taken them in.
+            failures = [
+                each
+                for each, mine in zip(self.seen, self.own, strict=True)
+                if mine or (each.failed and tested.holds)
+            ]
+            parents = list(compress(failures, inside(rule, failures)))
+        return tested
+
+    def _try_neighbours(self, parents: Sequence[Sighting]) -> list[Sighting]:
+        random, count = self.bench.random, _CASES_PER_FIT[self.bench.pool.target.device]
+        fresh = (_neighbour(random.choice(parents).case, self.guide, random) for _ in range(count))
+        cases = [case for case in fresh if case and case not in self.tried]
+        self.tried.update(cases)
         # A case with another symptom says nothing about this one.
-        seen = [
-            s for s in bench.try_cases(cases) if s.state == "right" or s.symptom == seed.symptom
-        ]
-        if not seen:
-            break
-        failed, within = np.array([each.failed for each in seen]), inside(rule, seen)
-        if fit and (bench.has_time or not tested.inside):
-            counts = (failed & within, within, failed & ~within, ~within)
-            new = [int(each.sum()) for each in counts]
-            if clean_tests:  # the rule is the same, so its tests add up
-                new = [a + b for a, b in zip(new, _counts(tested), strict=True)]
-            tested = TestedRule(rule, *new)
-        clean_tests = clean_tests + 1 if fit and (failed == within).all() else 0
-        if clean_tests >= 2 or not bench.has_time:
-            break
-        data, own = [*data, *seen], [*own, *failed.tolist()]
-        if not clean_tests:
-            rule = fit_rule(data, np.array([each.failed for each in data]), np.array(own))
-        # The other failures are varied too, once a rule that holds has taken them in.
-        failures = [
-            each
-            for each, mine in zip(data, own, strict=True)
-            if mine or (each.failed and tested.holds)
-        ]
-        parents = [each for each, yes in zip(failures, inside(rule, failures), strict=True) if yes]
-    return tested
+        seen = self.bench.try_cases(cases)
+        return [each for each in seen if each.state == "right" or each.symptom == self.symptom]
 
 
 def _counts(tested: TestedRule) -> tuple[int, int, int, int]:
@@ -105,17 +132,11 @@ def _step(case: Case, guide: Guide, random: Random) -> Case | None:
         donor = donors[0].case
         if space.examples or move < 0.1:
             return changed(donor, m=case.m, n=case.n, k=case.k)
+        form = f"{random.choice('ab')}_{random.choice(('pad', 'offset'))}"
         options = [
             changed(case, dtype=donor.dtype, out_dtype=donor.out_dtype),
             changed(case, layout=random.choice(LAYOUTS)),
-            changed(
-                case,
-                **{
-                    f"{random.choice('ab')}_{random.choice(('pad', 'offset'))}": random.randint(
-                        0, 8
-                    )
-                },
-            ),
+            changed(case, **{form: random.randint(0, 8)}),
             random.choice([other for _, other in simplifications(case)] or [None]),
         ]
         return random.choice(options)
@@ -141,7 +162,7 @@ def shrink(bench: Bench, start: Sighting, rule: Rule, kept: Callable[[Case], boo
                 seen = bench.try_cases(cases, until_failure=True)
                 tried.update(each.case for each in seen)
                 alike = [each for each in seen if each.symptom == start.symptom]
-                alike = [each for each, yes in zip(alike, inside(rule, alike), strict=True) if yes]
+                alike = list(compress(alike, inside(rule, alike)))
                 if alike or not seen:
                     best = alike[0] if alike else best
                     break
