@@ -67,7 +67,7 @@ def blind_loop(cases, seconds):
         choices |= {choice} - {None}
         if wrong:
             failures.append(Sighting(Round(Sums(case), "a", 0, 0), "wrong", choice))
-        curve.append((time.monotonic() - start, len(choices)))
+        curve.append((time.monotonic() - start, len(choices), count))
         if curve[-1][0] > seconds:
             break
     return count / curve[-1][0], curve, failures
@@ -100,13 +100,15 @@ def main():
         f"blind loop on the hunt's shapes: {same_rate:,.0f} cases/s; hunt {rate / same_rate:.2f}x"
     )
     print(f"blind loop on its own shapes: {own_rate:,.0f} cases/s, {len(failures)} failed")
-    for share in (0.1, 1 / 3, 1):
-        counts = (
-            max([n for t, n in each if t <= share * seconds], default=0)
+    for share in (0.1, 0.2, 1 / 3, 0.5, 0.75, 1):
+        points = (
+            "{1:,} in {2:,} cases".format(
+                *max([(0, 0, 0), *(p for p in each if p[0] <= share * seconds)])
+            )
             for each in (tally.choices, curve)
         )
-        print("choices after {:.1f} s: hunt {}, blind {}".format(share * seconds, *counts))
-    reached = next((t for t, n in tally.choices if n >= curve[-1][1]), math.nan)
+        print("choices after {:.1f} s: hunt {}, blind {}".format(share * seconds, *points))
+    reached = next((t for t, n, _ in tally.choices if n >= curve[-1][1]), math.nan)
     print(f"the hunt reaches the blind loop's {curve[-1][1]} choices after {reached:.1f} s")
     for fault in found.faults:
         print(fault.smallest.case.name, fault.row.detail, len(fault.members))
@@ -115,12 +117,8 @@ def main():
             print(f"  {rules.show_rule(fault.rule.rule)}")
             print(f"  held on {fault.rule.failed_inside} of {fault.rule.inside} new cases")
             print(f"  covers {covered.sum()} of the blind loop's {len(failures)} failures")
-            print(
-                "  not:",
-                [(f.case.name, *f.choice) for f, c in zip(failures, covered, strict=True) if not c][
-                    :5
-                ],
-            )
+            for missed in list(itertools.compress(failures, ~covered))[:5]:
+                print("  not", missed.case.name, *missed.choice)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,8 @@ def hunt(
         start, taken, interrupted = time.monotonic(), 0.0, True
         with suppress(KeyboardInterrupt):
             with more_workers(auditor.pool, hunters):
+                for hunter in hunters:
+                    hunter.warm_up()
                 start = time.monotonic()
                 search(hunters, options.seconds, watch)
                 taken = time.monotonic() - start

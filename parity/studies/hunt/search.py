@@ -48,7 +48,8 @@ class Tally:
     failed: int = 0
     declined: Counter[str] = field(default_factory=Counter)  # by the reason
     largest: dict[str, int] = field(default_factory=dict)  # of each side and tensor that ran
-    choices: list[tuple[float, int]] = field(default_factory=list)  # seconds, and how many by then
+    # Now and then: the seconds, the distinct choices and the cases so far.
+    choices: list[tuple[float, int, int]] = field(default_factory=list)
 
     @property
     def checked(self) -> int:
@@ -83,6 +84,12 @@ class Hunter:
             following.wait = self.pool.submit_batch(following.batch, following.worker)
             self._running.append(following)
         self._note(seen)
+
+    def warm_up(self) -> None:
+        """A worker's first calls load libraries or compile, for seconds. That is not searching."""
+        for _ in self.workers:
+            self.step()
+        self.finish()
 
     def finish(self) -> None:
         while self._running:
@@ -215,7 +222,7 @@ def _search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
         spent[hunter] += time.monotonic() - now
         count, curve = len(hunter.choices), hunter.tally.choices
         if count and (not curve or now - start - curve[-1][0] >= 0.5):
-            curve.append((round(now - start, 2), count))
+            curve.append((round(time.monotonic() - start, 2), count, hunter.tally.checked))
         watch(hunters, now - start)
     for hunter in hunters:
         hunter.finish()
