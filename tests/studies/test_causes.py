@@ -12,10 +12,12 @@ from parity.backends import Pool, find_target
 from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
 from parity.report.causes import cause_in_brief, cause_steps
+from parity.studies.explain.fixes import Search
 from parity.studies.explain.lab import Lab, OutOfTime
 from parity.studies.explain.orders import find_orders
+from parity.studies.explain.plans import reproduce
 from parity.studies.explain.rewrites import find_rewrites
-from parity.studies.explain.study import study
+from parity.studies.explain.study import Study, study, with_replays
 from parity.studies.explain.trees import fma
 
 # One worker serves every planted function: it reads the name of the one to call from a file.
@@ -126,6 +128,7 @@ SHARED = "matmul/4x16x48/{}/nn/a_batch=3"
         ("fused", "bias_after", "linear/1x64x48/fp16/nn/vector=a/addend=64", "bias added after"),
         ("fused", "bias_after", SCALED.format("bf16"), "usual with the bias added after rounding"),
         ("bias_after", "fused", BIAS, "usual with the bias fused"),
+        ("fused", "bias_after", "addmm/2x1x32/bf16/nn/addend=1", "bias added after rounding"),
         ("fused", "alpha_on_a", SCALED.format("fp32"), "usual with alpha applied to A before"),
         ("fused", "alpha_on_b", SCALED.format("fp16"), "usual with alpha applied to B before"),
         ("fused", "all_after", SCALED.format("bf16"), "and alpha applied after the product"),
@@ -174,6 +177,14 @@ def test_a_planted_order_is_measured(planting, planted, case, said):
 @pytest.mark.parametrize("planted", ["falling_and_cut", "lost_tail"])
 def test_order_is_not_blamed_for_more_than_it_does(planting, planted):
     assert studied(planting("rising", planted, "matmul/8x8x40/fp32/nn")).outcome == "unexplained"
+
+
+def test_a_plan_that_fits_a_tiny_output_by_chance_is_dropped(planting):
+    lab, trial, sides = planting("rising", "falling", "matmul/1x1x512/fp32/nn")
+    output = lab.output(trial.given, sides[1])
+    assert reproduce(trial.given.product, output, lab.target, None).plans
+    found = with_replays(lab, trial, Study(trial.case, sides, "unexplained", Search()))
+    assert found.replays[1].plans == ()
 
 
 @pytest.mark.parametrize("find", [find_rewrites, find_orders])

@@ -1,6 +1,6 @@
 """Runs a case again under other settings, each in a fresh worker of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from parity.core.errors import InputError
 from parity.core.labels import Detail
 from parity.core.rows import Result
 from parity.numerics.metrics import tensor_hash
+from parity.numerics.operands import make_operands
 
 _WORKER_BYTES = 2**31  # set aside for each worker, on the host and on the GPU
 _MOST_WORKERS = 24
@@ -78,6 +79,12 @@ class Lab:
         if output is None:
             raise NoOutput
         return output.clone(memory_format=torch.contiguous_format)
+
+    def fresh_jobs(self, case: Case, family: str, count: int) -> Iterator[Job]:
+        """The same call on other operands, with which a fit is told from chance."""
+        for seed in range(self.config.seed + 1, self.config.seed + 1 + count):
+            operands = make_operands(replace(case, inputs=family), seed, self.target.device)
+            yield Job.of(case, operands)
 
     def row(self, trial: Trial, spec: BackendSpec) -> Result:
         """The row that a run would give this backend."""

@@ -60,6 +60,12 @@ def reproduce(product: Product, output: torch.Tensor, target: Target, hint: Plan
     return found if found.plans or side > _FEW_ROWS else search(whole)
 
 
+def still_fitting(found: Replay, product: Product, output: torch.Tensor, target: Target) -> Replay:
+    """The plans that also give the output of other operands."""
+    plans = _confirm(list(found.plans), product, output, target).plans
+    return Replay(plans, found.checked if plans else 0)
+
+
 def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterator[Plan]:
     k, on_tensor_cores = product.k, product.arithmetic.on_tensor_cores
     counts = range(2, min(_MOST_SLICES, k // 4) + 1)

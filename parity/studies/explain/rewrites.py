@@ -10,7 +10,6 @@ import torch
 
 from parity.backends import Job
 from parity.core.config import BackendSpec
-from parity.numerics.operands import make_operands
 from parity.numerics.tensors import bits
 from parity.studies.explain.fixes import Sides
 from parity.studies.explain.lab import Lab, NoOutput, OutOfTime, Trial
@@ -31,6 +30,7 @@ from parity.studies.explain.steps import (
 # coin toss, a wrong rewrite would pass once in four billion tries.
 _DIFFERENCES_NEEDED = 32
 _DRAWS_OF_A_FAMILY = 32  # of fresh operands, to gather those elements
+_ELEMENTS_OF_A_FAMILY = 512  # a tiny output gets more draws, to make this many
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,12 +110,10 @@ class _Bench:
         yield self.job, self.outputs
         case = self.job.case
         # Sums that nearly cancel show a difference that a 16-bit output usually rounds away.
-        for family, draw in itertools.product(
-            (case.inputs, "cancelling"), range(1, _DRAWS_OF_A_FAMILY + 1)
-        ):
-            seed, device = self.lab.config.seed + draw, self.lab.target.device
-            job = Job.of(case, make_operands(replace(case, inputs=family), seed, device))
-            yield job, [self.lab.output(job, spec) for spec in self.sides]
+        count = max(_DRAWS_OF_A_FAMILY, _ELEMENTS_OF_A_FAMILY // max(self.outputs[0].numel(), 1))
+        for family in (case.inputs, "cancelling"):
+            for job in self.lab.fresh_jobs(case, family, count):
+                yield job, [self.lab.output(job, spec) for spec in self.sides]
 
     def _rewritten(self, side: int, steps: tuple[Step, ...], job: Job) -> torch.Tensor:
         compute: Compute = partial(self._compute, self.sides[side])

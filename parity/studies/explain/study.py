@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from parity.backends import Outcome
+from parity.backends import Job, Outcome
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.studies.explain.fixes import Search, Sides, find_fix
 from parity.studies.explain.lab import Lab, NoOutput, OutOfTime, Trial, hash_of
 from parity.studies.explain.orders import Order, find_orders
-from parity.studies.explain.plans import Replay, reproduce
+from parity.studies.explain.plans import Replay, reproduce, still_fitting
 from parity.studies.explain.rewrites import Rewrite, find_rewrites
 
 _REPEATS = 2
+_ELEMENTS_TO_FIT = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,4 +90,13 @@ def _replay(lab: Lab, trial: Trial, spec: BackendSpec) -> Replay:
         return Replay((), 0)
     logged = outcome.observed.plan if outcome.observed else None
     hint = outcome.plans[0] if outcome.plans else logged
-    return reproduce(trial.given.product, outcome.output, lab.target, hint)
+    found = reproduce(trial.given.product, outcome.output, lab.target, hint)
+    if hint or not isinstance(trial.given, Job):
+        return found
+    # Among thousands of plans, one will fit a few elements by chance.
+    draws = _ELEMENTS_TO_FIT // max(outcome.output.numel(), 1)
+    for job in lab.fresh_jobs(trial.case, trial.case.inputs, draws):
+        if not found.plans or (output := lab.run(Trial(job), spec).output) is None:
+            break
+        found = still_fitting(found, job.product, output, lab.target)
+    return found
