@@ -10,13 +10,22 @@ from parity.core.case import TRANSPOSES
 from parity.core.config import BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Known
 from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind
+from parity.core.labels import Label
 from parity.core.plan import FOLDS, MERGES, MOST_LANES, TF32_ROUNDINGS, Plan
 from parity.core.sizes import parse_size
 from parity.cublas.profile import find_profile
 from parity.sweep.files import locate
 from parity.sweep.functions import parse_function
 from parity.sweep.node import Node
-from parity.sweep.values import choice, parse_count, parse_name, parse_positive, parse_switch
+from parity.sweep.values import (
+    choice,
+    parse_count,
+    parse_glob,
+    parse_name,
+    parse_positive,
+    parse_switch,
+    plain_characters,
+)
 
 _parse_kind = choice("backend kind", KINDS)
 _PLAN: dict[str, Callable[[str], Any]] = {
@@ -167,7 +176,10 @@ def _known(node: Node, names: Collection[str]) -> Known:
         raise given["finding"].error(
             "a pair can only be `different`, and a backend cannot. Change the finding."
         )
-    narrowing = {"label": _parse_label, "cublas": _parse_version}
+    narrowing: dict[str, Callable[[str], str]] = {
+        "label": partial(_parse_label, finding=finding),
+        "cublas": _parse_version,
+    }
     limits: dict[str, Any] = {
         key: given[key].read(narrowing[key]) for key in narrowing if key in given
     }
@@ -175,11 +187,16 @@ def _known(node: Node, names: Collection[str]) -> Known:
         limits["pair"] = _pair(given["pair"], names)
     else:
         limits["backend"] = _backend_name(given["backend"], names)
-    return Known(given["case"].read(parse_name), reason, finding=finding, **limits)
+    return Known(given["case"].read(parse_glob), reason, finding=finding, **limits)
 
 
-def _parse_label(text: str) -> str:
-    return parse_name(text).strip()
+def _parse_label(text: str, finding: str | None) -> str:
+    """A verdict has one of a fixed set of labels. A failure or a difference can have any."""
+    typed = " ".join(plain_characters(parse_name(text)).split())
+    labels = {each.lower(): str(each) for each in Label if finding in (None, each.verdict)}
+    if labels and finding and typed.lower() not in labels:
+        raise bad_choice(f"label of a {finding} result", text, labels.values())
+    return labels.get(typed.lower(), typed)
 
 
 def _parse_version(text: str) -> str:

@@ -15,6 +15,7 @@ from parity.sweep.model_keys import GeneralKeys
 MAX_BYTES = 4 * 2**20
 # transformers makes lists of these lengths as it reads a config. By the end of the key's name:
 _LIMITS = {re.compile(r"(layers?|_blocks|depth)$"): 2**10, re.compile(r"num_labels$"): 2**20}
+_SIZE = re.compile(r"^(n|num|d)_|(size|dim|rank|heads?|layers?|experts|embeddings|window)$")
 
 
 class Model:
@@ -79,10 +80,18 @@ class Model:
                         )
 
 
+def _tidied(keys: dict[str, Any]) -> dict[str, Any]:
+    """A script may write a size as `2048.0`, which transformers would refuse."""
+    for key, value in keys.items():
+        if isinstance(value, float) and value.is_integer() and _SIZE.search(key):
+            keys[key] = int(value)
+    return keys
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     data = read_bytes(path, MAX_BYTES)
     try:
-        keys = json.loads(data)
+        keys = json.loads(data, object_hook=_tidied)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

@@ -15,6 +15,8 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from parity.sweep.values import plain_characters
+
 MAX_MODULES = 200_000
 # The kinds of whole model, in order of preference, for a file that names no class.
 _WITH_HEADS = (
@@ -42,18 +44,18 @@ class Built:
 
 def build(candidates: Iterable[dict[str, Any]]) -> Built:
     """The first of these readings of a file that transformers can build with its own code."""
-    reasons = []
+    reasons, types = [], {name.lower(): name for name in transformers.CONFIG_MAPPING}
     for keys in candidates:
         model_type = keys.get("model_type")
         if not isinstance(model_type, str):
             reasons.append("it has no `model_type`")
-        elif model_type not in transformers.CONFIG_MAPPING:
+        elif not (known := types.get(plain_characters(model_type).lower())):
             version = transformers.__version__
             reasons.append(f"transformers {version} does not know the type {model_type[:40]!r}")
         else:
             try:
                 with _contained():
-                    return _build(_config(model_type, keys))
+                    return _build(_config(known, keys | {"model_type": known}))
             except Exception as error:  # each family checks its keys in its own way
                 said = " ".join(str(error).split())[:200].rstrip(".")
                 reasons.append(f"transformers cannot build it ({type(error).__name__}: {said})")

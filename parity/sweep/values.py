@@ -18,14 +18,18 @@ _SWITCHES = {
 }
 
 
-def _plain(text: str) -> str:
+def plain_characters(text: str) -> str:
     """Undoes what editors and input methods do: full-width digits, no-break spaces, true minus."""
     if not text.isascii():
         # Superscripts are kept, and so refused: NFKC would turn 2¹⁰ into 210.
         text = "".join(
             c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKC", c) for c in text
         ).replace("\N{MINUS SIGN}", "-")
-    return text.strip().lower()
+    return text.strip()
+
+
+def _plain(text: str) -> str:
+    return plain_characters(text).lower()
 
 
 def parse_count(text: str) -> int:
@@ -107,6 +111,11 @@ def parse_shape(text: str) -> tuple[int, int, int]:
             f"{text[:80]!r} is not a shape. Write MxNxK in whole numbers, like 128x768x4096."
         ) from None
     return m, n, k
+
+
+def parse_glob(text: str) -> str:
+    """Over case names, which have no spaces or quotes, and spell a shape with `x`."""
+    return re.sub(r"[\s“”\u2018\u2019]", "", plain_characters(parse_name(text))).replace("×", "x")
 
 
 def parse_name(text: str) -> str:

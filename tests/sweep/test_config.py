@@ -121,6 +121,17 @@ known:
     )
 
 
+@pytest.mark.parametrize(
+    ("glob", "label"),
+    [("“*/8×8×8/*”", "dropped\N{NO-BREAK SPACE}terms"), ("'*/8 x 8 x 8/* '", "Dropped  Terms")],
+)
+def test_a_known_entry_copied_from_a_page_still_matches(load, glob, label):
+    entry = f"known: [{{case: {glob}, backend: torch, label: {label}, reason: r}}]"
+    assert load(SWEEP + entry).known == (
+        Known("*/8x8x8/*", "r", backend="torch", label="dropped terms"),
+    )
+
+
 def test_anchors_merges_and_a_file_from_windows(load):
     text = "sweeps:\n  - &base {shapes: 2x3x4, dtype: bf16}\n  - {dtype: fp16, <<: *base}\n"
     for data in (text, "\ufeff" + text.replace("\n", "\r\n"), f"---\n{text}---\n"):
@@ -176,6 +187,10 @@ BAD = [
     (SWEEP + "pairs: [[torch, padle]]", "2: pairs[0][1]: unknown backend 'padle'"),
     (SWEEP + "pairs: [[torch, torch]]", "two different backends"),
     (SWEEP + "known: [{case: x, backend: torch}]", "`reason` is missing"),
+    (
+        SWEEP + "known: [{case: x, reason: y, backend: torch, finding: wrong, label: dropped}]",
+        "Did you mean 'dropped terms'?",
+    ),
     (SWEEP + "known: [{case: x, reason: y}]", "a backend or to a pair"),
     (SWEEP + "known: [{case: x, reason: y, backend: torch, finding: different}]", "a pair can"),
     (SWEEP + "known:\n  - case: */fp32/*", "Put quotes around"),

@@ -176,7 +176,7 @@ def test_the_dtype_is_the_files_unless_the_sweep_says(cases):
         (DENSE | {"intermediate_size": None}, "`intermediate_size` is missing"),
         (DENSE | {"num_attention_heads": 7}, "do not divide"),
         (DENSE | {"num_experts": 4}, "`num_experts_per_tok` is missing"),
-        (DENSE | {"dtype": "int8"}, "Add `dtype` to the sweep"),
+        (DENSE | {"dtype": "int4"}, "Add `dtype` to the sweep"),
         (LLAMA | {"hidden_size": "64"}, "`hidden_size` is '64'"),
         (LLAMA | {"hidden_size": -64}, "`hidden_size` is -64"),
         (LLAMA | {"num_hidden_layers": 2**31}, "`num_hidden_layers` is past the limit"),
@@ -195,3 +195,12 @@ def test_a_models_notes_reach_the_run(tmp_path):
     sweeps = {"model": tmp_path, "tokens": 1, "grad": "none"}
     run = parity.run({"backends": ["kernel"], "sweeps": sweeps}, device="cpu")
     assert any("config.json: it has no `model_type`" in note for note in run.info.notes)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"model_type": " Phi3"}, {"hidden_size": 64.0, "num_hidden_layers": 1.0}]
+)
+def test_a_file_that_an_editor_respelt_keeps_its_fused_layers(cases, notes, edit):
+    phi = LLAMA | {"model_type": "phi3", "pad_token_id": 0, "rope_theta": 10000.0}
+    assert cases(phi | edit) == cases(phi) and not notes(phi | edit)
+    assert 3 * 64 in {case.n for case in cases(phi)}
