@@ -21,8 +21,9 @@ from typing import NamedTuple
 
 import torch
 
-from parity.backends import find_target
+from parity.backends import Job, Pool, find_target
 from parity.backends.own_kernel import replay
+from parity.core.config import BackendSpec
 from parity.numerics.reference import reference
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -31,6 +32,8 @@ from trials.faults import FAULTS, faulty_trial, gemm
 from trials.gross import gross_trial, lost_term_trial
 from trials.healthy import healthy_trial, split, torch_gemm
 from trials.merges import merge_trial
+from trials.special import SIDES as SPECIAL_SIDES
+from trials.special import SPECIAL_FAULTS, fast_trial, special_fault_trial, special_trial, twin_gemm
 
 SIDES = (1, 4, 16, 64)
 VERDICTS = ("exact", "rounding", "reduced", "wrong")
@@ -88,6 +91,41 @@ def planted_trial(number):
     return replace(trial, source=f"{name}/{side}")
 
 
+@functools.cache
+def torch_pool(device):
+    """Its worker ends with this process."""
+    pool = Pool(find_target(None, device), 60)
+    pool.start([BackendSpec("torch", "torch")])
+    return pool
+
+
+def torch_call(case, operands):
+    outcome = torch_pool(operands["a"].device.type).compute(Job.of(case, operands))["torch"]
+    if outcome.output is None and outcome.status != "unsupported":
+        print(f"{case.name}: {outcome.status}, {outcome.detail}", flush=True)
+    return None if outcome.output is None else outcome.output.clone()
+
+
+def special_studies(prefix, gemm, device, sides):
+    """FP8, int8, groups and activations, as `gemm` computes them."""
+    source = {"gemm": gemm, "device": device}
+
+    def planted(number):
+        return special_fault_trial(SPECIAL_FAULTS[number % len(SPECIAL_FAULTS)], number, **source)
+
+    def is_found(judgement):
+        return is_wrong(judgement) or judgement.detail.label == "other GELU"
+
+    fast = functools.partial(fast_trial, sides=sides, **source)
+    studies = {
+        "special": (5000, functools.partial(special_trial, sides=sides, **source), is_healthy),
+        "special-faults": (200 * len(SPECIAL_FAULTS), planted, is_found),
+        "fast": (400, fast, lambda j: j.detail.label == "fast accumulation"),
+        "odd-fast": (400, functools.partial(fast, every_input=True), is_not_wrong),
+    }
+    return {prefix + name: Study(*each, device) for name, each in studies.items()}
+
+
 def is_healthy(judgement):
     return judgement.verdict in VERDICTS[:2]
 
@@ -117,6 +155,9 @@ STUDIES = {
     "planted": Study(50 * len(FAULTS) * len(SIDES), planted_trial, lambda j: True),
     "gpu": Study(6000, functools.partial(gpu_trial, losses=False), is_healthy, "cuda"),
     "gpu-losses": Study(20_000, functools.partial(gpu_trial, losses=True), is_not_wrong, "cuda"),
+    **special_studies("", twin_gemm, "cpu", (2, 5, 16, 16, 33)),
+    "torch-special": Study(1000, lambda n: special_trial(n, torch_call, gelu="gelu"), is_healthy),
+    **special_studies("gpu-", torch_call, "cuda", (*SPECIAL_SIDES, 1024)),
 }
 
 

@@ -16,7 +16,6 @@ from parity.core.config import KNOWN_FINDINGS, Config
 from parity.core.labels import Detail
 from parity.core.rows import Result
 from parity.findings.known import reason_for
-from parity.verdict.decision import cannot_judge
 from parity.worker.driver import DriverError
 
 _SMALL, _GROUP = 2**27, 32  # the most bytes and cases in a group; two groups are held at once
@@ -89,8 +88,6 @@ class Auditor:
         return self._rows(job, *self._probed(job, outcomes))
 
     def _rows(self, job: Job | Partial, outcomes: Outcomes, probes: dict[str, Probed]) -> Rows:
-        if why := cannot_judge(job.case):
-            return rows_without_output(self.pool, job.case, Outcome("unsupported", why), self.pairs)
         results, pairs = make_rows(self.pool, job, outcomes, probes, self.pairs)
         if not self.config.known:
             return results, pairs

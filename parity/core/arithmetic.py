@@ -21,6 +21,11 @@ class Arithmetic:
     def on_tensor_cores(self) -> bool:
         return self.step > 0
 
+    @property
+    def step_unit(self) -> float:
+        """The most that an FP8 step cuts from one term, as a share of the largest. Else 0."""
+        return 2.0 ** (1 - self.step_precision) if self.promotion else 0.0
+
     def narrows_to(self, format: Format) -> bool:
         """Whether a sum loses bits when it is stored in this format."""
         return format.precision < self.accumulator.precision

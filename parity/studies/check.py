@@ -30,7 +30,6 @@ from parity.studies.explain.lab import Lab, Trial
 from parity.studies.explain.plans import Replay, reproduce
 from parity.studies.given import Given, Interpretation, interpret
 from parity.sweep.selection import with_backends
-from parity.verdict.decision import cannot_judge
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +83,6 @@ def _where_to_judge(request: Request, held_on_gpu: bool) -> tuple[Target, list[s
 def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
     read = interpret(request.given)
     case, device = read.case, target.device
-    if why := cannot_judge(case):
-        raise InputError(f"{why}.")
     if E2M1 in (case.dtype, case.b_dtype) and (request.explain or not read.results):
         raise InputError("no backend multiplies or replays e2m1. Give a RESULT, and no --explain.")
     supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in read.results)

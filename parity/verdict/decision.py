@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from parity.core.case import Case
+from parity.core.formats import FP32
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.rows import Metrics
 from parity.numerics.metrics import measure
 from parity.numerics.product import Product
-from parity.verdict import losses, nonfinite
+from parity.numerics.reference import reference
+from parity.verdict import activation, losses, nonfinite, scaling
 from parity.verdict.region import Place, find_bad, locate
 from parity.verdict.rounding import Inquiry
-from parity.verdict.rules import RULES, first_answer, unexplained
+from parity.verdict.rules import RULES, elements, first_answer, unexplained
 from parity.verdict.sample import Sample
 from parity.verdict.scan import MIN_FOR_STATISTICS, Scan, scan_results
 
@@ -41,9 +43,10 @@ class Judgement:
     place: Place = Place()  # noqa: RUF009
 
 
-def cannot_judge(case: Case) -> Detail:
-    """Why no result of this case can get a verdict, if none can."""
-    return NO_DETAIL if case.is_plain else Detail("no verdict on such a product yet")
+class _Finding(NamedTuple):
+    detail: Detail
+    scan: Scan
+    sampled: int = 0  # distinct elements that the rules were given
 
 
 def judge(
@@ -53,15 +56,20 @@ def judge(
 
     `probed` says, for each result, whether its backend passed the probe. By default none did.
     """
+    passes = probed or [False] * len(results)
+    if product.out_dtype.is_integer:
+        truth = reference(product)
+        return [
+            _judge_integers(product, truth, *each) for each in zip(results, passes, strict=True)
+        ]
     excused = [nonfinite.excuse_zero_times_nan(product, result) for result in results]
     read = product.without_ignored_terms()
-    truth, scans = scan_results(read, [result for result, _ in excused])
-    passes = probed or [False] * len(results)
+    examine = _examine_activated if read.activation else _examine
+    truth, findings = examine(read, [result for result, _ in excused], passes)
     judgements = []
-    for result, (judged, changed), scan, passed in zip(
-        results, excused, scans, passes, strict=True
+    for result, (judged, changed), (detail, scan, sampled), passed in zip(
+        results, excused, findings, passes, strict=True
     ):
-        detail, sampled = _decide(read, judged, truth, scan, passed)
         if changed and _verdict(detail) == "rounding":
             detail = Detail(Label.ZERO_TIMES_NAN, "a term with a zero scalar was still read")
         verdict = _verdict(detail) if detail or scan.inexact else "exact"
@@ -83,28 +91,103 @@ def judge(
     return judgements
 
 
+def _judge_integers(
+    product: Product, truth: torch.Tensor, result: torch.Tensor, passed: bool
+) -> Judgement:
+    """Every order of summation gives the same integers, so any other result is wrong."""
+    metrics, bad = measure(result, truth, against_reference=True), result != truth
+    evidence = "probed" if passed else "statistical"
+    if not bad.any():
+        return Judgement(
+            "exact", NO_DETAIL, metrics, product.out_dtype.precision, evidence=evidence
+        )
+    # bf16 holds every int8, so the rules for floats can look for the fault's name.
+    floats = replace(product, a=product.a.bfloat16(), b=product.b.bfloat16(), out_dtype=FP32)
+    named = judge(floats, [result.float()], [passed])[0]
+    detail = named.detail
+    if named.verdict != "wrong" or detail.label == Label.LARGE_ERRORS:
+        detail = Detail(Label.LARGE_ERRORS, f"the sums are not exact in {elements(int(bad.sum()))}")
+    worst = int((result.long() - truth).abs().argmax())
+    value, exact = (float(each.flatten()[worst]) for each in (result, truth))
+    bits = named.effective_bits
+    return Judgement("wrong", detail, metrics, bits, worst, value, exact, evidence, locate(bad))
+
+
+def _examine(
+    product: Product, results: Sequence[torch.Tensor], passes: Sequence[bool]
+) -> tuple[torch.Tensor, list[_Finding]]:
+    """The reference, and the finding on each result."""
+    truth, scans = scan_results(product, results)
+    each = zip(results, scans, passes, strict=True)
+    return truth, [_decide(product, result, truth, scan, passed) for result, scan, passed in each]
+
+
+def _examine_activated(
+    product: Product, results: Sequence[torch.Tensor], passes: Sequence[bool]
+) -> tuple[torch.Tensor, list[_Finding]]:
+    """A result is wrong only if it is wrong under every form of the activation."""
+    truth, undone = activation.undo(product, results)
+    findings = []
+    for forms, passed in zip(undone, passes, strict=True):
+        tried = (_examine_undone(product, truth, each, passed) for each in forms)
+        if (finding := next(tried)).detail.verdict == "wrong":
+            finding = next((each for each in tried if each.detail.verdict != "wrong"), finding)
+        findings.append(finding)
+    return truth, findings
+
+
+def _examine_undone(
+    product: Product, truth: torch.Tensor, undone: activation.Undone, probed: bool
+) -> _Finding:
+    bare, result = replace(product, activation=""), undone.result
+    arguments, (scan,) = scan_results(bare, [undone.argument])
+    # The scan has taken the hidden elements for exact ones. They are no evidence either way.
+    hidden = int(undone.hidden.sum())
+    scan.judged -= hidden
+    scan.sensitive -= round(scan.sensitive * hidden / max(result.numel(), 1))
+    detail, _, sampled = _decide(bare, undone.argument, arguments, scan, probed, undone.hidden)
+    if detail.verdict != "wrong":
+        detail = undone.stray(detail) or undone.with_form(detail)
+    scan.inexact = int((~torch.isclose(result, truth, 0, 0, equal_nan=True)).sum())
+    if scan.worst:
+        scan.worst_value, scan.worst_exact = float(result[scan.worst]), float(truth[scan.worst])
+    return _Finding(detail, scan, sampled)
+
+
 def _decide(
-    product: Product, result: torch.Tensor, truth: torch.Tensor, scan: Scan, probed: bool
-) -> tuple[Detail, int]:
-    """The finding, and how many distinct elements were sampled for it."""
+    product: Product,
+    result: torch.Tensor,
+    truth: torch.Tensor,
+    scan: Scan,
+    probed: bool,
+    hidden: torch.Tensor | None = None,
+) -> _Finding:
     if scan.bad_nonfinite:
-        return nonfinite.disagreement(scan.bad_nonfinite), 0
+        return _Finding(nonfinite.disagreement(scan.bad_nonfinite), scan)
     detail, distinct = NO_DETAIL, 0
     if scan.worst and (not scan.quiet or losses.may_hide_narrowed_scalar(product, scan.inexact)):
+        # A sample leaves out the elements that are not finite.
+        shown = result if hidden is None else result.masked_fill(hidden, math.nan)
         with np.errstate(all="ignore"):
-            detail, distinct = _look_closely(product, result, truth, scan, probed)
+            detail, distinct = _look_closely(product, shown, truth, scan, probed)
+        if product.groups and detail.verdict == "wrong":
+            detail = scaling.wrong_group(product, result, scan.worst[1]) or detail
     if (scan.narrow_overflows or scan.order_overflows) and detail.verdict != "wrong":
         detail = nonfinite.judge_overflows(product, result, truth, scan, detail)
-    return detail, distinct
+    return _Finding(detail, scan, distinct)
 
 
 def _look_closely(
     product: Product, result: torch.Tensor, truth: torch.Tensor, scan: Scan, probed: bool
 ) -> tuple[Detail, int]:
+    """Each group is a product of its own, so the sample comes from that of the worst element."""
     assert scan.worst
+    matrix, row, column = scan.worst
+    rows, group = next(each for each in product.by_group() if row < each[0].stop)
+    worst = matrix, row - rows.start, column
     looks = [(_GLANCE, [losses.plainly_tf32])] if losses.may_be_tf32(product, scan.noise) else []
     for size, rules in (*looks, (_SAMPLE, RULES)):
-        sample = Sample.around(scan.worst, size, product, result, truth)
+        sample = Sample.around(worst, size, group, result[:, rows], truth[:, rows])
         inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0)
         if sample.size and (found := first_answer(inquiry, rules)) is not None:
             return found, sample.distinct

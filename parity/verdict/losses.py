@@ -14,6 +14,7 @@ from parity.core.formats import BF16, FP16, FP32, Format
 from parity.core.labels import Detail, Label
 from parity.core.plan import TF32_ROUNDINGS
 from parity.numerics.product import Product
+from parity.numerics.reference import widen
 from parity.numerics.tensors import cut_to_tf32, format_of, torch_dtype
 from parity.verdict.rounding import Fit, Inquiry
 from parity.verdict.sample import Array, Sample, rms, round_to
@@ -125,7 +126,7 @@ def truncated_output(inquiry: Inquiry) -> Detail | None:
         return None
     # Truncated sums shrink a result too. Where they could do as much, the difference is that the
     # output's step doubles at each power of two. That shows only in sums of many terms that wander.
-    if rms(sample.half_step) < 2 * sample.unit * sample.wide.k:
+    if rms(sample.half_step) < 2 * sample.unit * sample.wide.k + rms(inquiry.promoted.most):
         few_terms_matter = rms(sample.magnitude / sample.spread) ** 2 < sample.wide.k / 4
         if few_terms_matter or not sample.wanders:
             return None
@@ -149,7 +150,7 @@ def flushed_sums(inquiry: Inquiry) -> Detail | None:
     lost = sample.scaled(lost)
 
     # A kernel may flush the operands of some tiles only, so each element may fit either product.
-    flushed = inquiry.fit(sample.evaluate(_flush(sample.product)))
+    flushed = inquiry.fit(sample.evaluate(flush(sample.product)))
     matters = lost.max() > inquiry.limit.max() or flushed.noise < plain.noise / 2
     allowed = inquiry.limit + inquiry.second_rounding + lost
     return _FLUSHED if matters and (np.minimum(plain.gaps, flushed.gaps) <= allowed).all() else None
@@ -196,13 +197,17 @@ def _operand_accounts(inquiry: Inquiry) -> Iterator[Account]:
         values = sample.evaluate(product)
         if not is_wiped_out(sample, values):
             yield Account(detail, values)
-    yield Account(_FLUSHED, sample.evaluate(_flush(sample.product)))
+    yield Account(_FLUSHED, sample.evaluate(flush(sample.product)))
 
 
 def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Product]]:
     """The likeliest come first."""
     full_width = not product.arithmetic.narrows_to(product.dtype)
     narrower = [each for each in NARROWED if each.precision < product.dtype.precision]
+    if product.scale_a:  # as when operands are scaled first, and then multiplied in 16 bits
+        for format in (BF16, FP16):
+            cut = _with_factors(widen(product), partial(_narrow, format=format))
+            yield Detail(NARROWED[format], f"once scaled, they kept {format.precision} bits"), cut
     if full_width:
         yield from _tf32_products(product)
     for format in narrower:
@@ -274,9 +279,10 @@ def _truncate_to_bf16(values: torch.Tensor) -> torch.Tensor:
     return (values.float().view(torch.int32) & ~0xFFFF).view(torch.float32)
 
 
-def _flush(product: Product) -> Product:
-    def flush(values: torch.Tensor) -> torch.Tensor:
-        return values.masked_fill(values.abs() < format_of(values).smallest_normal, 0)
+def flush(product: Product) -> Product:
+    def to_zero(values: torch.Tensor) -> torch.Tensor:
+        wide = values.float() if values.element_size() == 1 else values  # FP8 has no arithmetic
+        return wide.masked_fill(wide.abs() < format_of(values).smallest_normal, 0)
 
-    flushed = _with_factors(product, flush)
-    return flushed if product.c is None else replace(flushed, c=flush(product.c))
+    flushed = _with_factors(product, to_zero)
+    return flushed if product.c is None else replace(flushed, c=to_zero(product.c))

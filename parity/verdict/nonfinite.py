@@ -4,7 +4,8 @@ import torch
 
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Product
-from parity.numerics.reference import reference
+from parity.numerics.reference import reference, widen
+from parity.verdict.region import line_norms
 from parity.verdict.rules import elements
 from parity.verdict.scan import MIN_FOR_STATISTICS, Scan
 
@@ -56,12 +57,13 @@ def _fills_a_tile(product: Product, result: torch.Tensor, lost: torch.Tensor) ->
 def _largest_slices(product: Product, chosen: torch.Tensor) -> torch.Tensor:
     """For some of the chosen elements, the largest sum of consecutive terms, with the addend."""
     places = chosen.nonzero()
-    matrices, rows, columns = places[:: len(places) // _REPLAYED + 1].T
-    terms = product.a[matrices, rows].double() * product.b.mT[matrices, columns]
-    running = torch.nn.functional.pad(terms, (1, 0)).cumsum(1)
-    largest = (running.amax(1) - running.amin(1)) * max(1.0, abs(product.alpha))
-    if product.c is not None:
-        largest += (product.c[matrices, rows, columns].double() * product.beta).abs()
+    places = places[:: len(places) // _REPLAYED + 1]
+    largest = torch.empty(len(places), dtype=torch.float64, device=chosen.device)
+    for index, (i, row, j) in enumerate(places.tolist()):
+        one = widen(product.select((slice(i, i + 1), slice(row, row + 1), slice(j, j + 1))))
+        running = torch.nn.functional.pad(one.a.flatten() * one.b.flatten(), (1, 0)).cumsum(0)
+        addend = 0 if one.c is None else (one.c * one.beta).abs().sum()
+        largest[index] = (running.max() - running.min()) * max(1.0, abs(one.alpha)) + addend
     return largest
 
 
@@ -75,8 +77,7 @@ def excuse_zero_times_nan(product: Product, result: torch.Tensor) -> tuple[torch
         spoiled |= ~product.c.isfinite()
     if product.alpha == 0:
         # The product may be NaN or infinite through an operand, or by overflowing.
-        a_norms = torch.linalg.vector_norm(product.a, dim=2, keepdim=True, dtype=torch.float64)
-        b_norms = torch.linalg.vector_norm(product.b, dim=1, keepdim=True, dtype=torch.float64)
+        a_norms, b_norms = line_norms(product)
         spoiled |= ~(a_norms * b_norms < product.out_dtype.largest)
     if not (spoiled := spoiled & result.isnan()).any():
         return result, False

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from parity.core.error_map import ErrorMap
 from parity.numerics.product import Product
+from parity.numerics.reference import widen
 
 _MOST_LISTED = 3  # runs of lines, single elements or tiles; more would not fit a line of text
 _AT_ONCE = 2**20  # elements, which limits the memory for fp64 copies
@@ -29,25 +30,36 @@ class Place(NamedTuple):
 
 def find_bad(product: Product, result: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """Marks the elements whose errors stand out from rounding's, and from a loss all over."""
-    errors = _relative_errors(product, result, truth)
+    errors = torch.empty_like(truth, dtype=torch.bfloat16)  # to save memory
+    for rows, group in product.by_group():
+        _relative_errors(group, result[:, rows], truth[:, rows], errors[:, rows])
     flat, worst = errors.flatten(), errors.max().item()
     step = 2 * product.out_dtype.unit_roundoff
     background = max(flat[:: len(flat) // _FOR_MEDIAN | 1].float().median().item(), step / 2)
     # Rounding errors add up as a random walk. One step of the output is rounding too, unless no
     # error is much larger.
     rounding = product.arithmetic.accumulator.unit_roundoff * (8 + 4 * math.sqrt(product.k))
+    rounding += _OVER_BACKGROUND * product.arithmetic.step_unit
     rounding = max(rounding, step if worst > 2 * step else 0)
     bad = errors > max(rounding, min(_OVER_BACKGROUND * background, worst / _UNDER_WORST, _GROSS))
     return bad if bad.any() else errors > 0 if errors.any() else result != truth
 
 
-def _relative_errors(product: Product, result: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-    """Each error beside the usual size of its sum, in bf16 to save memory. NaN counts as huge."""
-    errors = torch.empty_like(truth, dtype=torch.bfloat16)
+def line_norms(product: Product) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of A's rows and of B's columns, with their scales."""
+    scaled = widen(product) if product.scale_a else product
     rows, columns = (
         torch.linalg.vector_norm(operand, dim=axis, keepdim=True, dtype=torch.float64)
-        for operand, axis in ((product.a, 2), (product.b, 1))
+        for operand, axis in ((scaled.a, 2), (scaled.b, 1))
     )
+    return rows, columns
+
+
+def _relative_errors(
+    product: Product, result: torch.Tensor, truth: torch.Tensor, errors: torch.Tensor
+) -> None:
+    """Writes each error, as a share of the usual size of its sum. NaN counts as huge."""
+    rows, columns = line_norms(product)
     columns *= abs(product.alpha) / math.sqrt(max(product.k, 1))
     count = max(1, _AT_ONCE // (len(truth) * truth.shape[2]))
     for out, got, right, norms in zip(
@@ -59,7 +71,6 @@ def _relative_errors(product: Product, result: torch.Tensor, truth: torch.Tensor
         out.copy_(
             ((got - right).abs_() / size).nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
         )
-    return errors
 
 
 def locate(bad: torch.Tensor) -> Place:

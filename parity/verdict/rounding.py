@@ -11,7 +11,8 @@ import numpy as np
 from parity.core.formats import FP64
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.verdict.sample import Array, Sample, rms, round_to
-from parity.verdict.scan import MIN_FOR_STATISTICS
+from parity.verdict.scan import MIN_FOR_STATISTICS, last_roundings
+from parity.verdict.steps import Cuts, Steps
 
 # Orders that take one sign first are noisier than this at long K, but so are 16-bit partial sums.
 # By output format, it is as near to their mildest form as that format's rounding lets us see.
@@ -40,11 +41,16 @@ class Inquiry:
 
     def __init__(self, sample: Sample, *, probed: bool, beyond_bound: bool = False) -> None:
         self.sample, self.probed, self._beyond_bound = sample, probed, beyond_bound
-        self.limit = _worst_case(sample)
+        # FP8 sums lose a little in every step, even when they are promoted as often as is usual.
+        self.steps, self.promoted = None, Cuts(np.zeros(sample.size), np.zeros(sample.size))
+        if (promotion := sample.product.arithmetic.promotion) and sample.wide.k:
+            self.steps = Steps(sample)
+            self.promoted = self.steps.replay(np.arange(sample.size), sample.wide.k, promotion)
+        self.limit = _worst_case(sample) + self.promoted.most
         # Errors of rounding to nearest add up as a random walk. This is about six of its
         # standard deviations.
         self.walk = sample.unit * (2 * np.sqrt(sample.terms) + 4)
-        self.usual = _usual_noise(sample, self.walk)
+        self.usual = _usual_noise(sample, self.walk) + self.promoted.usual
         self.second_rounding = _second_rounding(sample)
 
     @cached_property
@@ -176,7 +182,7 @@ def truncated_sums(inquiry: Inquiry) -> Detail | None:
 def _worst_case(sample: Sample) -> Array:
     """The largest error of truncated sums whose running sum stays within twice the scale."""
     # A tensor core truncates each product, and the sum once for every four or more.
-    roundings = 1.25 * sample.terms + 3 * sample.wide.has_epilogue
+    roundings = 1.25 * sample.terms + last_roundings(sample.product)
     first_order = 2 * sample.unit * roundings
     underflow = sample.accumulator.smallest_subnormal * max(1.0, abs(sample.wide.alpha))
     limit: Array = 2 * first_order * (1 + first_order) + roundings * underflow / sample.scale

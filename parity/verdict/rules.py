@@ -10,7 +10,7 @@ from parity.core.formats import FP32, FP64, Format
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
-from parity.verdict import faults, losses, merges, rounding, sums
+from parity.verdict import accumulation, faults, losses, merges, rounding, scaling, sums
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Sample, round_to
 
@@ -40,10 +40,13 @@ def narrower_call(inquiry: Inquiry) -> Detail | None:
 RULES: Sequence[Rule] = (
     rounding.rounded_twice,
     # A named loss or fault can be smaller than rounding's worst case, so these come before it.
+    accumulation.replayed_accumulation,
     losses.changed_operands,
     losses.narrowed_scalar,
     losses.truncated_output,
     merges.replayed_merge,
+    accumulation.accumulation_of_this_size,
+    scaling.misapplied_scale,
     faults.dropped_addend,
     faults.lost_or_repeated_terms,
     faults.lone_errors,
@@ -57,6 +60,7 @@ RULES: Sequence[Rule] = (
     rounding.truncated_sums,
 )
 _RULES_IN_NARROWER_CALL: Sequence[Rule] = (
+    accumulation.replayed_accumulation,
     losses.changed_operands,
     merges.replayed_merge,
     faults.lost_or_repeated_terms,

@@ -75,10 +75,7 @@ class Trial:
     result: torch.Tensor
 
     def judge(self, device="cpu", probed=False):
-        a, b, c = self.product.a, self.product.b, self.product.c
-        moved = replace(self.product, a=a.to(device), b=b.to(device))
-        moved = moved if c is None else replace(moved, c=c.to(device))
-        return judge(moved, [self.result.to(device)], [probed])[0]
+        return judge(self.product.to(device), [self.result.to(device)], [probed])[0]
 
 
 def draw_k(random, least=1, most=65_536):

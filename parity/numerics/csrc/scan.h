@@ -14,12 +14,14 @@ struct Yardstick {
   const double *row_terms, *column_terms;  // how many values of each line are not zero
   double alpha;
   double unit;       // the accumulator's unit roundoff
+  double step_unit;  // the most that an FP8 step cuts from a term, beside the largest; else 0
   double underflow;  // the most that one rounding among subnormals can add
   double least_scale;
   double accumulator_limit;
   double quiet_by_spread, quiet_by_scale;  // the most noise that can hide no named loss
   int64_t rows, columns;
   int64_t has_epilogue;
+  int64_t last_roundings;  // those that scales, alpha and the addend may add
   int64_t few_outputs;  // too few for statistics, so that only the bound can show a fault
   int64_t many_outputs;
 };
@@ -85,7 +87,7 @@ struct Scan : Pass {
     findings.judged += exact && F::is_finite(bits);
     if (exact && !polled) return;
 
-    const double terms = count_terms(i), roundings = 1.25 * terms + 3 * stick.has_epilogue;
+    const double terms = count_terms(i), roundings = 1.25 * terms + stick.last_roundings;
     // The worst error of truncated sums, relative to the largest partial sum. A tensor core
     // truncates each product, and the sum once for every four or more.
     const double growth = 2 * stick.unit * roundings * (1 + 2 * stick.unit * roundings);
@@ -101,8 +103,10 @@ struct Scan : Pass {
     // Nor, in a finite result, does one exceed fp64's range before alpha scales it.
     const double reach = magnitude / 2 + fabs(value) / 2;
     const double ceiling = growth * 0x1.fffffffffffffp1023 * larger(1.0, fabs(stick.alpha));
-    const double bound =
-        smaller(growth * reach, ceiling) + stick.underflow * roundings + second_rounding(i, addend);
+    // A promoted run has at most 128 terms. A subnormal one can raise the unit 64 times.
+    const double cuts = stick.step_unit > 0 ? stick.step_unit * (128 + 64) * magnitude : 0;
+    const double bound = smaller(growth * reach, ceiling) + stick.underflow * roundings +
+                         second_rounding(i, addend) + cuts;
     if (!F::is_finite(bits) || !finite(value)) {
       return nonfinite(i, magnitude, growth, bound, findings);
     }
@@ -149,7 +153,9 @@ struct Scan : Pass {
     const double value = fabs(stick.value[i]), spread = stick.spread[i];
     const double allowed = stick.few_outputs ? 2 * growth * larger(value, spread)
                                              : stick.unit * (terms * value + 8 * spread);
-    return stick.magnitude[i] > terms * (step + allowed);
+    // The cuts in FP8 steps add up as a walk, and as a drift in sums that leave their spread.
+    const double cuts = stick.step_unit * 8 * (spread + 4 * larger(value - 3 * spread, 0.0));
+    return stick.magnitude[i] > terms * (step + allowed + (stick.step_unit > 0 ? cuts : 0));
   }
 
   // How far `value` is from the numbers that round to `bits`.

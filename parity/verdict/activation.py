@@ -1,0 +1,192 @@
+"""Takes the activation off a result, so that the rules can judge the sums beneath it.
+
+An activation's input is its *argument*. Where the activation is steep, the result tells what the
+argument was. Where it is flat, the element is *hidden*, and is only checked against a range.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from parity.core.formats import Format
+from parity.core.labels import NO_DETAIL, Detail, Label
+from parity.numerics.activations import activate
+from parity.numerics.product import Product
+from parity.numerics.reference import ExactBlock, reference, widen
+from parity.numerics.rounding import round_once
+from parity.verdict.losses import flush
+from parity.verdict.rules import elements
+from parity.verdict.scan import term_sizes
+
+_STEEP_FROM = {"relu": 0.0, "gelu": -0.3, "gelu_tanh": -0.3}  # the slope is then 1/4 or more
+_LOWEST_AT = -0.752  # the argument for which GELU is least, in both forms
+_STRAIGHT_FROM = 9.0  # GELU then changes nothing, even in fp64
+_EVALUATION = 8  # unit roundoffs of the argument, by which a careful GELU may err
+_NEWTON_STEPS = 8
+_ODDS = 10  # e^10 is over 20,000 to 1: needed to prefer a form that was not asked for
+_LOOSE = 1 / 8  # of a sum's size; no named loss errs by more
+_MIN_TO_SHOW_LOSS = 16  # elements
+_FAR = 1e300  # stands for infinity, whose GELU may be NaN
+_OTHER_GELU = {"gelu": ("gelu_tanh", "tanh", "erf"), "gelu_tanh": ("gelu", "erf", "tanh")}
+
+
+class Form(NamedTuple):
+    """A function that a backend may have applied, and the loss that it would be."""
+
+    name: str
+    detail: Detail = NO_DETAIL
+
+
+def _forms_of(activation: str) -> list[Form]:
+    """The one that was asked for comes first."""
+    if activation not in _OTHER_GELU:
+        return [Form(activation)]
+    other, used, asked = _OTHER_GELU[activation]
+    detail = Detail(Label.OTHER_GELU, f"the {used} form was used in place of the {asked} form")
+    return [Form(activation), Form(other, detail)]
+
+
+@dataclass(slots=True)
+class Undone:
+    """One result, if this form was applied to it. `add` fills it in, block by block."""
+
+    form: Form
+    result: torch.Tensor
+    argument: torch.Tensor  # in the output format; a hidden element has the true one
+    hidden: torch.Tensor
+    past_rounding: torch.Tensor  # hidden elements that full-width sums cannot give
+    past_any_loss: torch.Tensor
+    surprise: float = 0.0  # minus the logarithm of the result's chance, up to a constant
+
+    @staticmethod
+    def of(form: Form, result: torch.Tensor) -> "Undone":
+        hidden, past_rounding, past_any_loss = result.new_empty(3, *result.shape, dtype=torch.bool)
+        return Undone(form, result, torch.empty_like(result), hidden, past_rounding, past_any_loss)
+
+    def add(self, block: ExactBlock, doubts: tuple[torch.Tensor, torch.Tensor]) -> None:
+        name, format, truth = self.form.name, block.source.out_dtype, block.argument
+        result, expected = self.result[block.part].double(), activate(name, truth)
+        finite = result.isfinite() & truth.isfinite()
+        edge = truth.new_tensor(_STEEP_FROM[name])
+        steep = (truth > edge) & (result > activate(name, edge))
+        hidden = finite & ~steep
+        slack = _half_step(result, format) + _evaluation_error(name, truth, block.source)
+
+        argument = result
+        if name != "relu":
+            distance, curved = (result - expected).abs(), result < _STRAIGHT_FROM
+            argument = torch.where(curved, truth, result)
+            moved = finite & steep & curved & (distance > slack)
+            argument[moved] = _argument_of(name, result[moved], truth[moved], format)
+            self.surprise += float((distance + slack)[finite].log().sum())
+        # Infinities and NaN pass through for the scan to judge, unless they are as they should be.
+        right = round_once(expected, format).double()
+        same = (result == right) | (result.isnan() & right.isnan())
+        argument = torch.where(finite, argument, result)
+        self.argument[block.part] = round_once(
+            torch.where(hidden | (same & ~finite), truth, argument), format
+        )
+        self.hidden[block.part] = hidden
+        for marks, doubt in zip((self.past_rounding, self.past_any_loss), doubts, strict=True):
+            lowest, highest = _range_of(name, truth, doubt)
+            outside = (result < lowest - slack) | (result > highest + slack)
+            marks[block.part] = (hidden & outside) | (result == -math.inf) & ~same
+
+    def with_form(self, beneath: Detail) -> Detail:
+        """The finding on the sums, together with the loss that this form is."""
+        own = self.form.detail
+        if own and beneath.verdict == "reduced":
+            return Detail(beneath.label, f"{beneath.text}, and {own.text}")
+        return own or beneath
+
+    def stray(self, beneath: Detail) -> Detail | None:
+        """The fault in the hidden elements, if any. `beneath` is the finding on the others."""
+        # With too few others, a named loss could not have been recognised.
+        lossy = beneath.verdict == "reduced" or int((~self.hidden).sum()) < _MIN_TO_SHOW_LOSS
+        if count := int((self.past_any_loss if lossy else self.past_rounding).sum()):
+            return Detail(Label.LARGE_ERRORS, f"the activation is off in {elements(count)}")
+        return None
+
+
+def undo(
+    product: Product, results: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, list[list[Undone]]]:
+    """The reference, and each result under each form that it may have had, the likeliest first."""
+    undone = [[Undone.of(form, each) for form in _forms_of(product.activation)] for each in results]
+
+    def add(block: ExactBlock) -> None:
+        doubts = _doubts_of(block)
+        for each in itertools.chain(*undone):
+            each.add(block, doubts)
+
+    truth = reference(product, add)
+    for forms in undone:
+        forms.sort(key=lambda each: each.surprise + _ODDS * bool(each.form.detail))
+    return truth, undone
+
+
+def _doubts_of(block: ExactBlock) -> tuple[torch.Tensor, torch.Tensor]:
+    """How far from the truth each argument may be: by rounding, and by any named loss."""
+    product, wide, size = block.source, block.wide, block.argument.abs()
+    arithmetic, format = product.arithmetic, product.out_dtype
+    magnitude, spread, _, _ = term_sizes(wide, product.dtype)
+    addend = torch.zeros_like(size) if wide.c is None else wide.c * wide.beta
+    sums, magnitude = (block.argument - addend).abs(), magnitude + addend.abs()
+    # As in the scan: a random walk, a tensor core's drift, and the cuts in FP8 steps.
+    walk, drift = (2 * math.sqrt(wide.k) + 8) * magnitude, wide.k / 2 * sums
+    rounding = arithmetic.accumulator.unit_roundoff * (walk + drift)
+    rounding += arithmetic.step_unit * (8 * spread + 64 * sums) + format.smallest_normal
+    if product.narrow_output:  # the product, the addend and their sum may each have been stored
+        rounding += format.unit_roundoff * (
+            2 * sums + addend.abs() + size + 3 * spread * (wide.alpha != 1)
+        )
+    may_overflow = (magnitude >= arithmetic.accumulator.largest) | (sums >= format.largest)
+    rounding.masked_fill_(may_overflow, math.inf)
+    flushed = magnitude - term_sizes(widen(flush(product)), product.dtype).magnitude - addend.abs()
+    flushed += wide.k * arithmetic.accumulator.smallest_normal + 2 * format.smallest_normal
+    return rounding, rounding + flushed + _LOOSE * torch.maximum(spread, sums)
+
+
+def _half_step(values: torch.Tensor, format: Format) -> torch.Tensor:
+    powers = (values.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+    return powers.clamp_(min=format.smallest_normal) * format.unit_roundoff
+
+
+def _evaluation_error(name: str, argument: torch.Tensor, product: Product) -> torch.Tensor | float:
+    if name == "relu":
+        return 0.0
+    accumulator = product.arithmetic.accumulator
+    return _EVALUATION * accumulator.unit_roundoff * argument.abs() + accumulator.smallest_normal
+
+
+def _argument_of(
+    name: str, result: torch.Tensor, truth: torch.Tensor, format: Format
+) -> torch.Tensor:
+    """Many arguments give one result. If one of them rounds as the truth does, it is the truth."""
+    half_step = _half_step(result, format)
+    nearest = _invert(name, activate(name, truth).clamp(result - half_step, result + half_step))
+    is_true = round_once(nearest, format) == round_once(truth, format)
+    return torch.where(is_true, truth, _invert(name, result))
+
+
+def _invert(name: str, target: torch.Tensor) -> torch.Tensor:
+    """By Newton's method, on the steep side of GELU."""
+    argument = torch.minimum(2 * target, target + 0.17)  # GELU is x / 2 near 0, and then nearly x
+    for _ in range(_NEWTON_STEPS):
+        density = torch.exp(argument.square() / -2) / math.sqrt(2 * math.pi)
+        slope = torch.special.ndtr(argument) + argument * density
+        argument = argument - (activate(name, argument) - target) / slope
+    return argument
+
+
+def _range_of(
+    name: str, argument: torch.Tensor, doubt: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The least and the greatest result for any argument this near."""
+    low, high = (argument - doubt).clamp_(min=-_FAR), (argument + doubt).clamp_(max=_FAR)
+    lowest = activate(name, torch.full_like(argument, _LOWEST_AT).clamp_(low, high))
+    return lowest, torch.maximum(activate(name, low), activate(name, high))
