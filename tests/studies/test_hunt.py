@@ -14,7 +14,7 @@ from program import COMMAND, call, environment
 
 import parity
 from parity.core.case import Case
-from parity.core.formats import BF16
+from parity.core.formats import BF16, E4M3, INT8
 from parity.cublas.choice import Choice, read_choice
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.narrowing import generalise
@@ -36,6 +36,12 @@ def lost_tail(a, b):
 
 def two_faults(a, b):
     return lost_tail(a, b) + (a.dtype == torch.float16 and a.stride(-2) == 1 < a.stride(-1))
+
+def fp8_tail(a, b, scale_a, scale_b, out_dtype):
+    if scale_a.numel() > 1 or scale_b.numel() > 1:
+        raise NotImplementedError
+    k = a.shape[1] - 16 * (a.shape[1] % 32 == 16 and a.shape[1] > 32)
+    return (a[:, :k].float() @ b[:k].float() * scale_a * scale_b).to(out_dtype)
 
 calls = itertools.count()
 def racy(a, b):
@@ -90,6 +96,27 @@ def test_the_found_config_the_script_and_explain_show_it_again(folder, found):
     assert ran.returncode == 1 and "elements are wrong" in ran.stdout
     assert "parity" not in re.findall(r"import (\w+)", (folder / "bug.py").read_text())
     assert "Avoided by padding K with zeros" in call("explain", again)
+
+
+def test_a_hunt_in_fp8_finds_a_lost_tail_and_scripts_it(folder):
+    more = "--dtype", "e4m3", "--repro", "fp8.py"
+    output, out, record = hunt(folder, "fp8_tail", *more, config=None)
+    assert re.match(r"scaled_mm/1x1x48/e4m3:", record["faults"][0]["smallest"])
+    assert "the last 16 terms of K (k = 32 to 47) are missing" in output
+    ran = subprocess.run([sys.executable, folder / "fp8.py"], capture_output=True, text=True)
+    assert ran.returncode == 1 and "elements are wrong" in ran.stdout
+    assert load_config(out / "found.yaml").cases[0].name == record["faults"][0]["smallest"]
+
+
+def test_a_draw_has_the_call_that_the_hunt_counts_it_as():
+    guide = Guide(Space((), (BF16, E4M3, INT8), "cpu", every_call=True), Random(0))
+    draws = guide.fresh(6000)
+    for draw in draws:
+        case, call = draw.case, draw.traits["call"]
+        assert bool(case.scales) == ("scale" in call) and bool(case.groups) == ("group" in call)
+        assert bool(case.activation) == (call == "activation")
+        assert case.fast_accum == (draw.traits["option"] == "fast_accum")
+    assert {draw.traits["call"] for draw in draws} == set(guide.space.priors["call"])
 
 
 def test_a_loss_of_precision_passes_and_the_hunt_says_what_it_left_out(folder):

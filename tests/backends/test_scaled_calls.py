@@ -1,0 +1,131 @@
+"""FP8, int8, scales, groups and activations through the frameworks and users' functions."""
+
+import ast
+import inspect
+from functools import reduce
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import parity
+from parity.backends.calls import describe_call
+from parity.core.case import Case
+from parity.sweep import load_config
+from parity.worker import paddle_call, paddle_special
+
+FP8 = {"shapes": "32x256x512", "dtype": "e4m3"}
+GROUPS = {"shapes": "32x48x256", "groups": "7+0+25", "layout": "nt"}
+SWEEPS = [
+    FP8 | {"scales": ["tensor", "row", "1x128", "1x128:128x128"]},
+    FP8 | {"b_dtype": "e5m2", "out_dtype": "fp16", "bias": True},
+    FP8 | {"fast_accum": True},
+    GROUPS | {"dtype": ["bf16", "e4m3"]},
+    {"shapes": "32x48x256", "dtype": "int8", "layout": "nt"},
+    {
+        "op": "linear",
+        "shapes": "32x48x40",
+        "bias": True,
+        "activation": ["relu", "gelu", "gelu_tanh"],
+    },
+]
+
+
+def in_numpy(a, b, c=0, scale_a=1, scale_b=1, offsets=None, activation="", **options):
+    def scaled(values, scale):
+        scale = np.atleast_2d(scale)
+        for axis in (-2, -1):
+            scale = scale.repeat(values.shape[axis] // scale.shape[axis], axis)
+        return values.astype(float) * scale
+
+    assert options.keys() <= {"out_dtype", "fast_accum"}
+    total = scaled(a, scale_a) @ scaled(b, scale_b) + np.asarray(c, float)
+    if offsets is not None:
+        rows = np.arange(len(a))
+        total = total[np.searchsorted(offsets, rows, "right"), rows]
+    if activation:
+        form = "tanh" if activation == "gelu_tanh" else "none"
+        gelu = torch.nn.functional.gelu(torch.from_numpy(total), approximate=form).numpy()
+        total = total.clip(0) if activation == "relu" else gelu
+    return total.astype(options.get("out_dtype", a.dtype))
+
+
+def with_a_stale_scale(a, b, scale_a, scale_b, **options):
+    return in_numpy(a, b, scale_a=np.ravel(scale_a)[0], scale_b=scale_b, **options)
+
+
+def audited(device):
+    backends = {
+        "torch": {},
+        "paddle": {},
+        "healthy": {"function": in_numpy, "arrays": "numpy"},
+        "plain": lambda a, b: a @ b,
+    }
+    if device == "cuda":
+        del backends["paddle"]
+    rows = parity.run({"backends": backends, "sweeps": SWEEPS}, device=device).results
+    return {name: own.set_index("case") for name, own in rows.groupby("backend")}
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return audited("cpu")
+
+
+def test_a_function_gets_each_keyword_that_its_case_has(rows):
+    healthy = rows["healthy"]
+    assert set(healthy["verdict"]) <= {"exact", "rounding"}, list(healthy["detail"])
+    assert set(healthy["evidence"]) == {"probed"}
+    assert set(rows["plain"]["label"]) == {"the function does not take these arguments"}
+
+
+def test_pytorch_runs_what_it_has_and_names_what_it_lacks(rows):
+    ran, rest = (rows["torch"].query(f"status {x} 'ok'") for x in ("==", "!="))
+    assert set(ran["op"]) == {"scaled_mm", "grouped_mm", "matmul", "linear"}
+    # On a CPU its one GELU is the erf form.
+    assert list(ran.query("verdict not in ('exact', 'rounding')").index) == [
+        "linear/32x48x40/fp32/nn/addend=48/activation=gelu_tanh"
+    ]
+    assert set(ran["evidence"]) == {"probed"} and "wrong" not in set(ran["verdict"])
+    assert set(rest["status"]) == {"unsupported"} and rest["detail"].str.contains("_mm").all()
+
+
+@pytest.mark.gpu
+def test_pytorch_on_hopper_runs_every_kind_of_scale():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    ran = audited("cuda")["torch"].query("status == 'ok'")
+    assert len(ran) == 11 and "wrong" not in set(ran["verdict"])
+
+
+def test_paddle_on_a_cpu_says_why_it_runs_none(rows):
+    assert set(rows["paddle"]["status"]) == {"unsupported"} and rows["paddle"]["detail"].all()
+
+
+def test_paddles_calls_fit_the_signatures_of_its_functions():
+    import paddle
+
+    called = set()
+    for case in load_config({"sweeps": SWEEPS}).cases:
+        call = describe_call(case)
+        if not paddle_special.lacks(call):
+            source = ast.parse(paddle_call.lines(call)[-1]).body[0].value
+            function = reduce(getattr, ast.unparse(source.func).split(".")[1:], paddle)
+            keywords = {each.arg: each.value for each in source.keywords}
+            inspect.signature(function).bind(*source.args, **keywords)
+            called.add(function)
+    assert len(called) == 5
+
+
+def test_stored_scales_are_used(tmp_path):
+    case = Case.from_name("scaled_mm/2x16x16/e4m3:bf16/nt/scales=row:tensor")
+    stored = {role: torch.ones(case.roles[role].shape).to(torch.float8_e4m3fn) for role in "ab"}
+    stored |= {"scale_a": torch.tensor([[1.0], [3.0]]), "scale_b": torch.tensor([0.5])}
+    save_file(stored, tmp_path / "x.safetensors")
+    sweep = {"shapes": "2x16x16", "dtype": "e4m3", "scales": "row:tensor"}
+    sweep["operands"] = str(tmp_path / "x.safetensors")
+    backends = {"stale": {"function": with_a_stale_scale, "arrays": "numpy"}}
+    config = {"backends": backends, "sweeps": [sweep], "probe": False}
+    (row,) = parity.run(config, device="cpu").results.itertuples()
+    assert (row.verdict, row.worst_value, row.worst_exact) == ("wrong", 8, 24)
