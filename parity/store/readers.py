@@ -53,6 +53,11 @@ def read_file(path: Path, key: str | None) -> object:
     except InputError:
         raise
     except Exception as error:  # each reader has errors of its own for a damaged file
+        if "'<f1'" in str(error):
+            raise InputError(
+                f"NumPy cannot read back the e5m2 array in {path}. Save array.view('uint8') "
+                "instead, and add --dtype e5m2."
+            ) from None
         why = str(error).partition("\n")[0].partition(". ")[0][:150] or "it ends too early"
         raise InputError(
             f"{path} is cut short, pickled or not a {suffix} file ({why}). Save it again."

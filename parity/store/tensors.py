@@ -28,6 +28,7 @@ from parity.numerics.tensors import torch_dtype
 from parity.store.readers import read_file, split_source
 
 RAW_BITS, RAW_BYTES = torch.int16, torch.uint8
+_WIDE_INTEGERS = ("int64", "uint32", "uint64")  # offsets and sums often come in these
 _E2M1_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by code; the next eight codes are their negatives
 
 
@@ -87,9 +88,11 @@ def as_tensor(value: object, name: str) -> torch.Tensor:
     tensor = held if isinstance(held, torch.Tensor) else _from_numpy(held, name)
     if tensor.dtype in (torch.uint16, RAW_BITS):
         return tensor.view(RAW_BITS)
-    if tensor.dtype == torch.int64 and fits(tensor, INT32):  # as NumPy makes offsets and sums
+    if (held_as := str(tensor.dtype).removeprefix("torch.")) in _WIDE_INTEGERS:
+        if not fits(tensor, INT32):
+            raise InputError(f"{name} holds {held_as} values past int32, which no matmul has.")
         return tensor.int()
-    if tensor.dtype != RAW_BYTES and str(tensor.dtype).removeprefix("torch.") not in HELD_FORMATS:
+    if tensor.dtype != RAW_BYTES and held_as not in HELD_FORMATS:
         raise _not_a_format(name, tensor.dtype)
     return tensor
 
@@ -116,7 +119,7 @@ def _from_numpy(array: np.ndarray, name: str) -> torch.Tensor:
     held = {"void16": "bfloat16", "void8": "uint8"}.get(array.dtype.name, array.dtype.name)
     if held == "float4_e2m1fn":
         return torch.from_numpy(array.astype(np.float32)).to(torch_dtype(E2M1))
-    if held not in (*HELD_FORMATS, "uint8", "int16", "uint16", "int64"):
+    if held not in (*HELD_FORMATS, "uint8", "int16", "uint16", *_WIDE_INTEGERS):
         raise _not_a_format(name, array.dtype)
     native = array.astype(array.dtype.newbyteorder("="), order="K")
     raw = torch.from_numpy(native.view(f"i{array.itemsize}"))

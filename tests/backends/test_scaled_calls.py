@@ -1,19 +1,22 @@
 """FP8, int8, scales, groups and activations through the frameworks and users' functions."""
 
-import ast
-import inspect
-from functools import reduce
+import json
+import re
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
 import torch
+from program import ROOT
 from safetensors.torch import save_file
 
 import parity
 from parity.backends.calls import describe_call
 from parity.core.case import Case
 from parity.sweep import load_config
-from parity.worker import paddle_call, paddle_special
+from parity.worker import paddle_special
 
 FP8 = {"shapes": "32x256x512", "dtype": "e4m3"}
 GROUPS = {"shapes": "32x48x256", "groups": "7+0+25", "layout": "nt"}
@@ -103,19 +106,42 @@ def test_paddle_on_a_cpu_says_why_it_runs_none(rows):
     assert set(rows["paddle"]["status"]) == {"unsupported"} and rows["paddle"]["detail"].all()
 
 
-def test_paddles_calls_fit_the_signatures_of_its_functions():
-    import paddle
+def test_paddles_calls_fit_its_signatures_using_test_doubles():
+    """Only a GPU build runs these five functions, so each is a double that binds its arguments."""
+    script = """
+        import functools, inspect, json, sys, paddle
+        from parity.worker import paddle_special
+        from parity.worker.paddle_adapter import PaddleAdapter
 
-    called = set()
-    for case in load_config({"sweeps": SWEEPS}).cases:
-        call = describe_call(case)
-        if not paddle_special.lacks(call):
-            source = ast.parse(paddle_call.lines(call)[-1]).body[0].value
-            function = reduce(getattr, ast.unparse(source.func).split(".")[1:], paddle)
-            keywords = {each.arg: each.value for each in source.keywords}
-            inspect.signature(function).bind(*source.args, **keywords)
-            called.add(function)
-    assert len(called) == 5
+        def double(name, signature, a, *arguments, **options):
+            signature.bind(a, *arguments, **options)
+            print("called", name, a.dtype)
+            return a
+
+        for special in paddle_special._SPECIALS.values():
+            *path, name = special.name.split(".")
+            home = functools.reduce(getattr, path, paddle)
+            signature = inspect.signature(getattr(home, name))
+            setattr(home, name, functools.partial(double, name, signature))
+        adapter = PaddleAdapter("cpu", {"flags": {}, "tf32": None, "threads": None})
+        adapter.device = "cuda"
+        for call in json.load(sys.stdin):
+            forms = call["operands"].items()
+            buffers = {role: adapter.empty([x["size"]], x["dtype"]) for role, x in forms}
+            adapter.compute(call, buffers)
+    """
+    calls = map(describe_call, load_config({"sweeps": SWEEPS}).cases)
+    given = json.dumps([call for call in calls if not paddle_special.lacks(call)])
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    ran = subprocess.run(command, input=given, capture_output=True, text=True, cwd=ROOT)
+    assert ran.returncode == 0, ran.stderr
+    assert set(re.findall(r"called (\w+) paddle.(\w+)", ran.stdout)) == {
+        ("fp8_fp8_half_gemm_fused", "float8_e4m3fn"),
+        ("fp8_gemm_blockwise", "float8_e4m3fn"),
+        ("batched_gemm", "bfloat16"),
+        ("matmul", "int8"),
+        ("fused_linear_activation", "float32"),
+    }
 
 
 def test_stored_scales_are_used(tmp_path):

@@ -7,6 +7,7 @@ import torch
 from program import call
 
 import parity
+from parity.store.tensors import read_as_stored
 
 M, N, K = 16, 24, 200
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
@@ -67,6 +68,12 @@ def test_the_command_takes_files_and_numbers(tmp_path):
     assert "wrong" in call(*arguments, 4, cwd=tmp_path, status=1)
 
 
+def test_an_e5m2_array_that_numpy_cannot_read_back_gets_the_fix(tmp_path):
+    np.save(tmp_path / "a.npy", draw((M, K), E5M2))
+    with pytest.raises(ValueError, match="uint8"):
+        read_as_stored(str(tmp_path / "a.npy"))
+
+
 def test_tensors_of_mixed_formats_with_a_bias_and_an_activation(device):
     a = torch.from_numpy(draw((M, K), "f")).to(device, torch.float8_e5m2)
     b = torch.from_numpy(draw((N, K), "f")).to(device, torch.float8_e4m3fn).T
@@ -108,7 +115,8 @@ A, B, GROUPED = draw((M, K), E4M3), draw((K, N), E4M3), draw((3, K, N), E4M3)
         (A, GROUPED, {"offsets": [-1, 4, M]}, "must not fall"),
         (A, GROUPED, {"offsets": [9, 4, 3]}, "look like sizes"),
         (A, GROUPED, {"offsets": [4, 9, M + 1]}, "overrun A: the last is 17"),
-        (A, GROUPED, {"offsets": [4, 9, M - 1]}, "Rows in no group"),
+        (A, GROUPED, {"offsets": np.uint32([4, 9, 2**31])}, "uint32 values past int32"),
+        (A, GROUPED, {"offsets": np.uint64([4, 9, M - 1])}, "Rows in no group"),
         (A, GROUPED, {"offsets": [0, 4, 9, M]}, "Drop the leading 0"),
         (A, GROUPED, {"offsets": [0.5, 4, M]}, "list of integers"),
         (A, B, {"offsets": [M]}, "one matrix for each group"),
