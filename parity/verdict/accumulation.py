@@ -1,14 +1,14 @@
-"""Rules for fast accumulation: FP8 sums that stay in the tensor core for too long."""
+"""Rules for FP8 sums. In *fast accumulation*, they stay in the tensor core for too long."""
 
 import math
 
 import numpy as np
 
-from parity.core.labels import Detail, Label
+from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Indices, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
-from parity.verdict.steps import Cuts
+from parity.verdict.steps import Cuts, Steps
 
 _MOST_SLICES = 32  # of K; with more, each is hardly longer than a promoted run
 _GRAINS = (32, 64, 128, 256)  # libraries end their slices on a multiple of one of these
@@ -19,13 +19,29 @@ _ELEMENTS, _WORST = 256, 16  # on which the size of the errors is compared
 _SIZE_RATIO = 1.5  # either way; the runs that are tried differ by less in the size of their errors
 
 
+def promoted_sums(inquiry: Inquiry) -> Detail | None:
+    """Rule: FP8 sums with the usual promotion, replayed, give the result."""
+    sample = inquiry.sample
+    if inquiry.steps is None or not inquiry.plain.healthy:
+        return None
+    left = np.abs(sample.scaled(sample.result - sample.truth) - inquiry.promoted.error)
+    return NO_DETAIL if (left <= sample.half_step + inquiry.walk).all() else None
+
+
 def replayed_accumulation(inquiry: Inquiry) -> Detail | None:
     """Rule: runs of k that are longer than promotion allows, replayed, give the result."""
-    sample, steps, promoted = inquiry.sample, inquiry.steps, inquiry.promoted
-    if steps is None:
+    if inquiry.steps is None:
         return None
+    slack = inquiry.sample.half_step + inquiry.walk
+    if (found := _replay_runs(inquiry, inquiry.steps, slack)) or not inquiry.second_rounding.any():
+        return found
+    return _replay_runs(inquiry, inquiry.steps, slack + inquiry.second_rounding)
+
+
+def _replay_runs(inquiry: Inquiry, steps: Steps, slack: Array) -> Detail | None:
+    """`slack` is how far each element may be from a replay that gives it."""
+    sample, promoted = inquiry.sample, inquiry.promoted
     errors = sample.scaled(sample.result - sample.truth)
-    slack = sample.half_step + inquiry.walk + inquiry.second_rounding
     unexplained = np.minimum(np.abs(errors), np.abs(errors - promoted.error))
     if (np.abs(errors) <= slack).all() or (np.abs(errors - promoted.error) <= slack).all():
         return None
@@ -34,15 +50,18 @@ def replayed_accumulation(inquiry: Inquiry) -> Detail | None:
         left: Array = np.abs(errors[elements] - steps.replay(elements, width, promotion).error)
         return left if (left <= slack[elements]).all() else None
 
-    elements, widths = sample.telling(unexplained - slack), _widths(inquiry)
+    telling, every = sample.telling(unexplained - slack), np.arange(sample.size)
+    widths = _widths(inquiry)
     for width in widths:
-        if left_over(elements[:_FIRST_LOOK], width, width) is None:
+        if any(left_over(some, width, width) is None for some in (telling[:_FIRST_LOOK], telling)):
             continue
-        if (left := left_over(elements, width, width)) is None:
+        if (left := left_over(every, width, width)) is None:
             continue
-        if left_over(elements, width, sample.product.arithmetic.promotion) is not None:
+        if left_over(every, width, sample.product.arithmetic.promotion) is not None:
             return None  # the same slices give it with promotion too
-        odds = np.log((unexplained + slack)[elements] / (left + slack[elements])).sum()
+        # An element that only this replay explains would be tipped by chance half of the time.
+        ratios = np.maximum((unexplained + slack) / (left + slack), 2)
+        odds = np.log(ratios[unexplained > slack]).sum() * sample.distinct / sample.size
         if not inquiry.plain.healthy or odds > math.log(len(widths)) + _ODDS:
             runs = "all of K" if width == sample.wide.k else f"{width:,} values of k at a time"
             return Detail(Label.FAST_ACCUMULATION, f"the tensor core summed {runs}")

@@ -82,6 +82,7 @@ def lone_errors(inquiry: Inquiry) -> Detail | None:
     # What most elements stay under. An error under the output's step may hide in any of them.
     usual = np.quantile(plain.gaps, _MOST) + sample.half_step
     least = np.maximum(_STANDS_OUT * usual, 2 * inquiry.walk + inquiry.second_rounding)
+    least += inquiry.promoted.most
     overshoot = np.minimum(plain.gaps, plain.residuals * np.sign(sample.ramp))
     climbs = sample.spread < CLIMBING * sample.scale
     if not (lone := np.flatnonzero(climbs & (overshoot > least))).size:

@@ -162,6 +162,8 @@ def is_wiped_out(sample: Sample, values: Array) -> bool:
 
 def _fits_clearly_better(inquiry: Inquiry, fit: Fit) -> bool:
     sample, plain = inquiry.sample, inquiry.plain
+    if plain.healthy and plain.noise < rms(inquiry.promoted.usual):
+        return False  # FP8 steps cut the smallest terms, much as flushing does
     if not plain.healthy and fit.noise < plain.noise / 2:
         # Where sums climb, a lost tail shrinks them just as cut operands do. The scatter differs.
         few = sample.distinct < MIN_FOR_STATISTICS

@@ -38,6 +38,7 @@ def narrower_call(inquiry: Inquiry) -> Detail | None:
 
 
 RULES: Sequence[Rule] = (
+    accumulation.promoted_sums,
     rounding.rounded_twice,
     # A named loss or fault can be smaller than rounding's worst case, so these come before it.
     accumulation.replayed_accumulation,

@@ -18,6 +18,7 @@ _MOSTLY = 1 / 3  # this will do where sums wander, since no loss then errs in st
 _MIN_TO_FIT = 8  # elements for each factor; fewer would fit some factor by chance
 _ODDS = 10  # e^10 is over 20,000 to 1
 _TERMS_PER_UNIT = 8  # truncation to fp32 shrinks an FP8 sum by at most a unit for so many
+_REPLAYED = 64  # elements
 _COLUMNS, _NEIGHBOURS = 32, 8  # of the row that is tried with the matrices of nearby groups
 
 
@@ -27,18 +28,36 @@ def misapplied_scale(inquiry: Inquiry) -> Detail | None:
     if not sample.product.scale_a or sample.distinct < _MIN_TO_FIT:
         return None
     if not plain.healthy:
-        share = _MOSTLY if sample.wanders else _CLOSELY
-        for text, values in (*_other_powers(sample), *_fitted_factors(sample)):
-            if inquiry.fit(values).noise < share * plain.noise:
-                return Detail(Label.MISAPPLIED_SCALE, text)
+        accounts = *_other_powers(sample), *_fitted_factors(sample)
+        noises = {text: inquiry.fit(values).noise for text, values in accounts}
+        if (least := min(noises.values())) < (
+            _MOSTLY if sample.wanders else _CLOSELY
+        ) * plain.noise:
+            # They come simplest first, and more free factors always fit a little better.
+            text = next(
+                text for text, noise in noises.items() if noise <= 2 * least + rms(inquiry.usual)
+            )
+            return Detail(Label.MISAPPLIED_SCALE, text)
     # A factor near 1 can pass as the bias of truncated sums, of which promoted ones have little.
     text, values = next(_fitted_factors(sample))
     innocent = rms(inquiry.usual) + sample.unit * sample.wide.k / _TERMS_PER_UNIT
-    fit = inquiry.fit(values)
-    if rms(sample.scaled(values - sample.truth)) <= innocent or not fit.healthy:
+    fit, change = inquiry.fit(values), rms(sample.scaled(values - sample.truth))
+    if change <= innocent or not fit.healthy or change <= innocent + 2 * _even_loss(inquiry):
         return None
     sure = sample.surprise(sample.truth) - sample.surprise(values) > _ODDS
     return Detail(Label.MISAPPLIED_SCALE, text) if sure and fit.noise < plain.noise / 2 else None
+
+
+def _even_loss(inquiry: Inquiry) -> float:
+    """The error of fast accumulation, if it is mostly a change of scale, as where sums climb."""
+    sample = inquiry.sample
+    if inquiry.steps is None:
+        return 0.0
+    elements = sample.evenly(_REPLAYED)
+    errors = inquiry.steps.replay(elements, sample.wide.k, sample.wide.k).error
+    along = sample.scaled(sample.truth - sample.addend)[elements]
+    uneven = errors - errors @ along / (along @ along) * along
+    return rms(errors) if rms(uneven) < rms(errors) / 2 else 0.0
 
 
 def _other_powers(sample: Sample) -> Iterator[tuple[str, Array]]:
