@@ -13,6 +13,7 @@ from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
 from parity.report.causes import cause_in_brief, cause_steps
 from parity.studies.explain.fixes import Search
+from parity.studies.explain.grouping import Difference, find_causes
 from parity.studies.explain.lab import Lab, OutOfTime
 from parity.studies.explain.orders import find_orders
 from parity.studies.explain.plans import reproduce
@@ -218,3 +219,20 @@ def test_the_frameworks_differences_get_a_cause_and_their_libraries(tmp_path):
     assert "1 with a cause shown by experiment" in output
     assert "torch has Intel MKL 20" in output and "paddle has Intel MKL 20" in output
     assert "the two sum in different orders" in (tmp_path / "explain.csv").read_text()
+
+
+def test_a_wrong_side_does_not_use_up_the_budget(planting, monkeypatch):
+    lab, trial, _ = planting("rising", "lost_tail", "matmul/8x8x40/fp32/nn")
+    rows = {"verdict": "rounding"}, {"verdict": "wrong", "label": "dropped terms"}
+    monkeypatch.setattr("parity.studies.explain.study.find_orders", pytest.fail)
+    (cause,) = find_causes(lab, [Difference(trial.case, ("usual", "planted"), rows, ())], 300)
+    assert cause.study.outcome == "unexplained"
+
+
+def test_the_order_of_a_long_sum_is_measured_last(planting, monkeypatch):
+    monkeypatch.setattr("parity.studies.explain.grouping._QUICK_ORDER_K", 30)
+    names = ["matmul/8x8x40/fp32/nn", "matmul/8x8x20/fp32/nn"]
+    lab, rows = planting("rising", "falling", names[0])[0], ({"verdict": "rounding"},) * 2
+    queue = [Difference(Case.from_name(name), ("usual", "planted"), rows, ()) for name in names]
+    (cause,) = find_causes(lab, queue, 300)
+    assert cause.study.outcome == "order" and cause.tested == names[::-1]

@@ -1,5 +1,6 @@
 """Turns the differing pairs of a run into a few causes, within a time budget."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,9 @@ from parity.findings.marks import has_kernel, mark
 from parity.store import Run
 from parity.studies.explain.lab import Lab, Trial
 from parity.studies.explain.orders import contrast
-from parity.studies.explain.study import Study, study, with_replays
+from parity.studies.explain.study import Orders, Study, study, with_replays
+
+_QUICK_ORDER_K = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +81,17 @@ def find_causes(
     specs = {spec.name: spec for spec in lab.config.backends}
     causes: dict[object, Cause] = {}
     by_signature: dict[tuple[str, ...], Cause] = {}
-    untested = []
-    for each in track(queue):
+    untested: list[Difference] = []
+    postponed: list[Difference] = []
+    for number, each in enumerate(itertools.chain(track(queue), postponed)):
         if time.monotonic() > deadline:
             untested.append(each)
             continue
         trial = (trial_of or lab.trial)(each.case)
-        found = study(lab, trial, (specs[each.pair[0]], specs[each.pair[1]]), deadline)
+        orders = _when_to_measure(lab, each, is_first_try=number < len(queue))
+        found = study(lab, trial, (specs[each.pair[0]], specs[each.pair[1]]), deadline, orders)
         if found.outcome == "untested":
-            untested.append(each)
+            (postponed if orders == "later" else untested).append(each)
             continue
         fix = tuple((change.backend, change.as_config()) for change in found.search.fix)
         rewrites = tuple((rewrite.backend, rewrite.phrases) for rewrite in found.rewrites)
@@ -98,6 +103,13 @@ def find_causes(
         causes[key].tested.append(each.case.name)
         by_signature.setdefault(each.signature, causes[key])
     return _with_untested(list(causes.values()), by_signature, untested)
+
+
+def _when_to_measure(lab: Lab, difference: Difference, is_first_try: bool) -> Orders:
+    """Measuring the order of a long sum is slow, so it must not hold up the other cases."""
+    if lab.target.gpu or any(map(_finding, difference.results)):  # no order explains a finding
+        return "never"
+    return "later" if is_first_try and difference.case.k > _QUICK_ORDER_K else "now"
 
 
 def signatures_only(queue: Sequence[Difference]) -> list[Cause]:

@@ -71,6 +71,19 @@ def find_orders(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> tuple[
     )
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Question:
+    """Where does each of these terms meet the pivot, which is one of them?"""
+
+    terms: list[int]
+    pivot: int
+
+    @property
+    def asked(self) -> list[int]:
+        """Two terms can meet in only one way, so nothing is asked of them."""
+        return [term for term in self.terms if term != self.pivot] if len(self.terms) > 2 else []
+
+
 class _Gauge:
     """Makes one case's call on one backend, with operands that show its order."""
 
@@ -146,19 +159,23 @@ class _Gauge:
         random, parts = Random(0), {}
         # A set is known by its place in this list, where it comes before its own parts.
         sets = [list(range(self.k + self.has_addend))]
-        for number, terms in enumerate(sets):
-            if len(terms) == 1:
-                continue
+        done = 0
+        while done < len(sets):
             # The addend may be one value for all elements, so it can only ever be the pivot.
-            pivot = self.k if terms[-1] == self.k else random.choice(terms)
-            groups = self._split(terms, pivot, elements)
-            if not groups:
-                return None
-            parts[number] = range(len(sets), len(sets) + len(groups))
-            sets += groups
+            questions = {
+                number: _Question(terms, self.k if terms[-1] == self.k else random.choice(terms))
+                for number, terms in enumerate(sets[done:], done)
+                if len(terms) > 1
+            }
+            done = len(sets)
+            for number, groups in self._split_all(questions, elements):
+                if not groups:
+                    return None
+                parts[number] = range(len(sets), len(sets) + len(groups))
+                sets += groups
         additions: list[tuple[int, int]] = []
         nodes = [terms[0] for terms in sets]
-        for number in reversed(parts):
+        for number in sorted(parts, reverse=True):
             total, *later = (nodes[part] for part in parts[number])
             for node in later:
                 # Of two products, the one with the lower k is taken to start the sum.
@@ -168,14 +185,24 @@ class _Gauge:
             nodes[number] = total
         return Tree(self.k, tuple(additions))
 
-    def _split(self, terms: list[int], pivot: int, elements: torch.Tensor) -> list[list[int]]:
+    def _split_all(
+        self, questions: dict[int, _Question], elements: torch.Tensor
+    ) -> Iterator[tuple[int, list[list[int]]]]:
+        """Questions share calls, but for the one that needs a huge addend."""
+        for addend in (self.huge, 0.0):
+            alike = {n: q for n, q in questions.items() if (q.pivot == self.k) == bool(addend)}
+            asked = [(each, term) for each in alike.values() for term in each.asked]
+            counts = self._counts(asked, addend, elements)
+            for number, each in alike.items():
+                yield number, self._split(each, [next(counts) for _ in each.asked])
+
+    def _split(self, question: _Question, counts: list[float]) -> list[list[int]]:
         """The pivot, and then the groups that are added to it in turn. Empty if there are none."""
-        others = [term for term in terms if term != pivot]
-        if len(others) == 1:
-            return [[pivot], others]
+        if not counts:
+            return [[term] for term in sorted(question.terms, key=lambda t: t != question.pivot)]
         # A narrow output rounds large counts. Those terms stay with the pivot, to be split again.
         exact_below, by_count = 2**self.case.out_dtype.precision, defaultdict(list)
-        for term, count in zip(others, self._counts(terms, pivot, others, elements), strict=True):
+        for term, count in zip(question.asked, counts, strict=True):
             by_count[count if count < exact_below else math.inf].append(term)
         inner, groups, outside = by_count.pop(math.inf, []), [], 0
         for count in sorted(by_count):
@@ -183,28 +210,33 @@ class _Gauge:
                 return []
             groups.append(by_count[count])
             outside += len(by_count[count])
-        return [sorted([pivot, *inner]), *reversed(groups)] if groups else []
+        return [sorted([question.pivot, *inner]), *reversed(groups)] if groups else []
 
     def _counts(
-        self, terms: list[int], pivot: int, others: list[int], elements: torch.Tensor
+        self, asked: list[tuple[_Question, int]], addend: float, elements: torch.Tensor
     ) -> Iterator[float]:
-        """Elements that share a column, or a row, each answer for one of `others` in one call."""
+        """Elements that share a column, or a row, each answer for one term in one call."""
         matrices, rows, columns = torch.unravel_index(elements, self.job.whole)
         in_column = elements[(matrices == matrices[0]) & (columns == columns[0])]
         in_row = elements[(matrices == matrices[0]) & (rows == rows[0])]
         by_rows = len(in_column) >= len(in_row)
         carriers = in_column if by_rows else in_row
         lines = torch.unravel_index(carriers, self.job.whole)[1 if by_rows else 2]
-        line = torch.zeros(self.k + 1, dtype=self.dtype)  # the last is the addend
-        line[terms], line[pivot] = self.unit, self.huge
-        ones = line.new_ones(1, 1)
-        for start in range(0, len(others), len(lines)):
-            asked = others[start : start + len(lines)]
-            values = line[:-1].repeat(self.case.m if by_rows else self.case.n, 1)
-            values[lines[: len(asked)], asked] = -self.huge
+        ones = torch.ones(1, 1, dtype=self.dtype)
+        for start in range(0, len(asked), len(lines)):
+            now, used = asked[start : start + len(lines)], 0
+            values = ones.new_zeros(self.case.m if by_rows else self.case.n, self.k)
+            for question, own in itertools.groupby(now, key=lambda each: each[0]):
+                terms = [term for _, term in own]
+                line = ones.new_zeros(self.k + 1)  # the last is the addend
+                line[question.terms], line[question.pivot] = self.unit, self.huge
+                chosen = lines[used : used + len(terms)]
+                values[chosen] = line[:-1]
+                values[chosen, terms] = -self.huge
+                used += len(terms)
             a, b = (values, ones) if by_rows else (ones, values.T)
-            output = self._call(a, b, float(line[-1]), scaled=False).flatten()
-            yield from (output[carriers[: len(asked)]].double() / self.unit).tolist()
+            output = self._call(a, b, addend, scaled=False).flatten()
+            yield from (output[carriers[:used]].double() / self.unit).tolist()
 
     def _call(
         self, a: torch.Tensor, b: torch.Tensor, addend: float, scaled: bool = True

@@ -1,6 +1,7 @@
 """The experiments on one case and one pair of backends."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from parity.backends import Job, Outcome
 from parity.core.case import Case
@@ -11,6 +12,7 @@ from parity.studies.explain.orders import Order, find_orders
 from parity.studies.explain.plans import Replay, reproduce, still_fitting
 from parity.studies.explain.rewrites import Rewrite, find_rewrites
 
+Orders = Literal["now", "later", "never"]
 _REPEATS = 2
 _ELEMENTS_TO_FIT = 64
 
@@ -24,7 +26,7 @@ class Study:
     # order        each side's order of summation was measured, and gives its bits
     # reproduced   a plan of our kernel gives each side's bits, but no setting joins them
     # malformed    one side gave no output to compare
-    # untested     the time ran out
+    # untested     the time ran out, or the orders were left for later
     # or unstable, gone or unexplained
     outcome: str
     search: Search
@@ -35,7 +37,8 @@ class Study:
     orders: tuple[Order, ...] = ()  # one for each side
 
 
-def study(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> Study:
+def study(lab: Lab, trial: Trial, sides: Sides, deadline: float, orders: Orders = "now") -> Study:
+    """`orders` says when the sides' orders of summation are measured, if it comes to that."""
     lab.start(sides)
     hashes = [lab.hash(trial, spec) for spec in sides]
     unstable = tuple(
@@ -56,18 +59,20 @@ def study(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> Study:
     outcome = "fixed" if search.fix else "untested" if search.out_of_time else "unexplained"
     found = Study(trial.case, sides, outcome, search)
     if outcome == "unexplained":
-        found = _beyond_settings(lab, trial, found, deadline)
+        found = _beyond_settings(lab, trial, found, deadline, orders)
     if found.outcome != "unexplained" or (any(ours) and not plans):
         return found
     found = with_replays(lab, trial, found)
     return replace(found, outcome="reproduced") if all(r.plans for r in found.replays) else found
 
 
-def _beyond_settings(lab: Lab, trial: Trial, found: Study, deadline: float) -> Study:
+def _beyond_settings(lab: Lab, trial: Trial, found: Study, deadline: float, when: Orders) -> Study:
     try:
         if rewrites := find_rewrites(lab, trial, found.sides, deadline):
             return replace(found, outcome="rewritten", rewrites=rewrites)
-        if orders := find_orders(lab, trial, found.sides, deadline):
+        if when == "later":
+            return replace(found, outcome="untested")
+        if when == "now" and (orders := find_orders(lab, trial, found.sides, deadline)):
             return replace(found, outcome="order", orders=orders)
     except OutOfTime:
         return replace(found, outcome="untested")
