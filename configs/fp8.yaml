@@ -49,10 +49,5 @@ sweeps:
   - {op: grouped_mm, groups: 16+0+41+7, shapes: 64x128x512, dtype: bf16, layout: [nn, nt]}
   - {shapes: 64x256x1024, dtype: int8, layout: [nn, nt]}
   # Empty sums.
-  - {op: scaled_mm, shapes: 16x16x0, dtype: e4m3}
+  - {op: scaled_mm, shapes: 16x16x0, dtype: e4m3, scales: row}
   - {op: grouped_mm, groups: 9+0+7, shapes: 16x16x0, dtype: bf16}
-known:
-  - case: "scaled_mm/*x0/*"
-    backend: torch
-    finding: wrong
-    reason: On a CPU, PyTorch 2.13's _scaled_mm leaves its output unwritten when K is 0.

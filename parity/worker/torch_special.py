@@ -25,6 +25,7 @@ REFUSALS = {
         "not implemented for",
     ),
     "these scales": ("Invalid scaling configuration", "only supports per-tensor"),
+    "fast_accum with these scales": ("doesn't support fast accum",),
     "this device": ("only supported on CUDA devices", "only supported in CUDA for SM90"),
     "this call in cuBLAS": ("CUBLAS_STATUS_NOT_SUPPORTED",),
 }

@@ -23,7 +23,7 @@ GROUPS = {"shapes": "32x48x256", "groups": "7+0+25", "layout": "nt"}
 SWEEPS = [
     FP8 | {"scales": ["tensor", "row", "1x128", "1x128:128x128"]},
     FP8 | {"b_dtype": "e5m2", "out_dtype": "fp16", "bias": True},
-    FP8 | {"fast_accum": True},
+    FP8 | {"fast_accum": True, "scales": ["tensor", "1x128"]},
     GROUPS | {"dtype": ["bf16", "e4m3"]},
     {"shapes": "32x48x256", "dtype": "int8", "layout": "nt"},
     {
@@ -98,8 +98,9 @@ def test_pytorch_runs_what_it_has_and_names_what_it_lacks(rows):
 def test_pytorch_on_hopper_runs_every_kind_of_scale():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    ran = audited("cuda")["torch"].query("status == 'ok'")
-    assert len(ran) == 11 and "wrong" not in set(ran["verdict"])
+    rows = audited("cuda")["torch"]
+    assert rows["status"].value_counts().to_dict() == {"ok": 11, "unsupported": 2}
+    assert "wrong" not in set(rows["verdict"])
 
 
 def test_paddle_on_a_cpu_says_why_it_runs_none(rows):

@@ -16,7 +16,7 @@ from parity.studies.explain.fixes import Change
 from parity.studies.explain.lab import Lab
 from parity.studies.resizing import changed, simplifications
 
-_MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256)
+_MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
 class Way(NamedTuple):

@@ -142,7 +142,7 @@ class Guide:
         if move < 0.4:
             size, traits = self.space.size(side, fresh[side], random), {**traits, side: fresh[side]}
         elif move < 0.6 and side == "k":  # a residue that this kind lacks, at the same alignment
-            step = min(size & -size, 8) or 1
+            step = min(size & -size, 16 if case.dtype.size == 1 else 8) or 1
             unseen = [r for r in range(0, RESIDUES, step) if r not in kind.residues]
             size += random.choice(unseen or [0, step]) - size % RESIDUES
         else:  # a neighbour, which is often past the border to another choice

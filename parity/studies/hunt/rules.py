@@ -107,7 +107,6 @@ def _features(sighting: Sighting) -> dict[str, Any]:
         "alpha": f"{case.alpha:g}",
         "beta": f"{case.beta:g}",
         "the format has 16 bits": case.dtype.size == 2,
-        "the kind of scales": case.scales or "none",
         "the activation": case.activation or "none",
         "the formats are mixed": case.b_dtype is not None,
         "accumulation is fast": case.fast_accum,
@@ -122,6 +121,7 @@ def _features(sighting: Sighting) -> dict[str, Any]:
     }
     for role, name in ("aA", "bB"):
         operand = case.roles[role]
+        depth = operand.scale.depth if operand.scale else 0
         features |= {
             f"{name} is transposed": operand.transposed,
             f"{name}'s address % 16": operand.offset * operand.format.size % 16,
@@ -130,6 +130,9 @@ def _features(sighting: Sighting) -> dict[str, Any]:
             f"{name}'s step": operand.step,
             f"{name}'s row stride % 8": max(operand.strides[-2:]) % 8,
             f"{name}'s batch has stride 0": operand.expanded,
+            f"{name}'s kind of scales": str(operand.scale or "none"),
+            # Four fp32 scales are 16 bytes.
+            f"{name}'s count of scales along K % 4": depth and -(-case.k // depth) % 4,
         }
     gaps = case.a_pad or case.b_pad or case.a_step > 1 or case.b_step > 1
     misaligned = features["A's address % 16"] or features["B's address % 16"]

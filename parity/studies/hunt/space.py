@@ -16,7 +16,8 @@ from parity.studies.resizing import changed
 Traits = dict[str, Any]  # one value of each trait; a case is drawn from these
 
 _CALLS = {"matmul": 58, "batched matmul": 6, "bmm": 8, "addmm": 12, "baddbmm": 5, "linear": 11}
-_INT8_CALLS = {"matmul": 58, "batched matmul": 6, "grouped_mm": 2}
+_CALLS |= {"grouped_mm": 2, "activation": 2}
+_INT8_CALLS = {call: _CALLS[call] for call in ("matmul", "batched matmul", "grouped_mm")}
 _FP8_CALLS = {"tensor scales": 40, "row scales": 24, "1x128:128x128 scales": 16, "1x128 scales": 8}
 _FP8_CALLS |= {"128x128:1x128 scales": 4, "scaled groups": 4}
 _UNBATCHED = dict.fromkeys(_FP8_CALLS, "scaled_mm")  # the ops of calls that take no batch
@@ -90,6 +91,7 @@ class Space:
         if set(dtypes) & set(FP8):
             self.priors["option"] = dict(_FP8_OPTIONS)
         if all(dtype.size == 1 for dtype, _ in formats):
+            self.bounds["k"] = 1, 2 * self.bounds["k"][1]  # lines of as many bytes as in 16 bits
             self.priors |= dict.fromkeys("nk", _PLACES | _BYTE_PLACES)
             self.priors["layout"] = dict(zip(LAYOUTS, _BYTE_LAYOUTS, strict=True))
 
