@@ -4,6 +4,7 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 
 import pandas as pd
@@ -131,6 +132,15 @@ def _describe(alignment: Alignment) -> list[str]:
         before = alignment.b.calls[b.place - 1] if b.place else None
         since = f"since {place_of(before.place, before.layer)}" if before else "before that call"
         lines.append(f"Look at what trace B computes {since}.")
+        skipped = next(
+            n for n in count() if n == a.place or a.place - n - 1 in alignment.matched[0]
+        )
+        if skipped:
+            start = alignment.a.calls[a.place - skipped]
+            lines.append(
+                f"It lacks the {counted(skipped, 'call')} that trace A makes just before, from "
+                f"{place_of(start.place, start.layer)} on."
+            )
         pairings = (each.pairing for each in alignment.rulings)
         last = next((each for each in pairings if each.b.place == b.place - 1), None)
         if last and last.is_parameter("c") and "c" not in last.b.tensors:

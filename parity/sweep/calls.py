@@ -1,15 +1,13 @@
 """Describes a call that someone made, given its tensors' shapes and strides, as sweep settings."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from parity.core.case import LAYOUTS, Case
+from parity.core.case import LAYOUTS
 from parity.core.errors import InputError
 from parity.core.formats import FORMATS, FP32, Format
 from parity.core.operand import Operand, Shape
-from parity.sweep.axes import make_cases
 
 _FORMATS = {each.long_name: each for each in FORMATS.values()}
 
@@ -36,6 +34,10 @@ def describe(op: str, a: Tensor, b: Tensor, c: Tensor | None = None) -> dict[str
     for other in (b, c):
         if other and other.dtype != a.dtype:
             raise InputError(f"the operands mix {a.dtype} and {other.dtype}")
+    return {"dtype": dtype, **describe_shapes(op, a, b, c)}
+
+
+def describe_shapes(op: str, a: Tensor, b: Tensor, c: Tensor | None) -> dict[str, Any]:
     if not (a.shape and b.shape):
         raise InputError("cannot multiply: an operand has no dimensions")
     vector = "a" * (len(a.shape) == 1) + "b" * (len(b.shape) == 1)
@@ -48,30 +50,11 @@ def describe(op: str, a: Tensor, b: Tensor, c: Tensor | None = None) -> dict[str
         "m": m,
         "n": n,
         "k": k,
-        "dtype": dtype,
         "a_batch": a.shape[:-2],
         "b_batch": b.shape[:-2],
         "vector": vector,
         "addend": c.shape if c else "none",
     }
-
-
-def case_of(call: Mapping[str, Any], forms: Mapping[str, Any]) -> tuple[Case, bool]:
-    """The case of a call as worker/ describes it, and whether its memory form was simplified."""
-    seen = {
-        role: Tensor(tuple(form["shape"]), form["dtype"], tuple(form["strides"]))
-        for role, form in forms.items()
-    }
-    a, b, c = seen["a"], seen["b"], seen.get("c")
-    settings = describe(call["op"], a, b, c)
-    settings |= {key: call[key] for key in ("alpha", "beta", "out", "grad") if key in call}
-    if "out_dtype" in call:
-        settings["out_dtype"] = named_format(call["out_dtype"])
-    form = memory_form(a, b)
-    simplified = form is None or bool(c and not is_contiguous(c))
-    [case] = make_cases(settings | (form or {"layout": order_of(a) + order_of(b)}))
-    shifts: dict[str, Any] = {f"{role}_offset": forms[role]["offset"] for role in "ab"}
-    return replace(case, **shifts, addend_offset=forms["c"]["offset"] if c else 0), simplified
 
 
 def is_contiguous(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from parity.core.errors import InputError
-from parity.core.formats import FORMATS, Format
+from parity.core.formats import ALL_FORMATS, OPERAND_FORMATS, Format
 from parity.store import Run, read_run
 from parity.store.files import INFO, read_file
 from parity.tracing.sketch import KEPT, Array, Sketch
@@ -26,13 +26,15 @@ class Call:
     place: int
     layer: str
     backward: bool
-    dtype: str
+    dtype: str  # the coarser, if the operands have two
     out_dtype: str
     alpha: float
     beta: float
     tensors: dict[str, Sketch]  # by the keys of AXES; c may be missing
     hashes: tuple[str, str]  # of the output, and of its transpose
     lacks_bias: bool  # its layer has no parameter that could be added after the call
+    groups: tuple[int, ...] = ()  # the rows of `a` that each matrix of `b` multiplies
+    activation: str = ""  # applied last
 
     @property
     def batch(self) -> int:
@@ -45,7 +47,7 @@ class Call:
 
     @property
     def formats(self) -> tuple[Format, Format]:
-        return FORMATS[self.dtype], FORMATS[self.out_dtype]
+        return ALL_FORMATS[self.dtype], ALL_FORMATS[self.out_dtype]
 
     def transposed(self) -> "Call":
         """The same sums, written as out.T = b.T @ a.T."""
@@ -109,8 +111,11 @@ def read_trace(folder: Path) -> Trace:
 def _is_sound(call: Call) -> bool:
     if not {"a", "b", "out"} <= call.tensors.keys() <= AXES.keys():
         return False
-    return {call.dtype, call.out_dtype} <= FORMATS.keys() and all(
-        x.shape == (call.batch, *(call.sizes[axis] for axis in AXES[role]))
+    if call.dtype not in OPERAND_FORMATS or call.out_dtype not in ALL_FORMATS:
+        return False
+    matrices = dict.fromkeys(AXES, call.batch) | {"b": len(call.groups) or call.batch}
+    return all(
+        x.shape == (matrices[role], *(call.sizes[axis] for axis in AXES[role]))
         and lines is not None
         and lines.width > 0
         and len(lines.bins) == -(-x.shape[0] * count // lines.width)

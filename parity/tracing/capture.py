@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 
 from parity.core.case import Case
 from parity.core.errors import InputError
-from parity.sweep.calls import case_of
 from parity.sweep.writing import one_line, sweep_of
+from parity.tracing.cases import case_of, with_whole_scales
 from parity.worker.recorder import Unrecordable
-from parity.worker.torch_hook import UNRECORDED, form_of, intercept, operands_of, settings_of
+from parity.worker.torch_hook import intercept
+from parity.worker.torch_ops import UNRECORDED, form_of, operands_of, read_call
 
 _log = logging.getLogger("parity")
 _one_at_a_time = threading.Lock()
@@ -33,19 +34,20 @@ class Capture:
         self._files: dict[Case, Path] = {}
         self._lock = threading.Lock()
 
-    def _record(self, name: str, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
+    def _record(self, name: str, given: dict[str, Any], call: Callable[[], Any]) -> Any:
         if name in UNRECORDED:
             return self._leave_out(f"{UNRECORDED[name]} (aten.{name})", call)
-        if not (tensors := operands_of(name, args)):
+        if not operands_of(name, given):
             return call()
         try:
-            forms = {role: form_of(x) for role, x in tensors.items()}
-            case, simplified = case_of(settings_of(name, args, kwargs), forms)
+            settings, tensors = read_call(name, given)
+            case, simplified = case_of(settings, {role: form_of(x) for role, x in tensors.items()})
         except (InputError, Unrecordable) as error:
             return self._leave_out(f"{error} (aten.{name})", call)
         # Copied first, since the call may write into its addend.
         wanted = self._operands and case not in self.calls and not tensors["a"].is_meta
-        copies = {role: _copy(x) for role, x in tensors.items()} if wanted else {}
+        kept = with_whole_scales(case, tensors) if wanted else {}
+        copies = {role: _copy(x) for role, x in kept.items()}
         result = call()
         with self._lock:
             if self._operands and copies and case not in self._files:

@@ -22,8 +22,8 @@ from parity.store.columns import RESULTS
 from parity.store.files import INFO, refuse_overwriting, replace_file, writing
 from parity.store.frames import from_frame
 from parity.store.info import dump_info
-from parity.sweep.calls import case_of
 from parity.tracing.calls import SKETCHES, encode
+from parity.tracing.cases import case_of, with_whole_scales
 from parity.tracing.judging import judge_call
 
 _UNTIL_KNOWN = "program"  # the backend's name, until the end shows which frameworks it used
@@ -32,8 +32,8 @@ _CUT_SHORT = "was stopped before its trace was finished"
 _EXPOSURES = {
     "fused attention": 'Pass attn_implementation="eager" to a Hugging Face model, or run under '
     "torch.nn.attention.sdpa_kernel(SDPBackend.MATH). In Paddle, write it with paddle.matmul.",
-    "a fused activation": "Call torch.backends.mha.set_fastpath_enabled(False), or apply the "
-    "activation after the matmul.",
+    "groups along": "Write it as one matmul for each group.",
+    "scale": "Save its tensors, with the scales in their logical order, for `parity check`.",
     "a fused recurrent layer": "Step through the sequence with the layer's cell, such as LSTMCell.",
     "a CUDA graph": "Run without CUDA graphs.",
     "a static graph": "Call paddle.jit.enable_to_static(False).",
@@ -88,6 +88,7 @@ class Collector:
             self._left_out[f"{error} ({message['op']})"] += 1
             return
         case = replace(case, operands="traced", call=self._calls)
+        tensors = with_whole_scales(case, tensors)
         on_gpu = message["device"] == "cuda" and torch.cuda.is_available()
         try:
             row, call = judge_call(case, message, _placed(tensors, forms, on_gpu))

@@ -13,6 +13,7 @@ from parity.core.rows import Result
 from parity.numerics.metrics import tensor_hash
 from parity.numerics.operands import Operands, to_product
 from parity.numerics.product import Product
+from parity.numerics.scales import Scale
 from parity.tracing.calls import Call
 from parity.tracing.sketch import KEPT, SQUARES, Lines, Sketch, probes
 from parity.verdict.decision import judge
@@ -61,13 +62,13 @@ def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_contiguous() else tensor.mT
 
 
-def _shares_one(matrices: torch.Tensor) -> bool:
-    return len(matrices) > 1 and matrices.stride(0) == 0
+def _shares_one(product: Product, matrices: torch.Tensor) -> bool:
+    return product.is_plain and len(matrices) > 1 and matrices.stride(0) == 0
 
 
 def _folded(product: Product) -> Product:
     """A batch that shares one B is one product with more rows, as other frameworks may make it."""
-    if not _shares_one(product.b):
+    if not _shares_one(product, product.b):
         return product
     c = None if product.c is None else product.c.flatten(0, 1)[None]
     return replace(product, a=product.a.flatten(0, 1)[None], b=product.b[:1], c=c)
@@ -75,26 +76,34 @@ def _folded(product: Product) -> Product:
 
 def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torch.Tensor) -> Call:
     parameters = {role for role, form in message["tensors"].items() if form["parameter"]}
-    if _shares_one(product.a):
+    if _shares_one(product, product.a):
         c = None if product.c is None else product.c.mT
         product = _folded(replace(product, a=product.b.mT, b=product.a.mT, c=c))
         output = output.mT.reshape(product.shape)
         parameters = {{"a": "b", "b": "a"}.get(role, role) for role in parameters}
-    tensors = {"a": product.a, "b": product.b, "out": output}
+    a, b = _scaled(product.a, product.scale_a), _scaled(product.b, product.scale_b)
+    tensors = {"a": a, "b": b, "out": output}
     if product.c is not None and product.beta:
         tensors["c"] = product.c
     return Call(
         place=case.call or 0,
         layer=message["layer"],
         backward=message["backward"],
-        dtype=case.dtype.name,
+        dtype=min(case.dtype, case.b_format, key=lambda each: each.precision).name,
         out_dtype=case.out_dtype.name,
         alpha=product.alpha,
         beta=product.beta,
         tensors={role: sketch(x, role in parameters) for role, x in tensors.items()},
         hashes=(tensor_hash(output), tensor_hash(output.mT)),
         lacks_bias=message["lacks_bias"],
+        groups=case.groups,
+        activation=case.activation,
     )
+
+
+def _scaled(operand: torch.Tensor, scale: Scale | None) -> torch.Tensor:
+    """The values that it stands for, which another trace may hold in a wider format."""
+    return operand.float().mul_(scale.per_element(operand.shape)) if scale else operand
 
 
 def sketch(stack: torch.Tensor, parameter: bool = False) -> Sketch:
@@ -113,7 +122,8 @@ def sketch(stack: torch.Tensor, parameter: bool = False) -> Sketch:
         given = stack[:, start : start + step]
         block = given.to(torch.float64, copy=True)
         nonzero += int(torch.count_nonzero(given))
-        if not (size := float(given.abs().max())) < _LARGEST:
+        least, most = torch.aminmax(given)
+        if not (size := max(-float(least), float(most))) < _LARGEST:
             is_finite &= math.isfinite(size)
             size = float(block.nan_to_num_(0, 0, 0).clamp_(-_LARGEST, _LARGEST).abs().max())
         largest = max(largest, size)

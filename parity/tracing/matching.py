@@ -28,20 +28,16 @@ def _same_kind(pairing: Pairing) -> bool:
     return pairing.has_same_parameters
 
 
-_ROUNDS: tuple[Test, ...] = (
-    _both_operands_agree,
-    lambda pairing: _same_kind(pairing) and _one_operand_agrees(pairing),
-    lambda pairing: not _same_kind(pairing) and _one_operand_agrees(pairing),
-    _same_kind,
-    lambda pairing: pairing.part is None,
-)
-
-
 class _Matcher:
     def __init__(self, a: Sequence[Call], b: Sequence[Call]) -> None:
         self.calls = a, b
         # For each side, by a call's place: its pairings so far.
         self.found: tuple[list[list[Pairing]], ...] = tuple([[] for _ in x] for x in (a, b))
+        self.layers: set[tuple[str, str]] = set()  # the pairs of layers that have been matched
+
+    def of_matched_layers(self, pairing: Pairing) -> bool:
+        """A layer's gradients belong with those of the layer that its forward call was given."""
+        return _same_kind(pairing) and (pairing.a.layer, pairing.b.layer) in self.layers
 
     def parts(self, side: int, place: int) -> list[Part]:
         return [x.part for x in self.found[side][place] if x.part and x.part.side == side]
@@ -68,6 +64,7 @@ class _Matcher:
                     break
                 self.found[0][a.place].append(pairing)
                 self.found[1][pairing.b.place].append(pairing)
+                self.layers.add((a.layer, pairing.b.layer))
                 if not self.is_open(1, pairing.b.place):
                     open_b.remove(pairing.b.place)
                 misses = 0
@@ -121,12 +118,17 @@ def _outwards(places: list[int], centre: int) -> Iterator[int]:
 def match(a: Sequence[Call], b: Sequence[Call]) -> list[Pairing]:
     """In the order of trace A."""
     matcher = _Matcher(a, b)
-    for test in _ROUNDS:
+    rounds: tuple[Test, ...] = (
+        _both_operands_agree,
+        lambda pairing: _same_kind(pairing) and _one_operand_agrees(pairing),
+        lambda pairing: not _same_kind(pairing) and _one_operand_agrees(pairing),
+        matcher.of_matched_layers,
+        _same_kind,
+    )
+    for test in rounds:
         matcher.play(test, in_parts=False)
-        if test is _ROUNDS[-1]:
-            break
         matcher.play(test, in_parts=True)
-        if test is _same_kind:
-            matcher.drop_doubtful_parts()
+    matcher.drop_doubtful_parts()
+    matcher.play(lambda pairing: True, in_parts=False)
     pairings = [pairing for found in matcher.found[0] for pairing in found]
     return sorted(pairings, key=lambda each: (each.a.place, each.b.place))

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from parity.core.arithmetic import arithmetic_of
+from parity.core.formats import SCALED_FORMATS
 from parity.tracing.calls import Call
 from parity.tracing.hints import hint, name_of
 from parity.tracing.history import GROWTH, History, identity, output_size
@@ -101,7 +102,9 @@ def _change_of_format(pairing: Pairing, role: str) -> float:
     if len(formats) == 1:
         return _SKETCH_ROUNDING
     size = max(x.rms for x in pairing.tensors(role)) or 1.0
-    return 1.5 * max(each.unit_roundoff + each.smallest_subnormal / size for each in formats)
+    # Scales keep the values of their formats clear of underflow.
+    underflow = max((x.smallest_subnormal for x in formats - {*SCALED_FORMATS}), default=0) / size
+    return 1.5 * (max(each.unit_roundoff for each in formats) + underflow)
 
 
 def _last_bias_is_missing(q: _Question) -> _Answer | None:
@@ -152,6 +155,13 @@ def _operand_differs(q: _Question) -> _Answer | None:
     return _Answer("between", what, hint(q.pairing, role, q.allowed[role]))
 
 
+def _groups_differ(q: _Question) -> _Answer | None:
+    """Where the rows themselves differ, whatever changed them has changed their groups too."""
+    if q.pairing.a.groups != q.pairing.b.groups and q.distances["a"] <= ALIKE:
+        return _Answer("between", "the same rows are cut into other groups")
+    return None
+
+
 def _outputs_are_identical(q: _Question) -> _Answer | None:
     own, other = q.pairing.a.hashes[0], q.pairing.b.hashes[0]
     return _Answer("none") if own and own == other else None
@@ -162,9 +172,11 @@ def _formats_differ(q: _Question) -> _Answer | None:
     return _Answer("call", f"it runs in {a} and in {b}") if a != b else None
 
 
-def _scalars_differ(q: _Question) -> _Answer | None:
+def _epilogues_differ(q: _Question) -> _Answer | None:
     """In two calls with addends. Elsewhere the outputs are compared as if they did not."""
     a, b = q.pairing.a, q.pairing.b
+    if a.activation and b.activation and a.activation != b.activation:
+        return _Answer("call", f"it applies {a.activation} and {b.activation}", accounts=False)
     if "c" in a.tensors and "c" in b.tensors:
         for name, x, y in (("alpha", a.alpha, b.alpha), ("beta", a.beta, b.beta)):
             if not math.isclose(x, y, rel_tol=a.formats[0].unit_roundoff):
@@ -201,9 +213,10 @@ _RULES: tuple[Callable[[_Question], _Answer | None], ...] = (
     _last_bias_is_missing,
     _scale_has_moved,
     _operand_differs,
+    _groups_differ,
     _outputs_are_identical,
     _formats_differ,
-    _scalars_differ,
+    _epilogues_differ,
     _outputs_outgrow_operands,
 )
 
@@ -232,7 +245,7 @@ def _summed_outputs(pairings: Sequence[Pairing]) -> dict[int, _Outputs]:
     outputs = {}
     for (side, _, total), group in groups.items():
         fused, pieces = (group[0].a, group[0].b)[side], [(x.b, x.a)[side] for x in group]
-        if sum(piece.sizes["k"] for piece in pieces) == total:
+        if sum(piece.sizes["k"] for piece in pieces) == total and not fused.activation:
             summed = distance(_bare(fused), reduce(Sketch.plus, map(_bare, pieces)))
             operands = max(x.distances[role] for x in group for role in "ab")
             for x in group:

@@ -53,7 +53,8 @@ class Pairing:
 
     @property
     def has_same_epilogue(self) -> bool:
-        return self.a.alpha == self.b.alpha and self.a.tensors.keys() == self.b.tensors.keys()
+        a, b = ((x.alpha, x.activation, x.tensors.keys()) for x in (self.a, self.b))
+        return a == b
 
     def is_parameter(self, role: str) -> bool:
         return any(role in x.tensors and x.tensors[role].parameter for x in (self.a, self.b))
@@ -63,6 +64,8 @@ class Pairing:
         """What one side does inside the call, the other may do after it. So it is done here."""
         a, b = self.a, self.b
         x, y = self.tensors("out")
+        if bool(a.activation) != bool(b.activation):  # it cannot be applied to a sketch
+            return None
         if ("c" in a.tensors) == ("c" in b.tensors):
             rescales = a.alpha != b.alpha and "c" not in a.tensors
             return (
@@ -110,16 +113,18 @@ def _in_any_order(x: Sketch, y: Sketch, of_rows: bool) -> float:
 
 def whole_pairings(a: Call, b: Call) -> Iterator[Pairing]:
     sizes, other = a.sizes, b.sizes
-    if a.batch == b.batch and sizes["k"] == other["k"]:
+    if (a.batch, len(a.groups), sizes["k"]) == (b.batch, len(b.groups), other["k"]):
         if (sizes["m"], sizes["n"]) == (other["m"], other["n"]):
             yield Pairing(a, b)
-        if (sizes["m"], sizes["n"]) == (other["n"], other["m"]):
+        if (sizes["m"], sizes["n"]) == (other["n"], other["m"]) and not a.groups:
             yield Pairing(a, b.transposed(), transposed=True)
 
 
 def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Iterator[Pairing]:
     """Those in which one call is a part of the other. `taken` has each one's earlier parts."""
-    for transposed in (False, True) if a.batch == b.batch == 1 else ():
+    if a.batch != 1 or b.batch != 1 or a.groups or b.groups:
+        return
+    for transposed in (False, True):
         own = {"m": "n", "n": "m"} if transposed else {}  # b's axis, for each of a's
         sizes = a.sizes, {axis: b.sizes[own.get(axis, axis)] for axis in "mnk"}
         unequal = [axis for axis in "mnk" if sizes[0][axis] != sizes[1][axis]]

@@ -12,9 +12,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .layers import Layers, Maker
 from .recorder import Recorder, Seen, Unrecordable
-from .torch_hook import UNRECORDED, form_of, intercept, operands_of, settings_of
+from .torch_hook import intercept
+from .torch_ops import UNRECORDED, form_of, in_groups, operands_of, read_call
 
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16 or FP8
 
 
 class TorchRecorder:
@@ -26,7 +27,7 @@ class TorchRecorder:
         self._nodes: dict[tuple[int, ...], tuple[str, set[StorageWeakRef]]] = {}
         self._devices: set[torch.device] = set()
 
-    def record(self, name: str, args: Any, kwargs: Any, call: Callable[[], Any]) -> Any:
+    def record(self, name: str, given: dict[str, Any], call: Callable[[], Any]) -> Any:
         recorder, op = self._recorder, f"aten.{name}"
         if not recorder.is_watching:
             return call()
@@ -34,24 +35,23 @@ class TorchRecorder:
             result = call()
             recorder.leave_out(f"{UNRECORDED[name]} ({op})")
             return result
-        if not (operands := operands_of(name, args)) or operands["a"].is_meta:
+        if not (operands := operands_of(name, given)) or operands["a"].is_meta:
             return call()
-        before = recorder.attempt(op, partial(self._before, name, operands))
+        before = recorder.attempt(op, partial(self._before, name, given))
         result = call()
         if before:
             context, tensors = before
-            context.update(settings_of(name, args, kwargs))
+            written = in_groups(result, context)
             recorder.attempt(
-                op, lambda: recorder.record(context, {**tensors, "result": _seen(result)})
+                op, lambda: recorder.record(context, {**tensors, "result": _seen(written)})
             )
         return result
 
-    def _before(self, name: str, operands: dict[str, torch.Tensor]) -> Any:
-        a, b = operands["a"], operands["b"]
-        if name == "_addmm_activation":
-            raise Unrecordable("a fused activation")
-        if a.is_cuda and torch.cuda.is_current_stream_capturing():
+    def _before(self, name: str, given: dict[str, Any]) -> Any:
+        if given["self"].is_cuda and torch.cuda.is_current_stream_capturing():
             raise Unrecordable("a CUDA graph")
+        settings, operands = read_call(name, given)
+        a, b = operands["a"], operands["b"]
         tensors = {role: _seen(x, will_change=role == "c") for role, x in operands.items()}
         self._introduce(a.device)
 
@@ -76,7 +76,7 @@ class TorchRecorder:
             self._nodes.setdefault((newest, *sizes), (layer, parameters))
 
         context = {"framework": "torch", "device": a.device.type, "backward": backward}
-        context.update(layer=layer, lacks_bias=maker.lacks_bias(b.shape[-1]))
+        context.update(settings, layer=layer, lacks_bias=maker.lacks_bias(b.shape[-1]))
         return context, {
             role: each._replace(parameter=memory[role] in parameters)
             for role, each in tensors.items()
@@ -100,7 +100,7 @@ def _parameters(module: torch.nn.Module, recurse: bool) -> list[torch.nn.Paramet
 
 def _seen(tensor: torch.Tensor, will_change: bool = False) -> Seen:
     form = form_of(tensor)
-    if not tensor.is_floating_point() or tensor.element_size() not in _BITS:
+    if not (tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.int32)):
         raise Unrecordable(f"dtype {form['dtype']} is not audited")
     on_host = tensor.detach().to("cpu", copy=will_change).resolve_neg()
     return Seen(form, on_host.view(_BITS[tensor.element_size()]).numpy())

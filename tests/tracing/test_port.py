@@ -60,6 +60,7 @@ def test_a_fault_is_blamed_once_at_the_first_call_that_shows_it(tiny, name, side
     assert alignment.exit_status() == 1
     unmatched = calls.loc[calls["origin"] == "unmatched", "layer_a"]
     assert len(unmatched) == (18 if name == "last block left out" else 0)
+    assert unmatched.str.startswith("transformer.h.1.").all()
 
 
 def test_a_narrower_layer_is_a_call_and_no_fault(tiny):

@@ -136,10 +136,10 @@ def test_what_cannot_be_recorded_is_counted_with_the_way_to_expose_it(tmp_path):
     for name, mode in (("fused", nullcontext()), ("exposed", math_only)):
         with parity.trace(tmp_path / name), mode:
             nn.functional.scaled_dot_product_attention(q, q, q)
-            torch._addmm_activation(torch.randn(8), q[0, 0], torch.randn(8, 8))
-    attention, activation = parity.read_run(tmp_path / "fused").info.notes
+            torch.addmv(torch.randn(4), q[0, 0], torch.randn(8))
+    attention, another = parity.read_run(tmp_path / "fused").info.notes
     assert "attention_for_cpu), 1 call." in attention and "SDPBackend.MATH" in attention
-    assert "a fused activation" in activation
+    assert "aten.addmv" in another
     assert len(rows(tmp_path / "exposed")) == 2
 
 
