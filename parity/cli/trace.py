@@ -29,12 +29,10 @@ def trace(
         raise InputError("name the trace's folder before the script: parity trace --out DIR SCRIPT")
 
     from parity.report import write_views
-    from parity.report.terminal import make_console, show_summary
-    from parity.report.trace import summarize_trace
-    from parity.store.files import HTML
+    from parity.report.terminal import make_console, show_run
     from parity.tracing.trace import trace_script, trace_status
 
     run = trace_script(script, arguments or [], out, python)
     write_views(run, fail_on=fail_on)
-    show_summary(summarize_trace(run), make_console(), f"Report: {out / HTML}")
+    show_run(run, make_console(), fail_on=fail_on)
     raise typer.Exit(trace_status(run, fail_on))

@@ -63,9 +63,12 @@ def summarize_alignment(alignment: Alignment) -> Summary:
         Section("Calls that differ by more than rounding", [_entry(x, "warn") for x in calls], 3),
         Section("Unmatched", list(_unmatched(alignment, unmatched)), brief=4),
     ]
+    if not alignment.are_related:  # whatever was matched, was matched by chance
+        sections = sections[:1]
     counts = Counter(alignment.calls["origin"].tolist())
     rows = [[each, _MEANINGS[each], figure(counts[each])] for each in ORIGINS if counts[each]]
     folders = [shlex.quote(str(trace.run.folder)) for trace in traces.values()]
+    is_mendable = alignment.faults and alignment.are_related
     return Summary(
         title=f"A: {folders[0]}, {counted(len(alignment.a.calls), 'call')}. "
         f"B: {folders[1]}, {counted(len(alignment.b.calls), 'call')}.",
@@ -78,7 +81,7 @@ def summarize_alignment(alignment: Alignment) -> Summary:
             *(f"{side}: {note}" for side, x in traces.items() for note in x.run.info.notes),
             *_blind_spots(alignment),
         ],
-        command="parity trace --out NEW_TRACE MENDED_SCRIPT" if alignment.faults else "",
+        command="parity trace --out NEW_TRACE MENDED_SCRIPT" if is_mendable else "",
     )
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from parity.findings.diff import Diff
 from parity.report.news import summarize_diff
 from parity.report.parts import Section, Summary, Table, printable
-from parity.report.summary import summarize
+from parity.report.trace import summarize_any
 from parity.store import Run
 from parity.store.files import HTML
 
@@ -36,7 +36,7 @@ def make_console() -> Console:
 
 def show_run(run: Run, console: Console, diff: Diff | None = None, fail_on: str = "wrong") -> None:
     footer = f"Report: {run.folder / HTML}" if run.folder else ""
-    show_summary(summarize(run, diff, fail_on), console, footer)
+    show_summary(summarize_any(run, diff, fail_on), console, footer)
 
 
 def show_diff(diff: Diff, console: Console) -> None:

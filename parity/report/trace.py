@@ -4,6 +4,7 @@ import shlex
 from dataclasses import replace
 from typing import Any
 
+from parity.findings.diff import Diff
 from parity.report.parts import Entry, Section, Summary, counted
 from parity.report.summary import summarize
 from parity.store import Run
@@ -26,13 +27,23 @@ def wrong_calls(run: Run, side: str = "") -> list[Entry]:
     ]
 
 
-def summarize_trace(run: Run) -> Summary:
-    info, summary = run.info, summarize(run)
-    failure, unrecorded = info.config["failure"], sum(info.config["unrecorded"].values())
+def summarize_any(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Summary:
+    """Of a run folder, whether it holds a trace or not."""
+    summary = summarize(run, diff, fail_on)
+    return _of_trace(run, summary) if run.info.command == "trace" else summary
+
+
+def _of_trace(run: Run, summary: Summary) -> Summary:
+    info = run.info
+    failure, unrecorded = (
+        info.config.get("failure"),
+        sum(info.config.get("unrecorded", {}).values()),
+    )
     conclusion, tone = summary.conclusion, summary.tone
     if run.results.empty:
         conclusion = ["Nothing was judged: no matmul of PyTorch or Paddle was recorded."]
-        summary = replace(summary, context=["Processes that the program starts are not traced."])
+        context = [] if failure else ["Processes that the program starts are not traced."]
+        summary = replace(summary, context=context)
     if unrecorded:
         conclusion = [*conclusion, f"{counted(unrecorded, 'more call')} could not be recorded."]
         tone = "warn" if tone == "good" else tone

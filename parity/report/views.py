@@ -9,8 +9,7 @@ from parity.report.junit import news_to_junit, to_junit
 from parity.report.markdown import to_markdown
 from parity.report.news import news_to_csv, summarize_diff
 from parity.report.parts import Summary
-from parity.report.summary import summarize
-from parity.report.trace import summarize_trace
+from parity.report.trace import summarize_any
 from parity.store import Run
 from parity.store.files import HTML, JUNIT, MARKDOWN, replace_file, writing
 
@@ -21,7 +20,7 @@ def write_views(
     """The views begin with the news in `diff`, or with `lead`. JUnit fails what `fail_on` would."""
     if run.folder is None:
         raise ValueError("this run has no folder: call save_run first")
-    own = summarize_trace(run) if run.info.command == "trace" else summarize(run, diff, fail_on)
+    own = summarize_any(run, diff, fail_on)
     summaries = [*filter(None, [lead]), own]
     if diff:
         summaries.insert(0, replace(summarize_diff(diff), title="Against the baseline", command=""))

@@ -10,6 +10,7 @@ import numpy as np
 from parity.core.errors import InputError
 from parity.core.formats import ALL_FORMATS, OPERAND_FORMATS, Format
 from parity.store import Run, read_run
+from parity.store.columns import RESULTS
 from parity.store.files import INFO, read_file
 from parity.tracing.sketch import KEPT, Array, Sketch
 
@@ -88,6 +89,11 @@ def read_trace(folder: Path) -> Trace:
         raise InputError(
             f"{folder} is not a trace: {what if folder.exists() else 'it does not exist'}. "
             "Make one with `parity trace --out DIR SCRIPT`."
+        )
+    if len(run.results) < run.info.case_count:
+        raise InputError(
+            f"{folder / RESULTS.file} has {len(run.results):,} of the trace's "
+            f"{run.info.case_count:,} calls. Restore it, or trace the script again."
         )
     path = folder / SKETCHES
     damaged = InputError(f"{path} is missing or damaged. Restore it, or trace the script again.")

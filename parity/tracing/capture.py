@@ -17,7 +17,7 @@ from parity.sweep.writing import one_line, sweep_of
 from parity.tracing.cases import case_of, with_whole_scales
 from parity.worker.recorder import Unrecordable
 from parity.worker.torch_hook import intercept
-from parity.worker.torch_ops import UNRECORDED, form_of, operands_of, read_call
+from parity.worker.torch_ops import UNRECORDED, form_of, full_name, operands_of, read_call
 
 _log = logging.getLogger("parity")
 _one_at_a_time = threading.Lock()
@@ -36,14 +36,14 @@ class Capture:
 
     def _record(self, name: str, given: dict[str, Any], call: Callable[[], Any]) -> Any:
         if name in UNRECORDED:
-            return self._leave_out(f"{UNRECORDED[name]} (aten.{name})", call)
+            return self._leave_out(f"{UNRECORDED[name]} ({full_name(name)})", call)
         if not operands_of(name, given):
             return call()
         try:
             settings, tensors = read_call(name, given)
             case, simplified = case_of(settings, {role: form_of(x) for role, x in tensors.items()})
         except (InputError, Unrecordable) as error:
-            return self._leave_out(f"{error} (aten.{name})", call)
+            return self._leave_out(f"{error} ({full_name(name)})", call)
         # Copied first, since the call may write into its addend.
         wanted = self._operands and case not in self.calls and not tensors["a"].is_meta
         kept = with_whole_scales(case, tensors) if wanted else {}

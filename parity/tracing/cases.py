@@ -27,7 +27,8 @@ def case_of(call: Mapping[str, Any], forms: Mapping[str, Any]) -> tuple[Case, bo
     a, b, c = seen["a"], seen["b"], seen.get("c")
     form = memory_form(a, b)
     try:
-        settings = _formats(a, b, c, call["out_dtype"]) | describe_shapes(call["op"], a, b, c)
+        settings = _formats(a, b, c, call.get("out_dtype", a.dtype))
+        settings |= describe_shapes(call["op"], a, b, c)
         settings |= {key: call[key] for key in _SETTINGS if key in call}
         if "groups" in call:
             settings |= {"groups": tuple(call["groups"]), "b_batch": ()}

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import parity.worker
@@ -30,8 +30,9 @@ def trace_script(script: Path, arguments: Sequence[str], folder: Path, python: s
     """The script keeps this process's terminal, folder and environment."""
     if not script.is_file():
         raise InputError(f"{script} is not a file. Name the Python script to run, then its flags.")
-    if not (interpreter := shutil.which(os.path.expanduser(python or sys.executable))):  # noqa: PTH111
-        raise InputError(f"--python: {python} is not a program. Name one like .venv/bin/python.")
+    if script.suffix == ".ipynb":  # its JSON would run as Python, and do nothing
+        raise InputError(f"{script} is a notebook. In its cell, use `with parity.trace(DIR):`.")
+    interpreter = sys.executable if python is None else _interpreter(python)
     with Collector(folder, script.name) as collector:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -49,6 +50,17 @@ def trace_script(script: Path, arguments: Sequence[str], folder: Path, python: s
         if status < 0:
             return collector.finish(f"died ({signal.strsignal(-status)})")
         return collector.finish(f"exited with status {status}" if status else "")
+
+
+def _interpreter(python: str) -> str:
+    if not (path := shutil.which(os.path.expanduser(python))):  # noqa: PTH111
+        raise InputError(f"--python: {python} is not a program. Name one like .venv/bin/python.")
+    asking = [path, "-c", "import sys, numpy; print(sys.version_info >= (3, 9))"]
+    with suppress(OSError):
+        answer = subprocess.run(asking, stdin=subprocess.DEVNULL, capture_output=True).stdout
+        if answer.strip().endswith(b"True"):
+            return path
+    raise InputError(f"--python: {python} is not Python 3.9 or later with NumPy. Name one that is.")
 
 
 @contextmanager

@@ -7,10 +7,12 @@ each one's gradient node hands over what went in and what came out.
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -34,12 +36,13 @@ _FUNCTIONS = {
 _METHODS = {"__matmul__": ("matmul", "a b"), "__rmatmul__": ("matmul", "b a")}
 _KEYWORDS = {"x": "a", "input": "a", **dict.fromkeys(("y", "other", "mat2", "tensor", "vec"), "b")}
 _FLAGS = {"a": "transpose_x", "b": "transpose_y"}
-# Functions that multiply matrices in a way that no case describes, by parts of their names.
+# Functions that multiply matrices and are not recorded, by patterns in their names.
 _UNRECORDED = {
-    "fused attention": ("flash_attn", "attention", "fused_multi_transformer"),
-    "a fused recurrent layer": ("rnn", "lstm"),
-    "a quantised matmul": ("fp8_gemm", "fp8_fp8", "int8_linear", "weight_only_linear"),
-    "another op": ("conv2d", "conv3d", "multi_dot", "_gemm", "gemm_", "fused_linear"),
+    "fused attention": "flash_attn|attention|fused_multi_transformer",
+    "a fused recurrent layer": "rnn|lstm",
+    "a quantised matmul": "fp8_gemm|fp8_fp8|int8_linear|weight_only_linear",
+    "a static graph": "^run_program$",
+    "another op": "conv[23]d|multi_dot|_gemm|gemm_|fused_linear|^bilinear$",
 }
 
 
@@ -228,14 +231,16 @@ def _as_bmm(equation: str, tensors: dict[str, Seen]) -> dict[str, Seen]:
 
 @contextmanager
 def watch(recorder: Recorder) -> Iterator[None]:
+    # paddle.jit.to_static would otherwise compile the recorder along with the program.
+    if skip_files := getattr(paddle.base.core, "eval_frame_skip_file_prefix", None):
+        skip_files([str(Path(__file__).parent)])
     calls, functions = PaddleRecorder(recorder), vars(paddle._C_ops)
     wrappers = {
         name: calls.recording(name, functions[name]) for name in _FUNCTIONS.keys() & functions
     }
-    for reason, words in _UNRECORDED.items():
-        for name in functions:
-            if any(word in name for word in words):
-                wrappers[name] = calls.counting(f"{reason} (paddle {name})", functions[name])
+    for name, function in functions.items():
+        if reason := next((x for x, names in _UNRECORDED.items() if re.search(names, name)), ""):
+            wrappers[name] = calls.counting(f"{reason} (paddle {name})", function)
     originals = {name: functions[name] for name in wrappers}
     # Some of Paddle's modules have imported these functions by name.
     modules = [x for name, x in list(sys.modules.items()) if name.split(".")[0] == "paddle" and x]

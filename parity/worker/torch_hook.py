@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .torch_ops import RECORDED, UNRECORDED
+from .torch_ops import RECORDED, UNRECORDED, full_name
 
 
 @contextmanager
@@ -38,14 +38,18 @@ def intercept(record: Callable[..., Any]) -> Iterator[None]:
             thread.inside = False
 
     untraced = torch.compiler.disable(kernel)
-    library = torch.library.Library("aten", "IMPL")
+    libraries: dict[str, Any] = {}
     try:
         for name in (*RECORDED, *UNRECORDED):
+            home, _, op = full_name(name).partition(".")
+            if home not in libraries:
+                libraries[home] = torch.library.Library(home, "IMPL")
             for variant in ("default", "out", "dtype", "dtype_out"):
                 # Not every release has every op.
-                if overload := getattr(getattr(torch.ops.aten, name, None), variant, None):
+                if overload := getattr(getattr(getattr(torch.ops, home), op, None), variant, None):
                     hook = partial(untraced, name, overload)
-                    library.impl(overload, hook, key.name, with_keyset=True)
+                    libraries[home].impl(overload, hook, key.name, with_keyset=True)
         yield
     finally:
-        library._destroy()
+        for library in libraries.values():
+            library._destroy()

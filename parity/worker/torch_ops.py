@@ -1,10 +1,11 @@
-"""The ATen ops that multiply matrices, and what their arguments mean."""
+"""PyTorch's ops that multiply matrices, and what their arguments mean."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from .recorder import ALIGNMENT, Unrecordable
 from .spelling import Message
@@ -47,6 +48,12 @@ UNRECORDED = {
         "packed weights",
     ),
     **dict.fromkeys(("_dyn_quant_matmul_4bit", "_mixed_dtypes_linear"), "packed weights"),
+    **dict.fromkeys(("mkl._mkl_linear", "mkldnn._linear_pointwise"), "packed weights"),
+    **{
+        f"quantized.linear{fused}{way}": "packed weights"
+        for fused in ("", "_relu")
+        for way in ("", "_dynamic", "_dynamic_fp16")
+    },
     **dict.fromkeys(("_sparse_addmm", "_cslt_sparse_mm"), "a sparse or nested tensor"),
     **dict.fromkeys(("addmv", "addmv_", "addbmm", "addbmm_", "mkldnn_linear"), "another op"),
     **dict.fromkeys(("convolution", "convolution_backward"), "another op"),
@@ -59,11 +66,15 @@ _USUAL_OUTPUTS = {
 _TENSOR_AND_ROW_RECIPES = ([0], [1])  # as torch.nn.functional.ScalingType numbers them
 
 
+def full_name(name: str) -> str:
+    """With its library, which the tables leave out where it is ATen."""
+    return name if "." in name else f"aten.{name}"
+
+
 def operands_of(name: str, given: dict[str, Any]) -> Tensors:
     """By role. None are given while torch.compile traces on fake tensors: the real call follows."""
     tensors = dict(zip(RECORDED[name][1], given.values()))  # noqa: B905
-    is_real = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors.values())
-    return tensors if is_real else {}
+    return {} if any(map(is_fake, tensors.values())) else tensors
 
 
 def read_call(name: str, given: dict[str, Any]) -> tuple[Message, Tensors]:

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .layers import Layers, Maker
 from .recorder import Recorder, Seen, Unrecordable
 from .torch_hook import intercept
-from .torch_ops import UNRECORDED, form_of, in_groups, operands_of, read_call
+from .torch_ops import UNRECORDED, form_of, full_name, in_groups, operands_of, read_call
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16 or FP8
 
@@ -28,7 +28,7 @@ class TorchRecorder:
         self._devices: set[torch.device] = set()
 
     def record(self, name: str, given: dict[str, Any], call: Callable[[], Any]) -> Any:
-        recorder, op = self._recorder, f"aten.{name}"
+        recorder, op = self._recorder, full_name(name)
         if not recorder.is_watching:
             return call()
         if name in UNRECORDED:

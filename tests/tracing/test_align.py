@@ -228,6 +228,12 @@ def test_folders_that_are_no_traces(aligned, tmp_path):
     assert "overwritten" in call("align", "0", "1", "--out", "1", cwd=tmp_path, status=2)
     with pytest.raises(InputError, match="holds a run of `parity run`"):
         parity.align(tmp_path / "0", ROOT / "tests/data/run-v1")
+    results = tmp_path / "0/results.csv"
+    whole = results.read_bytes()
+    results.write_bytes(whole.splitlines(keepends=True)[0])
+    with pytest.raises(InputError, match="has 0 of the trace's 1 calls"):
+        parity.align(tmp_path / "0", tmp_path / "1")
+    results.write_bytes(whole)
     sketches = tmp_path / "1/sketches.bin"
     sketches.write_bytes(sketches.read_bytes()[:-9])
     with pytest.raises(InputError, match="damaged"):

@@ -143,11 +143,34 @@ def test_what_cannot_be_recorded_is_counted_with_the_way_to_expose_it(tmp_path):
     assert len(rows(tmp_path / "exposed")) == 2
 
 
+def test_subclasses_of_tensors_are_recorded(tmp_path):
+    class Image(torch.Tensor):
+        pass
+
+    class Weight(nn.Parameter):
+        pass
+
+    with parity.trace(tmp_path):
+        torch.randn(3, 4).as_subclass(Image) @ torch.randn(4, 5)
+        torch.randn(2, 4) @ Weight(torch.randn(4, 5))
+    assert rows(tmp_path)["m"].tolist() == [3, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_layer_is_counted(tmp_path):
+    layer = torch.ao.nn.quantized.dynamic.Linear(8, 8)
+    with parity.trace(tmp_path):
+        layer(torch.randn(2, 8))
+    unrecorded = parity.read_run(tmp_path).info.config["unrecorded"]
+    assert unrecorded == {"packed weights (quantized.linear_dynamic)": 1}
+
+
 def test_a_block_that_raises_keeps_its_trace(tmp_path):
     with pytest.raises(RuntimeError, match="cannot be multiplied"), parity.trace(tmp_path):
         torch.ones(2, 2) @ torch.ones(2, 2) @ torch.ones(3, 3)
     assert len(rows(tmp_path)) == 1
     assert parity.align(tmp_path, tmp_path).exit_status() == 3
+    assert call("report", tmp_path).startswith("The program raised RuntimeError.")
     with pytest.raises(InputError, match="overwritten"), parity.trace(tmp_path):
         pass
 
@@ -189,10 +212,18 @@ def test_a_script_with_no_matmul_has_not_passed(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["nothing.py"], "is not a file"), (["--python", "/no/python", __file__], "not a program")],
+    [
+        (["nothing.py"], "is not a file"),
+        (["cells.ipynb"], "is a notebook"),
+        (["--python", "/no/python", __file__], "not a program"),
+        (["--python", "true", __file__], "is not Python"),
+        (["--python", "./cells.ipynb", __file__], "is not Python"),
+    ],
 )
 def test_bad_input(tmp_path, flags, message):
-    assert message in call("trace", "--out", tmp_path / "t", *flags, status=2)
+    (tmp_path / "cells.ipynb").write_text('{"cells": []}')
+    (tmp_path / "cells.ipynb").chmod(0o755)
+    assert message in call("trace", "--out", "t", *flags, cwd=tmp_path, status=2)
     assert not (tmp_path / "t").exists()
 
 
