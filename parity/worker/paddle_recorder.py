@@ -233,7 +233,7 @@ def _as_bmm(equation: str, tensors: dict[str, Seen]) -> dict[str, Seen]:
 def watch(recorder: Recorder) -> Iterator[None]:
     # paddle.jit.to_static would otherwise compile the recorder along with the program.
     if skip_files := getattr(paddle.base.core, "eval_frame_skip_file_prefix", None):
-        skip_files([str(Path(__file__).parent)])
+        skip_files((str(Path(__file__).parent),))  # anything but a tuple crashes it
     calls, functions = PaddleRecorder(recorder), vars(paddle._C_ops)
     wrappers = {
         name: calls.recording(name, functions[name]) for name in _FUNCTIONS.keys() & functions

@@ -243,6 +243,7 @@ results = [
     paddle.randn([5, 4]) @ r(4, 3), paddle.einsum("bik,bjk->bji", x, r(2, 3, 4)),
 ]
 paddle.add_n([each.square().sum() for each in results]).backward()
+paddle.jit.to_static(paddle.nn.Linear(4, 3), full_graph=False)(x)  # too small to be compiled
 paddle.nn.functional.conv2d(r(1, 1, 3, 3), r(1, 1, 2, 2))
 np.save(sys.argv[1], np.concatenate([y.numpy().ravel() for y in (*results, x.grad)]))
 assert "torch" not in sys.modules
@@ -257,7 +258,7 @@ def test_paddles_calls_in_its_own_interpreter_up_to_a_sudden_end(tmp_path):
     assert "exited with status 7" in output and "paddle conv2d" in output
     assert "a gradient that Paddle does not show (paddle einsum), 1 call" in output
     found = rows(tmp_path / "t")
-    assert found["grad"].value_counts().to_dict() == {"": 12, "a": 10, "b": 11}
+    assert found["grad"].value_counts().to_dict() == {"": 13, "a": 10, "b": 11}
     assert set(found["verdict"]) <= {"exact", "rounding"} and (found["layer"] == "0").sum() == 3
     subprocess.run([warm.python("paddle"), "script.py", "plain"], cwd=tmp_path)
     assert (tmp_path / "plain.npy").read_bytes() == (tmp_path / "traced.npy").read_bytes()
