@@ -120,6 +120,7 @@ def match(a: Sequence[Call], b: Sequence[Call]) -> list[Pairing]:
     matcher = _Matcher(a, b)
     rounds: tuple[Test, ...] = (
         _both_operands_agree,
+        lambda pairing: matcher.of_matched_layers(pairing) and _one_operand_agrees(pairing),
         lambda pairing: _same_kind(pairing) and _one_operand_agrees(pairing),
         lambda pairing: not _same_kind(pairing) and _one_operand_agrees(pairing),
         matcher.of_matched_layers,
