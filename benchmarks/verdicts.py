@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import sys
 import time
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -166,6 +167,14 @@ def start(tensors):
     RECORDED.update(torch.load(tensors) if tensors else {})
 
 
+def try_trial(name, until, keep, number):
+    """One trial that raises must not end a long study."""
+    try:
+        return run_trial(name, until, keep, number)
+    except Exception:
+        return Outcome("raised", "", False, True, f"{number} {traceback.format_exc()}")
+
+
 def run_trial(name, until, keep, number):
     study = STUDIES[name]
     if time.time() > until or (trial := study.make(number)) is None:
@@ -241,7 +250,7 @@ def main():
             print(f"\n## {name}\n", flush=True)
             began, outcomes = time.perf_counter(), []
             numbers = range(first, first + int(count or STUDIES[name].trials))
-            run = functools.partial(run_trial, name, until, options.keep)
+            run = functools.partial(try_trial, name, until, options.keep)
             for outcome in filter(None, pool.imap(run, numbers, 8)):
                 outcomes.append(outcome)
                 if outcome.surprise:

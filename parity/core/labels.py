@@ -32,6 +32,7 @@ class Label(str, Enum):
     FLUSHED_SUBNORMALS = "flushed subnormals", "reduced"
     TRUNCATED_OUTPUT = "truncated output", "reduced"
     FAST_ACCUMULATION = "fast accumulation", "reduced"
+    APPROXIMATE_GELU = "approximate GELU", "reduced"
     OTHER_GELU = "other GELU", "reduced"
 
     DROPPED_TERMS = "dropped terms", "wrong"

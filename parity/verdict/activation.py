@@ -12,20 +12,24 @@ from typing import NamedTuple
 
 import torch
 
-from parity.core.formats import Format
+from parity.core.formats import FP32, FP64, Format
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.numerics.activations import activate
 from parity.numerics.product import Product
 from parity.numerics.reference import ExactBlock, reference, widen
 from parity.numerics.rounding import round_once
 from parity.verdict.losses import flush
+from parity.verdict.rounding import CURVED_TO
 from parity.verdict.rules import elements
 from parity.verdict.scan import term_sizes
 
-_STEEP_FROM = {"relu": 0.0, "gelu": -0.3, "gelu_tanh": -0.3}  # the slope is then 1/4 or more
+_STEEP_FROM = {"relu": 0.0, "gelu": -0.3, "gelu_tanh": -0.3}
+_LEAST_SLOPE = 1 / 4  # from there on
 _LOWEST_AT = -0.752  # the argument for which GELU is least, in both forms
 _STRAIGHT_FROM = 9.0  # GELU then changes nothing, even in fp64
-_EVALUATION = 8  # unit roundoffs of the argument, by which a careful GELU may err
+_CAREFUL = 8  # unit roundoffs of the argument, by which a careful GELU may err
+# The bits that a rough one keeps, by accumulator. cuBLAS's keeps 18 in fp32, and 32 in fp64.
+_ROUGH_BITS = {FP32: 17, FP64: 31}
 _NEWTON_STEPS = 8
 _ODDS = 10  # e^10 is over 20,000 to 1: needed to prefer a form that was not asked for
 _LOOSE = 1 / 8  # of a sum's size; no named loss errs by more
@@ -38,16 +42,29 @@ class Form(NamedTuple):
     """A function that a backend may have applied, and the loss that it would be."""
 
     name: str
+    error: float = 0.0  # the most by which it is evaluated wrongly, as a share of the argument
     detail: Detail = NO_DETAIL
 
+    @property
+    def doubt(self) -> float:
+        """What that does to an argument that is read from the result."""
+        return self.error / _LEAST_SLOPE
 
-def _forms_of(activation: str) -> list[Form]:
+
+def _forms_of(product: Product) -> list[Form]:
     """The one that was asked for comes first."""
-    if activation not in _OTHER_GELU:
-        return [Form(activation)]
-    other, used, asked = _OTHER_GELU[activation]
-    detail = Detail(Label.OTHER_GELU, f"the {used} form was used in place of the {asked} form")
-    return [Form(activation), Form(other, detail)]
+    name, accumulator = product.activation, product.arithmetic.accumulator
+    if name not in _OTHER_GELU:
+        return [Form(name)]
+    other, used, asked = _OTHER_GELU[name]
+    rough = 2.0 ** -_ROUGH_BITS[accumulator]
+    text = f"the {used} form was used in place of the {asked} form"
+    in_other = Form(other, rough, Detail(Label.OTHER_GELU, text))
+    if product.narrow_output:  # it keeps fewer bits than a rough GELU does
+        return [Form(name, rough), in_other]
+    text = f"it was evaluated to only {_ROUGH_BITS[accumulator]} bits or a few more"
+    roughly = Form(name, rough, Detail(Label.APPROXIMATE_GELU, text))
+    return [Form(name, _CAREFUL * accumulator.unit_roundoff), roughly, in_other]
 
 
 @dataclass(slots=True)
@@ -74,7 +91,7 @@ class Undone:
         edge = truth.new_tensor(_STEEP_FROM[name])
         steep = (truth > edge) & (result > activate(name, edge))
         hidden = finite & ~steep
-        slack = _half_step(result, format) + _evaluation_error(name, truth, block.source)
+        slack = _slack(result, truth, self.form.error, block.source)
 
         argument = result
         if name != "relu":
@@ -82,7 +99,11 @@ class Undone:
             argument = torch.where(curved, truth, result)
             moved = finite & steep & curved & (distance > slack)
             argument[moved] = _argument_of(name, result[moved], truth[moved], format)
-            self.surprise += float((distance + slack)[finite].log().sum())
+            # The argument may have been stored in the output format first.
+            unfused = activate(name, round_once(truth, format).double())
+            nearer = torch.fmin(distance, (result - unfused).abs())
+            widest = _slack(result, truth, _forms_of(block.source)[-1].error, block.source)
+            self.surprise += float((nearer / widest)[finite].clamp_(min=1).log().sum())
         # Infinities and NaN pass through for the scan to judge, unless they are as they should be.
         right = round_once(expected, format).double()
         same = (result == right) | (result.isnan() & right.isnan())
@@ -100,7 +121,7 @@ class Undone:
         """The finding on the sums, together with the loss that this form is."""
         own = self.form.detail
         if own and beneath.verdict == "reduced":
-            return Detail(beneath.label, f"{beneath.text}, and {own.text}")
+            return Detail(beneath.label, f"{beneath.text}; also {own}")
         return own or beneath
 
     def stray(self, beneath: Detail) -> Detail | None:
@@ -116,7 +137,7 @@ def undo(
     product: Product, results: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, list[list[Undone]]]:
     """The reference, and each result under each form that it may have had, the likeliest first."""
-    undone = [[Undone.of(form, each) for form in _forms_of(product.activation)] for each in results]
+    undone = [[Undone.of(form, each) for form in _forms_of(product)] for each in results]
 
     def add(block: ExactBlock) -> None:
         doubts = _doubts_of(block)
@@ -125,7 +146,7 @@ def undo(
 
     truth = reference(product, add)
     for forms in undone:
-        forms.sort(key=lambda each: each.surprise + _ODDS * bool(each.form.detail))
+        forms.sort(key=lambda each: each.surprise + _ODDS * (each.form.name != product.activation))
     return truth, undone
 
 
@@ -156,11 +177,16 @@ def _half_step(values: torch.Tensor, format: Format) -> torch.Tensor:
     return powers.clamp_(min=format.smallest_normal) * format.unit_roundoff
 
 
-def _evaluation_error(name: str, argument: torch.Tensor, product: Product) -> torch.Tensor | float:
-    if name == "relu":
-        return 0.0
-    accumulator = product.arithmetic.accumulator
-    return _EVALUATION * accumulator.unit_roundoff * argument.abs() + accumulator.smallest_normal
+def _slack(
+    result: torch.Tensor, argument: torch.Tensor, error: float, product: Product
+) -> torch.Tensor:
+    """How far a result may be from the activation of the true argument."""
+    half_step, accumulator = _half_step(result, product.out_dtype), product.arithmetic.accumulator
+    if not error:
+        return half_step
+    size = argument.abs()
+    careful = _CAREFUL * accumulator.unit_roundoff * size + accumulator.smallest_normal
+    return half_step + torch.maximum(careful, error * size * (size < CURVED_TO))
 
 
 def _argument_of(

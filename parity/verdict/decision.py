@@ -145,7 +145,7 @@ def _examine_undone(
     hidden = int(undone.hidden.sum())
     scan.judged -= hidden
     scan.sensitive -= round(scan.sensitive * hidden / max(result.numel(), 1))
-    detail, _, sampled = _decide(bare, undone.argument, arguments, scan, probed, undone.hidden)
+    detail, _, sampled = _decide(bare, undone.argument, arguments, scan, probed, undone)
     if detail.verdict != "wrong":
         detail = undone.stray(detail) or undone.with_form(detail)
     scan.inexact = int((~torch.isclose(result, truth, 0, 0, equal_nan=True)).sum())
@@ -160,16 +160,17 @@ def _decide(
     truth: torch.Tensor,
     scan: Scan,
     probed: bool,
-    hidden: torch.Tensor | None = None,
+    undone: activation.Undone | None = None,
 ) -> _Finding:
     if scan.bad_nonfinite:
         return _Finding(nonfinite.disagreement(scan.bad_nonfinite), scan)
     detail, distinct = NO_DETAIL, 0
     if scan.worst and (not scan.quiet or losses.may_hide_narrowed_scalar(product, scan.inexact)):
         # A sample leaves out the elements that are not finite.
-        shown = result if hidden is None else result.masked_fill(hidden, math.nan)
+        shown = result.masked_fill(undone.hidden, math.nan) if undone else result
+        doubt = undone.form.doubt if undone else 0.0
         with np.errstate(all="ignore"):
-            detail, distinct = _look_closely(product, shown, truth, scan, probed)
+            detail, distinct = _look_closely(product, shown, truth, scan, probed, doubt)
         if product.groups and detail.verdict == "wrong":
             detail = scaling.wrong_group(product, result, scan.worst[1]) or detail
     if (scan.narrow_overflows or scan.order_overflows) and detail.verdict != "wrong":
@@ -178,7 +179,12 @@ def _decide(
 
 
 def _look_closely(
-    product: Product, result: torch.Tensor, truth: torch.Tensor, scan: Scan, probed: bool
+    product: Product,
+    result: torch.Tensor,
+    truth: torch.Tensor,
+    scan: Scan,
+    probed: bool,
+    doubt: float,
 ) -> tuple[Detail, int]:
     """Each group is a product of its own, so the sample comes from that of the worst element."""
     assert scan.worst
@@ -188,7 +194,7 @@ def _look_closely(
     looks = [(_GLANCE, [losses.plainly_tf32])] if losses.may_be_tf32(product, scan.noise) else []
     for size, rules in (*looks, (_SAMPLE, RULES)):
         sample = Sample.around(worst, size, group, result[:, rows], truth[:, rows])
-        inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0)
+        inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0, doubt=doubt)
         if sample.size and (found := first_answer(inquiry, rules)) is not None:
             return found, sample.distinct
     if not sample.size and not scan.beyond_bound:

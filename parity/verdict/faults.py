@@ -17,6 +17,7 @@ _SHORT_TAIL, _TIPPING_ELEMENTS = 128, 1024  # a tail is usually less than one bl
 _ODDS = 10  # e^10 is over 20,000 to 1, on top of the odds against the best of many runs
 _TOO_QUIET = 0.02  # of a typical term; healthy noise this small cannot be a missing one
 _MIN_TO_ACCUSE = 8  # elements; in fewer, some run can mimic the bias of healthy sums
+_MIN_INEXACT = 4  # of them; some run always explains one or two that were tipped
 # What a run must gain in each element if it leaves other errors, which could be mimicking it.
 _GAIN_PER_ELEMENT = 0.1
 # The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
@@ -99,6 +100,8 @@ def lone_errors(inquiry: Inquiry) -> Detail | None:
 def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
     sample, plain, fit = inquiry.sample, inquiry.plain, inquiry.fit(values)
     if plain.healthy:  # the result passes without it, so it must be beyond doubt
+        if np.count_nonzero(plain.errors) < _MIN_INEXACT:
+            return False
         change = sample.scaled(values - sample.truth)
         own = rms(change - sample.bias(change)) > _OWN_SCATTER * rms(change)
         return own and fit.healthy and rms(fit.residuals) < rms(plain.residuals) / 2

@@ -18,6 +18,7 @@ from parity.verdict.steps import Cuts, Steps
 # By output format, it is as near to their mildest form as that format's rounding lets us see.
 _ANY_ORDER_CAP = {"fp64": 8e-5, "fp32": 8e-5, "fp16": 4e-5, "bf16": 3e-4}
 CLIMBING = 0.25  # a sum climbs if its spread is under this share of its scale
+CURVED_TO = 6.5  # further from zero, even a rough GELU gives just x or 0
 _SIGMAS_BY_MODEL = 5  # passed by chance once in millions, if errors scatter as expected
 _SIGMAS_AS_SEEN = 3  # fewer will do by their own scatter, since the expected level is generous
 _LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a few
@@ -39,18 +40,22 @@ class Fit:
 class Inquiry:
     """What each rule is given."""
 
-    def __init__(self, sample: Sample, *, probed: bool, beyond_bound: bool = False) -> None:
+    def __init__(
+        self, sample: Sample, *, probed: bool, beyond_bound: bool = False, doubt: float = 0.0
+    ) -> None:
+        """`doubt` is the share by which a value that was read from its GELU may be off."""
         self.sample, self.probed, self._beyond_bound = sample, probed, beyond_bound
         # FP8 sums lose a little in every step, even when they are promoted as often as is usual.
         self.steps, self.promoted = None, Cuts(np.zeros(sample.size), np.zeros(sample.size))
         if (promotion := sample.product.arithmetic.promotion) and sample.wide.k:
             self.steps = Steps(sample)
             self.promoted = self.steps.replay(np.arange(sample.size), sample.wide.k, promotion)
-        self.limit = _worst_case(sample) + self.promoted.most
+        misread = doubt * sample.scaled(np.minimum(np.abs(sample.truth), CURVED_TO))
+        self.limit = _worst_case(sample) + self.promoted.most + misread
         # Errors of rounding to nearest add up as a random walk. This is about six of its
         # standard deviations.
         self.walk = sample.unit * (2 * np.sqrt(sample.terms) + 4)
-        self.usual = _usual_noise(sample, self.walk) + self.promoted.usual
+        self.usual = _usual_noise(sample, self.walk) + self.promoted.usual + misread / 4
         self.second_rounding = _second_rounding(sample)
 
     @cached_property

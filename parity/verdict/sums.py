@@ -54,6 +54,8 @@ def merge_of_this_size(inquiry: Inquiry) -> Detail | None:
     elements = np.concatenate([even, np.argsort(-plain.gaps)[:_WORST]])
     running = sample.running_sums(elements)
     for format in formats:
+        if (plain.gaps[elements] > _most_by_terms(inquiry, elements, running, format)).any():
+            continue
         for model in _models(inquiry, elements, running, format):
             if _has_size(inquiry, model, elements, even) and _has_pattern(inquiry, model, even):
                 bits = -math.log2(max(plain.noise, sample.unit))
@@ -70,6 +72,19 @@ def _coarse_formats(sample: Sample) -> list[Format]:
         return bool(np.mean(round_to(sample.result, finer) == sample.result) > 0.5)
 
     return list(filter(is_coarse, (FP16, BF16)))
+
+
+def _most_by_terms(inquiry: Inquiry, elements: Indices, running: Array, format: Format) -> Array:
+    """Each term can cause one step of error, and a tiny one no more than twice its own size.
+
+    So a sum that has only a few terms of any size errs little, however it is cut.
+    """
+    sample = inquiry.sample
+    step = step_of(sample.magnitude + np.abs(sample.addend), format)[elements]
+    sizes = np.abs(np.diff(running) * sample.wide.alpha)
+    most = (np.minimum(2 * sizes, step[:, None]).sum(1) + step) / sample.scale[elements]
+    allowed: Array = most + (inquiry.limit + inquiry.second_rounding)[elements]
+    return allowed
 
 
 def _models(

@@ -23,7 +23,9 @@ FRAMEWORKS = ("torch", "paddle")
 class Seen(NamedTuple):
     row: tuple  # of the run's results
     call_loses: bool  # given ones in the tail and zeros before it, the call does not count them
-    output_lacks: bool  # the case's own output is nearer to the fp64 product without the tail
+    output_lacks: (
+        bool  # its own output is nearer to the fp64 product without the tail, once rounded
+    )
 
 
 def survey(layouts, device="cuda", formats=("bf16", "fp16")):
@@ -45,7 +47,10 @@ def look(pool, case, backend):
     tail = case.k % 64 or 64
     operands = make_operands(case, 0, pool.target.device)
     a, b, output = operands["a"].double(), operands["b"].double(), compute(operands)
-    whole, short = (torch.dist(output, each) for each in (a @ b, a[:, :-tail] @ b[:-tail]))
+    whole, short = (
+        torch.dist(output, each.to(operands["a"].dtype).double())
+        for each in (a @ b, a[:, :-tail] @ b[:-tail])
+    )
     ones = {role: torch.ones_like(each) for role, each in operands.items()}
     ones["a"][:, :-tail] = 0
     return bool((compute(ones) != tail).any()), bool(short < whole)

@@ -41,7 +41,7 @@ def without_tail(product, length):
 
 
 def test_gross_faults_are_wrong_on_every_kind_of_data(device):
-    for trial in map(gross_trial, range(len(INPUTS))):
+    for trial in map(gross_trial, (*range(len(INPUTS)), 12_000_520, 12_000_897)):
         judgement = trial.judge(device)
         assert judgement.verdict == "wrong", (trial.source, trial.name, judgement.detail)
         assert judgement.place.region and judgement.place.error_map
@@ -156,6 +156,10 @@ def test_merges_are_not_wrong_on_any_kind_of_data(device, cut):
     for number in range(len(INPUTS)):
         trial = merge_trial(number, cut, sides=(1, 3, 16))
         assert trial.judge(device).verdict != "wrong", trial.name
+
+
+def test_one_element_tipped_by_a_merge_accuses_no_terms(device):
+    assert merge_trial(12_000_364).judge(device).verdict != "wrong"
 
 
 def test_an_unknown_cut_needs_a_pattern_or_the_probe(device):

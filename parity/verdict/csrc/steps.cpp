@@ -29,9 +29,10 @@ int exponent_of(float x) { return int(bit_cast<uint32_t>(x) >> 23 & 0xFF) - 127;
 float add_step(const Terms& terms, int64_t a_at, int64_t b_at, int count, float sum, double& lost) {
   const float *a = terms.a.values + a_at, *b = terms.b.values + b_at;
   const int32_t *a_exponents = terms.a.exponents + a_at, *b_exponents = terms.b.exponents + b_at;
-  int top = std::max(exponent_of(sum), least_exponent);
+  int top = least_exponent;
   for (int i = 0; i < count; ++i) top = std::max(top, a_exponents[i] + b_exponents[i]);
-  const int unit_exponent = top + 1 - int(terms.precision);
+  if (top == least_exponent) return sum;  // every term is zero
+  const int unit_exponent = std::max(top, exponent_of(sum)) + 1 - int(terms.precision);
   const float per_part = float(power_of_two(-unit_exponent)) * fine;
 
   const int32_t carried = int32_t(sum * per_part);
@@ -44,7 +45,8 @@ float add_step(const Terms& terms, int64_t a_at, int64_t b_at, int count, float 
   const int excess = std::max(exponent_of(float(units)) + 1 - int(terms.precision), 0);
   const int32_t cut = units % (1 << excess);
   const double unit = power_of_two(unit_exponent);
-  lost += (double(squares) / (fine * fine) + cut * cut) * unit * unit;
+  // Half a unit always counts: a step that cuts nothing here may do so after another promotion.
+  lost += (double(squares) / (fine * fine) + cut * cut + 0.25) * unit * unit;
   return float((units - cut) * unit);
 }
 
