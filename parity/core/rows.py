@@ -57,7 +57,7 @@ class Result:
     compute_type: str = ""
     workspace_used: int | None = None
     input_hash: str = ""
-    output_hash: str = ""  # starts with "partial:" where the twin computed only a spread
+    output_hash: str = ""  # starts with "partial:" where the twin computed only a sample
     evidence: str = ""  # one of EVIDENCES: how well a fault could have been seen
     region: str = ""  # where the bad elements of a wrong result lie
     error_map: str = ""  # a coarse picture of those elements; see verdict/region.py

@@ -19,7 +19,7 @@ def cause_steps(found: Study) -> Iterator[tuple[str, str]]:
         evidence = f"ran it on {rewrite.draws} sets of operands"
         yield (
             "Or" if number else "Rewritten",
-            f"{_rewritten(rewrite)} gives {other}'s bits ({evidence}).",
+            f"{rewrite.backend} gives {other}'s bits with {listed(rewrite.phrases)} ({evidence}).",
         )
     if not found.orders:
         return

@@ -154,7 +154,9 @@ def _section(info: RunInfo, cause: Cause) -> Section:
     counts += [f"{len(cause.alike):,} {untested}"] if cause.alike else []
     a, b = cause.example.results
     entries = [Entry(f"{cause.example.case.name}: {_verdicts(a, b)}.", "Example".ljust(_STEP))]
-    steps = [*_observed(info, a, b), *(_experiments(cause.study) if cause.study else ())]
+    steps = list(_observed(info, a, b))
+    if cause.study:
+        steps += _experiments(cause.study, cause.example.has_wrong_side)
     for tag, text in steps:
         entries.append(step(tag, text, _TONES.get(tag, "plain")))
     return Section(f"{name_of(info, cause.example.pair)}: {listed(counts)}", entries, len(entries))
@@ -194,7 +196,7 @@ def _record(row: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _experiments(found: Study) -> Iterator[tuple[str, str]]:
+def _experiments(found: Study, has_wrong_side: bool) -> Iterator[tuple[str, str]]:
     if found.outcome == "gone":
         yield "Not now", "run again here, the two gave the same bits or no result."
     if found.outcome == "malformed":
@@ -213,7 +215,9 @@ def _experiments(found: Study) -> Iterator[tuple[str, str]]:
     elif found.outcome in ("unexplained", "reproduced", "order"):
         tried = [f"{change.as_config()} for {change.backend}" for change in found.search.tried]
         text = f"tried {'; '.join(tried)}." if tried else "no setting applies."
-        if found.outcome == "unexplained":
+        if found.outcome == "unexplained" and has_wrong_side:
+            yield "No fix", f"they differ because one side is wrong; {text}"
+        elif found.outcome == "unexplained":
             rewrites = " No rewrite of the call fits." if steps_for(found.case) else ""
             yield "Unexplained", text + rewrites
         elif found.outcome == "order":
@@ -230,7 +234,7 @@ def replayed(name: str, replay: Replay, elements: int, k: int) -> str:
         str(plan) + (f" ({counted(plan.splits(k), 'slice')})" if k and plan.width else "")
         for plan in replay.plans[:_PLANS_SHOWN]
     ]
-    more = ", ..." if len(replay.plans) > _PLANS_SHOWN else ""
+    more = " and others" if len(replay.plans) > _PLANS_SHOWN else ""
     which = "the plan" if len(plans) == 1 else f"any of {len(replay.plans):,} plans:"
     return (
         f"our kernel gives {name}'s bits, in {share} {elements:,} elements, with {which} "

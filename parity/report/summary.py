@@ -228,7 +228,7 @@ def _environment(info: RunInfo) -> list[Entry]:
 def _notes(run: Run, marked: Marked) -> list[str]:
     notes = list(run.info.notes)
     if partial := int(run.results["output_hash"].str.startswith("partial:").sum()):
-        notes.append(f"In {counted(partial, 'result')}, only a spread of elements was computed.")
+        notes.append(f"In {counted(partial, 'result')}, only a sample of elements was computed.")
     if not marked.pairs["counted"].all():
         notes.append("Pairs of a modelled and a host backend are in pairs.csv, but not counted.")
     return notes

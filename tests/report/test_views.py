@@ -80,7 +80,7 @@ def test_caveats_reach_every_view(tmp_path):
     for text in (shown(show_run, run), *files):
         for said in ("TF32 is off.", "500 lines", "lines.txt:2:", "kernel (modelled)", "skipped"):
             assert said in text
-        assert "not counted" in text and "only a spread" in text and "mended upstream" in text
+        assert "not counted" in text and "only a sample" in text and "mended upstream" in text
         assert "parity explain" not in text and "lines.txt:499" not in text
 
 

@@ -27,6 +27,10 @@ class Difference:
     results: tuple[dict[str, Any], dict[str, Any]]
     signature: tuple[str, ...]  # rows that share one probably share a cause
 
+    @property
+    def has_wrong_side(self) -> bool:
+        return any(row["verdict"] == "wrong" for row in self.results)
+
 
 @dataclass(slots=True)
 class Cause:
@@ -89,7 +93,8 @@ def find_causes(
             continue
         trial = (trial_of or lab.trial)(each.case)
         orders = _when_to_measure(lab, each, is_first_try=number < len(queue))
-        found = study(lab, trial, (specs[each.pair[0]], specs[each.pair[1]]), deadline, orders)
+        sides = specs[each.pair[0]], specs[each.pair[1]]
+        found = study(lab, trial, sides, deadline, orders, each.has_wrong_side)
         if found.outcome == "untested":
             (postponed if orders == "later" else untested).append(each)
             continue
@@ -99,7 +104,9 @@ def find_causes(
         # Where no experiment named the cause, unlike findings must stay apart.
         key = each.pair, found.outcome, named or each.signature[-2:], found.unstable
         if key not in causes:
-            causes[key] = Cause(each, with_replays(lab, trial, found))
+            causes[key] = Cause(
+                each, found if each.has_wrong_side else with_replays(lab, trial, found)
+            )
         causes[key].tested.append(each.case.name)
         by_signature.setdefault(each.signature, causes[key])
     return _with_untested(list(causes.values()), by_signature, untested)

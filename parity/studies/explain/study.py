@@ -37,7 +37,14 @@ class Study:
     orders: tuple[Order, ...] = ()  # one for each side
 
 
-def study(lab: Lab, trial: Trial, sides: Sides, deadline: float, orders: Orders = "now") -> Study:
+def study(
+    lab: Lab,
+    trial: Trial,
+    sides: Sides,
+    deadline: float,
+    orders: Orders = "now",
+    has_wrong_side: bool = False,
+) -> Study:
     """`orders` says when the sides' orders of summation are measured, if it comes to that."""
     lab.start(sides)
     hashes = [lab.hash(trial, spec) for spec in sides]
@@ -60,7 +67,8 @@ def study(lab: Lab, trial: Trial, sides: Sides, deadline: float, orders: Orders 
     found = Study(trial.case, sides, outcome, search)
     if outcome == "unexplained":
         found = _beyond_settings(lab, trial, found, deadline, orders)
-    if found.outcome != "unexplained" or (any(ours) and not plans):
+    # No plan gives a wrong result, and a search that finds nothing is the slowest.
+    if found.outcome != "unexplained" or has_wrong_side or (any(ours) and not plans):
         return found
     found = with_replays(lab, trial, found)
     return replace(found, outcome="reproduced") if all(r.plans for r in found.replays) else found
