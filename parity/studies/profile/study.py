@@ -4,8 +4,6 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -27,8 +25,6 @@ from parity.cublas.profile import (
     read_profile,
     recorded_as,
 )
-from parity.kernel import twin
-from parity.numerics import passes
 from parity.store.files import replace_file, writing
 from parity.studies.compare import compare_cases
 from parity.studies.profile.checks import check_hash
@@ -74,10 +70,6 @@ def record_profile(cases: Iterable[Case], out: Path, track: Track = iter) -> tup
     ]
     new.sort(key=lambda case: case.cost)  # so that a recording that is stopped has kept the most
     _save(profile, out)
-    with ThreadPoolExecutor() as builder:  # or each process would build its own
-        builds = [builder.submit(passes.library, device) for device in ("cpu", "cuda")]
-        for build in [builder.submit(twin.library), *builds]:
-            build.result()
     saved_at = time.monotonic()
     try:
         with closing(real_choices(new, profile)) as finished:
@@ -91,7 +83,7 @@ def record_profile(cases: Iterable[Case], out: Path, track: Track = iter) -> tup
         raise Interrupted(
             f"stopped. {out} keeps what was done; the same command goes on."
         ) from None
-    except (BrokenProcessPool, RuntimeError) as error:
+    except RuntimeError as error:
         why = str(error).partition("\n")[0].rstrip(".")
         raise SetupError(f"the recording failed: {why}. {out} keeps what was done.") from None
     finally:

@@ -19,7 +19,7 @@ from parity.numerics.tensors import torch_dtype
 
 _ELEMENTS, _SIDE = 256, 64  # the most in a sample, and along one of its sides
 _SEED = 0
-_SMALL = 2**22  # elements of operands that a CPU makes sooner than a GPU hands them over
+_SMALL = 2**22  # elements of operands that a CPU makes in a moment
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,22 +46,32 @@ class Sampled:
         """On the CPU. Large operands are made on `device`."""
         if self.is_lines:
             return [_make_lines(self.case, "cpu")]
-        device = device if operand_elements(self.case) > _SMALL else "cpu"
-        jobs = _whole_jobs(self.case, device)
-        return [moved(job.product.select(_part(job.whole, device)), "cpu") for job in jobs]
+        return [
+            moved(job.product.select(_part(job.whole, job.product.a.device.type)), "cpu")
+            for job in _whole_jobs(self.case, device)
+        ]
 
 
 def is_plain(case: Case) -> bool:
     return case.op == "matmul" and not case.options and case.multiply_adds > 0
 
 
+def has_large_operands(case: Case) -> bool:
+    """Whether they are generated on the GPU, which takes nvcc."""
+    return not is_plain(case) and operand_elements(case) > _SMALL
+
+
 def trials(case: Case, device: str) -> list[Trial]:
     if is_plain(case):
         return [_among_zeros(case, device)]
-    return [Trial(job.buffers, job.whole) for job in _whole_jobs(case, device)]
+    return [
+        Trial({role: flat.to(device) for role, flat in job.buffers.items()}, job.whole)
+        for job in _whole_jobs(case, device)
+    ]
 
 
 def _whole_jobs(case: Case, device: str) -> list[Job]:
+    device = device if has_large_operands(case) else "cpu"
     # Cancelling sums show the order even in a 16-bit output. The others show how it is rounded.
     variants = case, replace(case, inputs="cancelling")
     return [Job.of(each, make_operands(each, _SEED, device)) for each in variants]
@@ -88,6 +98,8 @@ def _lines_of(case: Case) -> Case:
 
 @lru_cache(maxsize=512)
 def _make_lines(lines: Case, device: str) -> Product:
+    if device != "cpu":
+        return moved(_make_lines(lines, "cpu"), device)
     return to_product(lines, make_operands(lines, _SEED, device))
 
 
