@@ -13,7 +13,7 @@ TF32_ROUNDINGS = ("even", "away", "zero")
 #   chain   from the first to the last
 #   tree    the upper half to the lower half, again and again
 #   dot     as cuBLAS's dot kernel does, which also has its own way to add the slices
-#   paired  as chain; the upper half of the slices is added to the lower half before they merge
+#   paired  as chain; then the slices share half as many buffers, which the last slice adds up
 FOLDS = ("chain", "tree", "dot", "paired")
 MOST_LANES = 1024
 

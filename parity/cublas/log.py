@@ -81,7 +81,8 @@ def _plan(fields: dict[str, str], k: int, asked: int, merge: str) -> Plan:
     stage = re.match(r"MATMUL_STAGES_(\d+)x", fields.get("stages", ""))
     block = grain = int(stage[1]) if stage else 8
     tf32 = "even" if "TF32" in fields["computeType"] and algorithm not in _NO_TF32 else ""
-    if algorithm == "55" and fields.get("customOption") == "1" and asked > 2:
+    is_fused = algorithm == "55" or (algorithm == "35" and dtype == FP64)  # as lanes are
+    if is_fused and fields.get("customOption") == "1" and asked > 2:
         return Plan(block, merge, dealt=asked, lanes=1, fold="paired")
     if algorithm in _DEALT:
         return Plan(block, merge, tf32=tf32, dealt=asked)

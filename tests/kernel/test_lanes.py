@@ -64,7 +64,7 @@ def whole_sum(terms, plan):
         sums = [chain(warp[i::4]) for i in range(4)]
     if plan.fold == "paired":
         half = math.ceil(len(sums) / 2)
-        sums = [chain(sums[i::half]) for i in range(half)]
+        sums = [sums[-1], *(chain(sums[i:-1:half]) for i in range(half))]
     return chain(sums)
 
 

@@ -77,12 +77,15 @@ T merge_dot(const T* partials, int64_t count) {
   return chain(last, 4);
 }
 
-// Each slice of the upper half is added to one of the lower half, and those are chained.
+// cuBLAS has buffers for half of the slices, so each slice of the upper half is added to one of
+// the lower half. The last slice keeps its own sum, and adds the buffers to it.
 template <class T>
 T merge_paired(T* partials, int64_t count) {
-  const int64_t half = ceil_div<int64_t>(count, 2);
-  for (int64_t i = half; i < count; ++i) partials[i - half] += partials[i];
-  return chain(partials, half);
+  const int64_t half = ceil_div<int64_t>(count, 2), last = count - 1;
+  for (int64_t i = half; i < last; ++i) partials[i - half] += partials[i];
+  T total = partials[last];
+  for (int64_t i = 0; i < std::min(half, last); ++i) total += partials[i];
+  return total;
 }
 
 template <class T>

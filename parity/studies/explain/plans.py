@@ -85,8 +85,9 @@ def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterato
         for rounding, lead in itertools.product(roundings, (0, 16, 32)):
             yield Plan(width, lead=lead, tf32=rounding)
     if not on_tensor_cores and "" in roundings:
-        yield from (Plan(8 if product.dtype == FP32 else 32, dealt=count) for count in counts)
-        yield from (Plan(8, dealt=count, lanes=1, fold="paired") for count in counts[1:])
+        block = 8 if product.dtype == FP32 else 32
+        yield from (Plan(block, dealt=count) for count in counts)
+        yield from (Plan(block, dealt=count, lanes=1, fold="paired") for count in counts[1:])
 
 
 def _plausible_roundings(product: Product, output: torch.Tensor, target: Target) -> list[str]:
