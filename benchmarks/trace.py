@@ -29,7 +29,7 @@ def measure(command):
     while process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             peak = max(peak, sum(x.memory_info().rss for x in (process, *process.children())))
-        time.sleep(0.05)
+        time.sleep(0.1)
     assert process.returncode == 0, command
     after = psutil.Process().cpu_times()
     cpu = sum(after[2:4]) - sum(before[2:4])
@@ -55,7 +55,7 @@ def faults(folder, options):
     missing = [name for name in ports.VERSIONS if not (folder / name).exists()]
     command = [sys.executable, ports.__file__, folder, options.model, *missing]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    print(f"{'version':22}exit blamed {'first':8}{'layer':24}{'distance':>9}{'margin':>9}")
+    print(f"{'version':22}exit blamed {'first':8}{'layer':32}{'distance':>9}{'margin':>9}")
     for name in list(ports.VERSIONS)[1:]:
         version = ports.VERSIONS[name]
         other = "healthy" if version.script == "original.py" else "original"
@@ -65,7 +65,7 @@ def faults(folder, options):
         first = [*alignment.faults, *notable, closest][0]
         print(
             f"{name:22}{alignment.exit_status():4}{len(alignment.faults):7} {first.origin:9}"
-            f"{first.pairing.b.layer:24}{first.operand_distance:8.1e}"
+            f"{first.pairing.b.layer + ' (backward)' * first.pairing.b.backward:32}{first.operand_distance:8.1e}"
             f"{first.operand_distance / first.allowed:9.2g}"
         )
 
