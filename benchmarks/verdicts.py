@@ -22,10 +22,12 @@ from typing import NamedTuple
 
 import torch
 
-from parity.backends import Job, Pool, find_target
+from parity.backends import Job, find_target
+from parity.backends.calls import describe_call
 from parity.backends.own_kernel import replay
-from parity.core.config import BackendSpec
 from parity.numerics.reference import reference
+from parity.worker.adapter import Unsupported
+from parity.worker.torch_adapter import TorchAdapter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from trials.data import FORMATS, INPUTS, Trial, draw_k, make_product
@@ -92,19 +94,14 @@ def planted_trial(number):
     return replace(trial, source=f"{name}/{side}")
 
 
-@functools.cache
-def torch_pool(device):
-    """Its worker ends with this process."""
-    pool = Pool(find_target(None, device), 60)
-    pool.start([BackendSpec("torch", "torch")])
-    return pool
-
-
 def torch_call(case, operands):
-    outcome = torch_pool(operands["a"].device.type).compute(Job.of(case, operands))["torch"]
-    if outcome.output is None and outcome.status != "unsupported":
-        print(f"{case.name}: {outcome.status}, {outcome.detail}", flush=True)
-    return None if outcome.output is None else outcome.output.clone()
+    """As PyTorch's worker makes it, with the default settings, but in this process."""
+    defaults = dict.fromkeys(("tf32", "reduced_reduction", "blas", "threads"))
+    adapter, job = TorchAdapter(operands["a"].device.type, defaults), Job.of(case, operands)
+    try:
+        return adapter.compute(describe_call(case), job.buffers).view(job.whole)
+    except Unsupported:
+        return None
 
 
 def special_studies(prefix, gemm, device, sides):
@@ -158,7 +155,7 @@ STUDIES = {
     "gpu-losses": Study(20_000, functools.partial(gpu_trial, losses=True), is_not_wrong, "cuda"),
     **special_studies("", twin_gemm, "cpu", (2, 5, 16, 16, 33)),
     "torch-special": Study(1000, lambda n: special_trial(n, torch_call, gelu="gelu"), is_healthy),
-    **special_studies("gpu-", torch_call, "cuda", (*SPECIAL_SIDES, 1024)),
+    **special_studies("gpu-", torch_call, "cuda", SPECIAL_SIDES),
 }
 
 

@@ -30,6 +30,7 @@ _STEPS = (64, 32, 16, 8, 4, 2, 1)  # terms that a narrow accumulator may take be
 _TOO_QUIET = 1 / 16  # of the format's unit roundoff; the mildest merge gives about 0.3
 _EXPLAINED = 1 / 4  # if a bias or a second rounding leaves this share of the noise, that is all
 _LEFT_OVER = 1 / 4  # the largest share of the squared error that a replay may leave
+_READ_FROM_GELU = 3  # half steps by which a value may be off, after GELU's own rounding
 _ODDS = 7  # e^7 is 1,000 to 1: needed to accuse a result that passes as rounding
 
 
@@ -125,7 +126,7 @@ class _Replayer:
         self.sample = sample = inquiry.sample
         elements = sample.telling(inquiry.innocent.excess)
         self.result, self.scale = sample.result[elements], sample.scale[elements]
-        self.half_step = sample.half_step[elements]
+        self.half_step = sample.half_step[elements] * (_READ_FROM_GELU if inquiry.doubt else 1)
         self.errors = np.abs(inquiry.innocent.errors[elements])
         # Elements that differ only in their addends repeat one sum, and are no further evidence.
         self.weight = len(set(sample.ramp[elements].tolist())) / len(elements)

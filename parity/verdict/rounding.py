@@ -45,6 +45,7 @@ class Inquiry:
     ) -> None:
         """`doubt` is the share by which a value that was read from its GELU may be off."""
         self.sample, self.probed, self._beyond_bound = sample, probed, beyond_bound
+        self.doubt = doubt
         # FP8 sums lose a little in every step, even when they are promoted as often as is usual.
         self.steps, self.promoted = None, Cuts(np.zeros(sample.size), np.zeros(sample.size))
         if (promotion := sample.product.arithmetic.promotion) and sample.wide.k:
