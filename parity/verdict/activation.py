@@ -169,7 +169,8 @@ def _doubts_of(block: ExactBlock) -> tuple[torch.Tensor, torch.Tensor]:
     rounding.masked_fill_(may_overflow, math.inf)
     flushed = magnitude - term_sizes(widen(flush(product)), product.dtype).magnitude - addend.abs()
     flushed += wide.k * arithmetic.accumulator.smallest_normal + 2 * format.smallest_normal
-    return rounding, rounding + flushed + _LOOSE * torch.maximum(spread, sums)
+    merged = 4 * format.unit_roundoff * magnitude  # a slice may be far larger than its sum
+    return rounding, rounding + flushed + merged + _LOOSE * torch.maximum(spread, sums)
 
 
 def _half_step(values: torch.Tensor, format: Format) -> torch.Tensor:
