@@ -244,12 +244,12 @@ def test_a_rule_can_relate_the_shape_to_the_choice_of_cublas():
 
 
 def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
-    """Few neighbours of a failure change the merge, and those mostly change the algorithm too."""
+    """Only here is the choice of slices made up. The fault is the one that cuBLAS has."""
 
     def sighting(case):
-        merge = "wide" if case.m < 40 else "narrow"
-        choice = Choice("7" if case.m < 20 or case.m > 1000 else "8", "64x64", 1, merge)
-        wrong = choice.algorithm == "7" and case.k % 32 == 8
+        slices = 9 if case.k < 30_000 else case.k // 1280
+        wrong = 0 < case.k % 64 < slices and case.k // 64 % slices == 0
+        choice = Choice("66", "64x8", slices, "compute_type")
         return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if wrong else "right", choice)
 
     random = Random(1)
@@ -260,9 +260,10 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
         try_cases=lambda cases: list(map(sighting, cases)),
     )
     guide = Guide(Space((), [BF16], "cuda", every_call=False), random)
-    seed, *others = (sighting(Case(m, 8, 72, BF16, BF16)) for m in (1, 2, 1500, 1800))
-    tested = generalise(bench, guide, seed, others)
-    assert tested.hit_rate == 1 and inside(tested.rule, others).all()
+    seen = (sighting(Case(1, 8, k, BF16, BF16)) for k in (584, *range(30_000, 65_536, 8)))
+    seed, *failures = (each for each in seen if each.failed)
+    tested = generalise(bench, guide, seed, failures[::20])
+    assert tested.hit_rate == 1 and inside(tested.rule, failures).all()
 
 
 def test_a_choice_is_read_from_a_real_log(pytestconfig):

@@ -16,7 +16,8 @@ from parity.studies.resizing import changed, simplifications
 
 _CASES_PER_FIT, _MOST_FITS = {"cpu": 300, "cuda": 500}, 8
 _HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
-_NEARLY_ALWAYS = 0.99
+_NEARLY_ALWAYS = 0.97
+_FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have several causes
 _FEWEST_INSIDE = 5
 
 
@@ -44,33 +45,36 @@ class TestedRule:
 def generalise(
     bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting]
 ) -> TestedRule:
-    """`others` are failures with the same symptom, which may or may not have the same cause."""
-    fitting = _Fitting(bench, guide, seed, others)
-    narrow = fitting.refine([seed])
-    # A rule that grew from one failure can keep an accident of that failure, such as its tile.
-    # If one rule fits the failures outside it as well, they are the same fault.
-    left_out = list(compress(others, ~inside(narrow.rule, others)))
-    if not left_out or not bench.has_time:
-        return narrow
-    fitting.own = [each.failed for each in fitting.seen]
-    wide = fitting.refine(left_out)
-    as_good = wide.holds and wide.hit_rate >= min(narrow.hit_rate, _NEARLY_ALWAYS)
-    return wide if as_good and inside(wide.rule, left_out).any() else narrow
+    """`others` are failures with the same symptom, which may or may not have the same cause.
+
+    They are first taken for one fault, because a rule that grew from one failure can keep an
+    accident of it, such as its number of slices. If no rule fits them all, the seed is taken alone.
+    """
+    patience = _FITS_FOR_ALL if others else _MOST_FITS
+    wide = _Fitting(bench, guide, [seed, *others], ()).refine(patience)
+    if not others or not bench.has_time or (wide.holds and wide.hit_rate >= _NEARLY_ALWAYS):
+        return wide
+    narrow = _Fitting(bench, guide, [seed], others).refine(_MOST_FITS)
+    return wide if wide.holds and not narrow.holds else narrow
 
 
 class _Fitting:
     """What has been tried around one fault. `own` marks the failures that are taken to be its."""
 
     def __init__(
-        self, bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting]
+        self, bench: Bench, guide: Guide, sure: Sequence[Sighting], doubtful: Sequence[Sighting]
     ) -> None:
-        self.bench, self.guide, self.symptom = bench, guide, seed.symptom
-        self.seen, self.own = [seed, *others], [True, *[False] * len(others)]
+        self.bench, self.guide, self.symptom = bench, guide, sure[0].symptom
+        self.seen, self.own = [*sure, *doubtful], [True] * len(sure) + [False] * len(doubtful)
         self.tried = {each.case for each in self.seen}
 
-    def refine(self, parents: Sequence[Sighting]) -> TestedRule:
-        """Tries neighbours of the failures and fits a rule, until new cases agree with it."""
+    def refine(self, patience: int) -> TestedRule:
+        """Tries neighbours of the failures and fits a rule, until new cases agree with it.
+
+        It gives up if the rule does not hold after `patience` fits.
+        """
         rule: Rule = ()
+        parents = list(compress(self.seen, self.own))
         tested, clean_tests = TestedRule(rule, 0, 0, 0, 0), 0
         for fit in range(_MOST_FITS):
             if not (new := self._try_neighbours(parents)):
@@ -85,7 +89,8 @@ class _Fitting:
             clean_tests = clean_tests + 1 if fit and (failed == within).all() else 0
             self.seen += new
             self.own += failed.tolist()
-            if clean_tests >= 2 or not self.bench.has_time:
+            gives_up = fit >= patience and not tested.holds
+            if clean_tests >= 2 or gives_up or not self.bench.has_time:
                 break
             if not clean_tests:
                 every_failure = np.array([each.failed for each in self.seen])

@@ -156,7 +156,7 @@ def _conditions(table: Table, own: Mask) -> Iterator[Condition]:
         else:
             yield from (Condition(name, "=", first), Condition(name, "!=", 0))
             low, high = int(column[own].min()), int(column[own].max())
-            yield from (Condition(name, ">=", low, 3), Condition(name, "<=", high, 3))
+            yield from (Condition(name, ">=", low, 3.5), Condition(name, "<=", high, 3.5))
             if name.startswith("K % ") and name != "K % slices":
                 yield from (Condition(name, sign, "slices") for sign in ("<", ">="))
             if name in (*_SIZES, "slices"):
@@ -174,12 +174,22 @@ def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> Rule:
     if not conditions:
         return ()
     holds = np.array([masks[each] for each in conditions], np.float32)
-    costs = np.array([each.cost for each in conditions]) + np.arange(len(conditions)) * 1e-6
+    # Of conditions that fit equally well the widest wins, since the next cases will put it to the
+    # test. After that the plainest does.
+    ties = (1 - holds.mean(axis=1)) * 1e-2 + np.arange(len(conditions)) * 1e-7
+    costs = np.array([each.cost for each in conditions]) + ties
     # First without failures that may be of another kind, and with few of this kind left out.
     chosen = _improve([], holds, costs, np.where(failed, own * _FAILURE_WEIGHT, -1))
     doubtful = min(1.0, _DOUBTFUL_WEIGHT / max(int((failed & ~own).sum()), 1))
-    chosen = _improve(chosen, holds, costs, np.where(own, 1, np.where(failed, doubtful, -1)))
-    return tuple(conditions[index] for index in sorted(chosen))
+    gains = np.where(own, 1, np.where(failed, doubtful, -1))
+    rules = [_improve(chosen, holds, costs, gains)]
+    # A better rule may be two swaps away, so each condition is ruled out in turn.
+    for banned in rules[0]:
+        rest = [each for each in rules[0] if each != banned]
+        without = np.where(np.arange(len(costs)) == banned, np.inf, costs)
+        rules.append(_improve(rest, holds, without, gains))
+    best = max(rules, key=lambda rule: holds[rule].prod(axis=0) @ gains - costs[rule].sum())
+    return tuple(conditions[index] for index in sorted(best))
 
 
 def _improve(
