@@ -1,5 +1,6 @@
 """One case through every backend, and into rows. Every command gets its rows from here."""
 
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -158,4 +159,8 @@ def auditing(
     """An auditor whose backends are running. `saved` holds the results of supplied ones."""
     with Pool(target, config.timeout, saved) as pool:
         pool.start(config.backends)
-        yield Auditor(config, pool)
+        gc.freeze()  # so that collections do not walk PyTorch's many objects
+        try:
+            yield Auditor(config, pool)
+        finally:
+            gc.unfreeze()

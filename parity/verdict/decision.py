@@ -22,6 +22,9 @@ from parity.verdict.sample import Sample
 from parity.verdict.scan import MIN_FOR_STATISTICS, Scan, scan_results
 
 _GLANCE, _SAMPLE = 256, 4096  # elements, for the commonest loss alone and for every rule
+_HOST_DEPTH = (
+    512  # up to this K, a glance is a few dozen steps too small to be worth a GPU's launch
+)
 # An element is *sensitive* if a lost term would visibly move it. Evidence needs this many, since
 # the term may be tiny in some, and this share of them, so that a sample holds some.
 _SENSITIVE_COUNT, _SENSITIVE_SHARE = 8, 1 / 16
@@ -193,7 +196,8 @@ def _look_closely(
     worst = matrix, row - rows.start, column
     looks = [(_GLANCE, [losses.plainly_tf32])] if losses.may_be_tf32(product, scan.noise) else []
     for size, rules in (*looks, (_SAMPLE, RULES)):
-        sample = Sample.around(worst, size, group, result[:, rows], truth[:, rows])
+        on_host = size == _GLANCE and product.k <= _HOST_DEPTH
+        sample = Sample.around(worst, size, group, result[:, rows], truth[:, rows], on_host=on_host)
         inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0, doubt=doubt)
         if sample.size and (found := first_answer(inquiry, rules)) is not None:
             return found, sample.distinct

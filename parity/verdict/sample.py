@@ -63,14 +63,17 @@ class Sample:
         product: Product,
         result: torch.Tensor,
         truth: torch.Tensor,
+        *,
+        on_host: bool = False,
     ) -> "Sample":
         """About `size` elements in evenly spaced rows and columns, and those of the worst one."""
-        if math.prod(product.shape) <= size and max(product.shape) <= _SIDE:
-            return cls(product, result, truth)
-        chosen = spread(product.shape, size, _SIDE)
-        chosen = [sorted({*indices, extra}) for indices, extra in zip(chosen, worst, strict=True)]
-        part = as_part(chosen, product)
-        return cls(product.select(part), take(result, part), take(truth, part))
+        if math.prod(product.shape) > size or max(product.shape) > _SIDE:
+            spaced = zip(spread(product.shape, size, _SIDE), worst, strict=True)
+            part = as_part([sorted({*indices, extra}) for indices, extra in spaced], product)
+            product, result, truth = product.select(part), take(result, part), take(truth, part)
+        if on_host:
+            product, result, truth = product.to("cpu"), result.cpu(), truth.cpu()
+        return cls(product, result, truth)
 
     def __init__(self, product: Product, result: torch.Tensor, reference: torch.Tensor) -> None:
         self.product, shrink = _away_from_overflow(product)
