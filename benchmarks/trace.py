@@ -63,9 +63,10 @@ def faults(folder, options):
         notable = [x for x in alignment.rulings if x.origin == "call" and not x.is_rounding]
         closest = max(alignment.rulings, key=lambda x: x.operand_distance / x.allowed)
         first = [*alignment.faults, *notable, closest][0]
+        layer = first.pairing.b.layer + " (backward)" * first.pairing.b.backward
         print(
             f"{name:22}{alignment.exit_status():4}{len(alignment.faults):7} {first.origin:9}"
-            f"{first.pairing.b.layer + ' (backward)' * first.pairing.b.backward:32}{first.operand_distance:8.1e}"
+            f"{layer:32}{first.operand_distance:8.1e}"
             f"{first.operand_distance / first.allowed:9.2g}"
         )
 
