@@ -10,13 +10,14 @@ from parity.backends.target import Target
 from parity.core.arch import TensorCore
 from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.config import BackendSpec
-from parity.core.formats import FP32
+from parity.core.formats import FP8, FP32
 from parity.core.labels import NO_DETAIL, Detail
 from parity.core.plan import Plan
 from parity.core.sizes import show_size
 from parity.core.version import __version__
 from parity.kernel import gpu, twin
-from parity.kernel.planner import choose_plan, workspace_needed
+from parity.kernel.descriptor import applies
+from parity.kernel.planner import plan_for, workspace_needed
 from parity.numerics.product import Product
 
 
@@ -42,14 +43,15 @@ class KernelBackend:
     def collect(self) -> Outcome:
         product, whole = self._job.product, self._job.whole
         del self._job
-        if not product.is_plain:
-            return Outcome("unsupported", Detail("no FP8, int8, groups or activations yet"))
         dtype, arch = product.dtype, self.target.arch
-        plan = self.spec.plan or choose_plan(whole, product.k, dtype, arch, self.workspace)
+        plan = self.spec.plan or plan_for(product, whole, arch, self.workspace)
         tf32 = (plan.tf32 or ("even" if self.spec.tf32 else "")) if dtype == FP32 else ""
         plan = replace(plan, tf32=tf32)
-        if plan.lanes and self.target.gpu:
-            return Outcome("unsupported", Detail("only the twin has lanes", "pass --device cpu"))
+        if not applies(plan, product):
+            return Outcome("unsupported", Detail("8-bit operands have no dealt slices or lanes"))
+        if self.target.gpu and not gpu.follows(plan, product):
+            what = "lanes" if plan.lanes else "FP8 runs of other than 128 values of k"
+            return Outcome("unsupported", Detail(f"only the twin has {what}", "pass --device cpu"))
         if lack := lacks(self.target, arithmetic_of(dtype, tf32=bool(tf32))):
             return Outcome("unsupported", lack)
         if (needed := workspace_needed(whole, product.k, dtype, plan)) > self.workspace:
@@ -65,17 +67,19 @@ def lacks(target: Target, arithmetic: Arithmetic) -> Detail:
     """Why our kernel cannot use this arithmetic here, if it cannot."""
     if not arithmetic.on_tensor_cores:
         return NO_DETAIL
-    if arithmetic.name not in target.arch.tensor_core.formats:
+    if not target.arch.tensor_core.takes(arithmetic.name):
         return Detail(f"no {arithmetic.name} tensor cores on {target.arch}")
     if target.gpu and target.gpu.capability < (8, 0):
         label = "the CUDA kernel's tensor-core paths need sm80"
         return Detail(label, "--device cpu models this GPU")
+    if target.gpu and target.gpu.capability != (9, 0) and arithmetic in map(arithmetic_of, FP8):
+        return Detail("the CUDA kernel's FP8 path needs sm90", "--device cpu models this GPU")
     return NO_DETAIL
 
 
 def replay(product: Product, plan: Plan, target: Target) -> torch.Tensor:
     """The product under this plan, on the device where its operands are."""
-    if plan.lanes or not product.a.is_cuda:
+    if not (product.a.is_cuda and gpu.follows(plan, product)):
         return replay_on_cpu(product, plan, (target.gpu or target.arch).tensor_core)
     size = workspace_needed(product.shape, product.k, product.dtype, plan)
     return gpu.gemm(product, plan, torch.empty(size, dtype=torch.uint8, device="cuda"))
@@ -83,9 +87,4 @@ def replay(product: Product, plan: Plan, target: Target) -> torch.Tensor:
 
 def replay_on_cpu(product: Product, plan: Plan, tensor_core: TensorCore) -> torch.Tensor:
     """The twin's result, on the device where the operands are."""
-    return twin.gemm(moved(product, "cpu"), plan, tensor_core).to(product.a.device)
-
-
-def moved(product: Product, device: str) -> Product:
-    c = None if product.c is None else product.c.to(device)
-    return replace(product, a=product.a.to(device), b=product.b.to(device), c=c)
+    return twin.gemm(product.to("cpu"), plan, tensor_core).to(product.a.device)

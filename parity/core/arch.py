@@ -13,10 +13,15 @@ LARGE_WORKSPACE = 32 * 1024 * 1024
 class TensorCore:
     """One step adds several exact products and the accumulator, aligned to the largest term."""
 
-    products: int  # per step, for 16-bit operands; TF32 takes half as many
+    products: int  # per step; TF32 takes half as many as 16-bit operands
     fraction_bits: int  # kept below the largest term's exponent; the rest is truncated
     exponent_floor: int
-    formats: tuple[str, ...] = ("fp16", "bf16", "tf32")
+    formats: tuple[str, ...] = ("fp16", "bf16", "tf32", "int8")
+    precision: int = 24  # significant bits to which the sum is truncated
+    fp8: "TensorCore | None" = None  # FP8 operands have a step of their own
+
+    def takes(self, format: str) -> bool:
+        return format in self.formats or bool(self.fp8 and self.fp8.takes(format))
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +47,13 @@ class Arch:
 
 
 _VOLTA = TensorCore(4, 23, -132, ("fp16",))
-_TURING = TensorCore(8, 24, -132, ("fp16",))
+_TURING = TensorCore(8, 24, -132, ("fp16", "int8"))
 _AMPERE = TensorCore(8, 24, -132)
-_HOPPER = TensorCore(16, 25, -133)
+_FP8 = ("e4m3", "e5m2")
+_ADA = TensorCore(8, 24, -132, fp8=TensorCore(16, 13, -132, _FP8, precision=14))
+_HOPPER = TensorCore(16, 25, -133, fp8=TensorCore(32, 13, -133, _FP8, precision=14))
+# This FP8 step is the published one of `tcgen05`. No capture confirms it.
+_BLACKWELL = TensorCore(16, 25, -133, fp8=TensorCore(32, 25, -133, _FP8))
 
 ARCHS = {
     arch.name: arch
@@ -54,13 +63,13 @@ ARCHS = {
         Arch("sm80", 108, "11.8", _AMPERE, ("ampere", "a100", "a800", "a30")),
         Arch("sm86", 84, "11.8", _AMPERE, ("a10", "a40", "rtx3090")),
         Arch("sm87", 16, "11.8", _AMPERE, ("orin",), assumed=True),
-        Arch("sm89", 142, "11.8", _AMPERE, ("ada", "l4", "l40", "l40s", "rtx4090")),
+        Arch("sm89", 142, "11.8", _ADA, ("ada", "l4", "l40", "l40s", "rtx4090")),
         Arch("sm90", 132, "12.0", _HOPPER, ("hopper", "h100", "h200", "h800", "h20", "gh200")),
-        Arch("sm100", 148, "12.8", _HOPPER, ("blackwell", "b100", "b200", "gb200")),
-        Arch("sm103", 160, "12.9", _HOPPER, ("b300", "gb300"), assumed=True),
-        Arch("sm110", 20, "13.0", _HOPPER, ("thor",), assumed=True),
-        Arch("sm120", 170, "12.8", _HOPPER, ("rtx5090",), assumed=True),
-        Arch("sm121", 48, "12.9", _HOPPER, ("gb10",), assumed=True),
+        Arch("sm100", 148, "12.8", _BLACKWELL, ("blackwell", "b100", "b200", "gb200")),
+        Arch("sm103", 160, "12.9", _BLACKWELL, ("b300", "gb300"), assumed=True),
+        Arch("sm110", 20, "13.0", _BLACKWELL, ("thor",), assumed=True),
+        Arch("sm120", 170, "12.8", _BLACKWELL, ("rtx5090",), assumed=True),
+        Arch("sm121", 48, "12.9", _BLACKWELL, ("gb10",), assumed=True),
     )
 }
 DEFAULT_ARCH = ARCHS["sm90"]

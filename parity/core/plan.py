@@ -16,6 +16,12 @@ TF32_ROUNDINGS = ("even", "away", "zero")
 #   paired  as chain; then the slices share half as many buffers, which the last slice adds up
 FOLDS = ("chain", "tree", "dot", "paired")
 MOST_LANES = 1024
+# How a sum x is multiplied by the scales of A and of B:
+#   joint    x * (a * b)
+#   a_first  (x * a) * b
+#   b_first  (x * b) * a
+SCALINGS = ("joint", "a_first", "b_first")
+USUAL_PROMOTION = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,10 @@ class Plan:
     run: int = 1  # the values of k that a lane takes in a row, before the next lane's turn
     chunk: int = 0  # if not 0, a lane sums this many values apart, then adds them to its total
     fold: str = "chain"
+    # FP8 only. The tensor core sums each run of this many values of k from zero, and the run is
+    # then promoted: added to an fp32 total. 0 never promotes, which is fast accumulation.
+    promote: int = USUAL_PROMOTION
+    scaling: str = "joint"
 
     def splits(self, k: int) -> int:
         """The slices that are not empty; 1 means unsplit."""
@@ -46,11 +56,12 @@ class Plan:
         """Whether native code can follow it."""
         counts = self.width, self.lead, self.dealt, self.lanes, self.run - 1, self.chunk
         return (
-            all(0 <= count < 2**40 for count in counts)
+            all(0 <= count < 2**40 for count in (*counts, self.promote))
             and self.lanes <= MOST_LANES
             and self.merge in MERGES
             and self.tf32 in ("", *TF32_ROUNDINGS)
             and self.fold in FOLDS
+            and self.scaling in SCALINGS
         )
 
     def __str__(self) -> str:
@@ -64,4 +75,6 @@ class Plan:
         parts += [f"run={self.run}"] if self.run != 1 else []
         parts += [f"chunk={self.chunk}"] if self.chunk else []
         parts += [f"fold={self.fold}"] if self.fold != "chain" else []
+        parts += [f"promote={self.promote}"] if self.promote != USUAL_PROMOTION else []
+        parts += [f"scaling={self.scaling}"] if self.scaling != "joint" else []
         return " ".join(parts)

@@ -14,6 +14,7 @@ _FORMATS = {"R_16F": FP16, "R_16BF": BF16, "R_32F": FP32, "R_64F": FP64}
 _FORMATS |= {"R_8F_E4M3": E4M3, "R_8F_E5M2": E5M2, "R_8I": INT8}
 # The rules below were found by replaying Hopper results bit for bit; docs/explain.md has them.
 _CUTLASS = ("12", "20", "21", "22", "23", "24")
+SQUARE_SCALES_GRAIN = 512  # cuBLAS reads 128x128 scales four at a time, and never cuts between them
 _DEALT = ("35", "55", "63")
 _NO_TF32 = ("10", "20", "55")  # even where it is allowed
 
@@ -92,5 +93,7 @@ def _plan(fields: dict[str, str], k: int, asked: int, merge: str) -> Plan:
         along_k = "transa" in fields or "transb" not in fields
         grain = (128 if along_k and k * dtype.size % 128 == 0 else 16) // dtype.size
         lead, half_step = (block, False) if stage else (32, arithmetic_of(dtype).on_tensor_cores)
+    if "BLK128x128_32F" in (fields.get("aScaleMode"), fields.get("bScaleMode")):
+        grain = SQUARE_SCALES_GRAIN
     width = -(-k // (asked * grain)) * grain
     return Plan(width if width < k else 0, merge, lead, half_step, tf32)

@@ -3,18 +3,30 @@
 import ctypes
 import functools
 import struct
+from dataclasses import replace
 
 import torch
 
 from parity.core.arithmetic import arithmetic_of
+from parity.core.formats import FP8, FP64
 from parity.core.plan import Plan
 from parity.kernel.descriptor import SOURCES, describe, prepare
-from parity.kernel.planner import workspace_needed
+from parity.kernel.planner import scale_depth, workspace_needed
 from parity.kernel.tiles import PATHS, Tile, choose_tile
 from parity.native import build
 from parity.numerics.product import Product
+from parity.numerics.tensors import torch_dtype
 
-_FILES = ("wgmma.cu", "fma.cu", "mma.cu", "merge.cu", "dispatch.cpp", "tensor_maps.cpp")
+_FILES = (
+    "wgmma.cu",
+    "wgmma_fp8.cu",
+    "fma.cu",
+    "mma.cu",
+    "merge.cu",
+    "dispatch.cpp",
+    "tensor_maps.cpp",
+)
+_FP8_STAGE = 128  # values of k in one stage of wgmma's pipeline
 _TILE = struct.Struct("5i")  # `Tile` in csrc/launch.h
 
 
@@ -22,9 +34,21 @@ _TILE = struct.Struct("5i")  # `Tile` in csrc/launch.h
 def library() -> ctypes.CDLL:
     kernel = build.load("kernel", [SOURCES / name for name in _FILES])
     kernel.gpu_suits_wgmma.argtypes = [ctypes.c_char_p]
-    kernel.gpu_gemm.argtypes = [*[ctypes.c_char_p] * 2, *[ctypes.c_int] * 4, ctypes.c_void_p]
+    kernel.gpu_gemm.argtypes = [*[ctypes.c_char_p] * 2, *[ctypes.c_int] * 5, ctypes.c_void_p]
     kernel.gpu_gemm.restype = ctypes.c_char_p
     return kernel
+
+
+def follows(plan: Plan, product: Product) -> bool:
+    """Whether the CUDA kernel can. The twin follows every plan."""
+    if product.dtype not in FP8:
+        return not plan.lanes
+    # The kernel promotes after every stage or never, and reads one scale a line for each stage.
+    depth = scale_depth(product)
+    whole_stages = plan.splits(product.k) == 1 or plan.width % _FP8_STAGE == 0
+    if plan.promote == _FP8_STAGE:
+        return whole_stages and depth % _FP8_STAGE == 0
+    return whole_stages and plan.promote == 0 and depth in (0, _FP8_STAGE)
 
 
 def gemm(
@@ -40,35 +64,72 @@ def gemm(
     The keywords change the speed and never a bit. `tile` forces one of `tiles.TILES`, and with it
     a path. `overlap` lets each kernel set itself up while the one before it is still running.
     """
-    if plan.lanes:
-        raise ValueError(f"only the twin follows a plan with lanes, such as {plan}")
     product, plan, out = prepare(product, plan, "cuda")
-    shape, k, dtype, device = product.shape, product.k, product.dtype, out.device
-    if needed := workspace_needed(shape, k, dtype, plan):
-        _check_workspace(workspace, needed, device)
+    if not follows(plan, product):
+        raise ValueError(f"only the twin follows the plan {plan} for this product")
+    if needed := workspace_needed(product.shape, product.k, product.dtype, plan):
+        _check_workspace(workspace, needed, out.device)
     if not out.numel():
         return out
-    descriptor = describe(product, plan, out, workspace.data_ptr())
-    capability, sm_count = _hardware(device.index)
-    if tile is None:
-        if not arithmetic_of(dtype, tf32=bool(plan.tf32)).on_tensor_cores:
-            path = "fma"
-        else:
-            path = "wgmma" if capability == 90 and library().gpu_suits_wgmma(descriptor) else "mma"
-        tile = choose_tile(path, shape, k, dtype, plan.splits(k), sm_count)
+    if product.dtype.size == 1:
+        product = replace(product, a=_along_k(product.a), b=_along_k(product.b.mT).mT)
+    partials = workspace if needed else None
+    if product.activation and not needed:  # the second kernel applies it, to whole sums
+        partials = torch.empty_like(out, dtype=torch_dtype(product.arithmetic.accumulator))
+    # Groups that share no partial sums run side by side, so nothing may be launched between them.
+    groups = list(product.by_group())
+    together = len(groups) if overlap and partials is None else 1
+    address = 0 if partials is None else partials.data_ptr()
+    for index, (rows, group) in enumerate(groups):
+        descriptor = describe(group, plan, out[:, rows] if product.groups else out, address)
+        chosen = tile or tile_for(group, plan, together)
+        if error := _launch(descriptor, chosen, out.device, overlap, beside=0 < index < together):
+            raise RuntimeError(f"the kernel ({chosen}, {plan}) did not launch: {error.decode()}")
+    return out
+
+
+def _along_k(lines: torch.Tensor) -> torch.Tensor:
+    """Tensor cores read 8-bit operands only along K, in aligned runs of 16. Others are copied."""
+    batch, count, k = lines.shape
+    between_matrices, between_lines, step = lines.stride()
+    aligned = not (lines.data_ptr() % 16 or between_lines % 16 or between_matrices % 16)
+    apart = between_lines >= k and not 0 < between_matrices < k
+    if step == 1 and aligned and apart:
+        return lines
+    distinct = lines if between_matrices else lines[:1]
+    copy = lines.new_empty(len(distinct), count, -(-k // 16) * 16)[:, :, :k]
+    return copy.copy_(distinct).expand(batch, -1, -1)
+
+
+def tile_for(product: Product, plan: Plan, together: int = 1) -> Tile:
+    """`together` such products share the GPU."""
+    (batch, m, n), k, dtype = product.shape, product.k, product.dtype
+    capability, sm_count = _hardware(product.a.device.index)
+    if not arithmetic_of(dtype, tf32=bool(plan.tf32)).on_tensor_cores:
+        path = "mma" if dtype == FP64 and capability == 90 else "fma"
+    elif dtype in FP8 or (capability == 90 and library().gpu_suits_wgmma(describe(product, plan))):
+        path = "wgmma"
+    else:
+        path = "mma"
+    batch *= together if path == "wgmma" else 1
+    return choose_tile(path, (batch, m, n), k, dtype, plan.splits(k), sm_count)
+
+
+def _launch(
+    descriptor: bytes, tile: Tile, device: torch.device, overlap: bool, *, beside: bool
+) -> bytes | None:
+    """What went wrong, if anything did."""
     with torch.cuda.device(device.index):
-        error = library().gpu_gemm(
+        error: bytes | None = library().gpu_gemm(
             descriptor,
             _TILE.pack(PATHS.index(tile.path), tile.m, tile.n, tile.stages, tile.paired),
             device.index,
-            capability,
-            sm_count,
+            *_hardware(device.index),
             overlap,
+            beside,
             torch.cuda.current_stream(device.index).cuda_stream,
         )
-    if error:
-        raise RuntimeError(f"the kernel ({tile}, {plan}) did not launch: {error.decode()}")
-    return out
+    return error
 
 
 @functools.cache

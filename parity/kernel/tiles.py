@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from parity.core.arithmetic import arithmetic_of
-from parity.core.formats import BF16, FP16, FP32, FP64, Format
+from parity.core.formats import BF16, FP8, FP16, FP32, FP64, INT8, Format
 
 # In the order of `Path` in csrc/launch.h.
 PATHS = ("wgmma", "mma", "fma")
@@ -50,8 +50,19 @@ TILES = (
     Tile("wgmma", _HALVES, 64, 256, 0.36, 1.3, stages=5),
     Tile("wgmma", _HALVES, 64, 128, 0.20, 0.8, stages=8),
     Tile("wgmma", _HALVES, 64, 64, 0.14, 0.6, stages=12),
-    Tile("mma", (*_HALVES, FP32), 128, 128, 1.8, 5.0, resident=2),
-    Tile("mma", (*_HALVES, FP32), 64, 64, 1.4, 3.0, resident=4),
+    Tile("wgmma", FP8, 128, 256, 0.34, 2.4, stages=4, paired=True),
+    Tile("wgmma", FP8, 128, 256, 0.35, 2.0, stages=3, paired=True),
+    Tile("wgmma", FP8, 128, 256, 0.37, 2.4, stages=4),
+    Tile("wgmma", FP8, 128, 128, 0.19, 1.2, stages=5, paired=True),
+    Tile("wgmma", FP8, 128, 128, 0.20, 1.1, stages=5),
+    Tile("wgmma", FP8, 64, 128, 0.14, 0.9, stages=8, paired=True),
+    Tile("wgmma", FP8, 64, 128, 0.14, 0.8, stages=8),
+    Tile("wgmma", FP8, 64, 64, 0.09, 0.7, stages=12, paired=True),
+    Tile("wgmma", FP8, 64, 64, 0.09, 0.6, stages=12),
+    Tile("mma", (*_HALVES, FP32, INT8), 128, 128, 1.8, 5.0, resident=2),
+    Tile("mma", (*_HALVES, FP32, INT8), 64, 64, 1.4, 3.0, resident=4),
+    Tile("mma", (FP64,), 128, 128, 7.2, 6.0),
+    Tile("mma", (FP64,), 64, 64, 7.3, 3.0, resident=4),
     Tile("fma", (FP32,), 128, 256, 11.8, 8.0),
     Tile("fma", (FP32,), 128, 128, 12.6, 8.0, resident=2),
     Tile("fma", (FP32,), 64, 64, 4.8, 2.0, resident=2),

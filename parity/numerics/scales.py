@@ -36,7 +36,9 @@ class Scale:
     def select(self, matrices: Index, lines: Index, line_count: int) -> "Scale":
         """The scales of some lines of an operand that has `line_count` of them."""
         values, block = self.values[matrices], self.block
-        if block.lines and not (isinstance(lines, slice) and lines == slice(None)):
+        if block.lines == 1 and isinstance(lines, slice):
+            values = values[:, lines] if self.role == "a" else values[:, :, lines]
+        elif block.lines and not (isinstance(lines, slice) and lines == slice(None)):
             owners = torch.arange(line_count, device=values.device)[lines] // block.lines
             values = values.index_select(1 if self.role == "a" else 2, owners)
             block = Block(1, block.depth)

@@ -11,7 +11,7 @@ from parity.core.config import BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Know
 from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind
 from parity.core.labels import Label
-from parity.core.plan import FOLDS, MERGES, MOST_LANES, TF32_ROUNDINGS, Plan
+from parity.core.plan import FOLDS, MERGES, MOST_LANES, SCALINGS, TF32_ROUNDINGS, Plan
 from parity.core.sizes import parse_size
 from parity.cublas.profile import find_profile
 from parity.sweep.files import locate
@@ -39,6 +39,8 @@ _PLAN: dict[str, Callable[[str], Any]] = {
     "run": parse_positive,
     "chunk": parse_count,
     "fold": choice("fold", FOLDS),
+    "promote": parse_count,
+    "scaling": choice("scaling", SCALINGS),
 }
 
 

@@ -10,13 +10,15 @@ import torch
 
 from parity.core.arch import parse_arch
 from parity.core.arithmetic import arithmetic_of
-from parity.core.case import LAYOUTS
-from parity.core.formats import BF16, FP16, FP32, FP64, Format
-from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
+from parity.core.blocks import parse_scales
+from parity.core.case import ACTIVATIONS, LAYOUTS
+from parity.core.formats import BF16, E4M3, FP8, FP16, FP32, FP64, INT8, INT32, Format
+from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan
 from parity.kernel import gpu, twin
 from parity.kernel.planner import choose_plan, workspace_needed
 from parity.kernel.tiles import Tile, tiles_for
 from parity.numerics.product import Product
+from parity.numerics.scales import Scale
 from parity.numerics.tensors import bits, torch_dtype
 
 pytestmark = pytest.mark.gpu
@@ -27,11 +29,15 @@ FAMILIES = ("wide", "subnormal", "underflow", "overflow", "zeros", "nonfinite")
 # Each path with its operand formats; the mma path takes fp32 as TF32.
 KINDS = {
     "wgmma": ("wgmma", (BF16, FP16)),
+    "fp8": ("wgmma", FP8),
     "mma": ("mma", (BF16, FP16)),
+    "int8": ("mma", (INT8,)),
     "tf32": ("mma", (FP32,)),
     "fp32": ("fma", (FP32,)),
     "fp64": ("fma", (FP64,)),
+    "fp64-mma": ("mma", (FP64,)),
 }
+SCALES = ("", "tensor", "row", "1x128", "1x128:128x128", "128x256:row")
 FORCED = [
     pytest.param(kind, tile, id=f"{kind}-{tile}")
     for kind, (path, formats) in KINDS.items()
@@ -54,12 +60,17 @@ class Trial:
     c: str = ""  # or full, row, transposed
     alpha: float = 1.0
     beta: float = 1.0
+    b_dtype: Format | None = None
+    scales: str = ""
+    groups: tuple[int, ...] = ()
+    activation: str = ""
 
     def __str__(self):
         return (
             f"{self.shape} k={self.k} {self.dtype}:{self.out_dtype} {self.layout} [{self.plan}] "
             f"{self.tile} {self.family} {self.storage} expand={self.expand} c={self.c} "
-            f"{self.alpha},{self.beta}"
+            f"{self.alpha},{self.beta} b={self.b_dtype} scales={self.scales} {self.groups} "
+            f"{self.activation}"
         )
 
 
@@ -67,7 +78,13 @@ def attached_arch():
     return parse_arch("sm{}{}".format(*torch.cuda.get_device_capability()))
 
 
+def runs_here(kind):
+    return kind not in ("wgmma", "fp8", "fp64-mma") or torch.cuda.get_device_capability() == (9, 0)
+
+
 def draw(shape, format, family, generator):
+    if format.is_integer:
+        return torch.randint(-128, 128, shape, generator=generator, dtype=torch_dtype(format))
     values = torch.randn(
         shape, generator=generator, dtype=torch_dtype(arithmetic_of(format).accumulator)
     )
@@ -90,13 +107,14 @@ def draw(shape, format, family, generator):
 
 
 def place(values, transposed, storage, batch):
-    """The same view on the CPU and on the GPU, with NaN in every gap."""
+    """The same view on the CPU and on the GPU, with NaN, or 99, in every gap."""
     layers, rows, columns = (values.mT if transposed else values).shape
     step = 2 if storage == "stepped" else 1
-    pitch = columns * step if storage in ("packed", "stepped") else columns // 8 * 8 + 8
+    unit = 16 if values.element_size() == 1 else 8
+    pitch = columns * step if storage in ("packed", "stepped") else columns // unit * unit + unit
     offset = int(storage == "offset")
     size = offset + max(layers * rows * pitch, 1)
-    buffer = torch.full((size,), math.nan, dtype=values.dtype)
+    buffer = torch.full((size,), math.nan if values.is_floating_point() else 99).to(values.dtype)
 
     def view(flat):
         stored = flat.as_strided((layers, rows, columns), (rows * pitch, pitch, step), offset)
@@ -109,13 +127,20 @@ def place(values, transposed, storage, batch):
 def products(trial, seed):
     generator = torch.Generator().manual_seed(seed)
     batch, m, n = trial.shape
-    operands = []
+    operands, scales = [], []
     for role, sides, order in zip("ab", ((m, trial.k), (trial.k, n)), trial.layout, strict=True):
         family = "normal" if (trial.family, role) == ("subnormal", "b") else trial.family
-        values = draw(
-            (1 if role in trial.expand else batch, *sides), trial.dtype, family, generator
-        )
-        operands.append(place(values, order == "t", trial.storage, batch))
+        dtype = trial.dtype if role == "a" else trial.b_dtype or trial.dtype
+        layers = batch if role == "a" else len(trial.groups) or batch
+        distinct = 1 if role in trial.expand else layers
+        values = draw((distinct, *sides), dtype, family, generator)
+        operands.append(place(values, order == "t", trial.storage, layers))
+        scales.append([None, None])
+        if trial.scales:
+            block = parse_scales(trial.scales)["ab".index(role)]
+            values = draw((distinct, *block.counts(role, *sides)), FP32, "normal", generator)
+            placed = place(values, seed % 2, "offset", layers)
+            scales[-1] = [Scale.of(each, block, role) for each in placed]
     addends = [None, None]
     if trial.c:
         shape = (1, 1, n) if trial.c == "row" else trial.shape
@@ -123,8 +148,10 @@ def products(trial, seed):
         placed = place(values, trial.c == "transposed", "offset", batch)
         addends = [each.expand(trial.shape) for each in placed]
     return [
-        Product(a, b, trial.out_dtype, c, trial.alpha, trial.beta)
-        for a, b, c in zip(*operands, addends, strict=True)
+        Product(
+            a, b, trial.out_dtype, c, trial.alpha, trial.beta, *own, trial.groups, trial.activation
+        )
+        for a, b, c, *own in zip(*operands, addends, *scales, strict=True)
     ]
 
 
@@ -168,13 +195,19 @@ def check(trials):
 def plain_trial(kind, rng, shape, k, **changes):
     """On the kind's own path, whatever the dispatcher would choose."""
     path, formats = KINDS[kind]
-    if path == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("wgmma needs Hopper")
+    if not runs_here(kind):
+        pytest.skip(f"{kind} needs Hopper")
     dtype = changes.pop("dtype", None) or rng.choice(formats)
-    trial = Trial(
-        shape, k, dtype, rng.choice((dtype, arithmetic_of(dtype).accumulator)), rng.choice(LAYOUTS)
-    )
+    trial = Trial(shape, k, dtype, rng.choice(arithmetic_of(dtype).outputs), rng.choice(LAYOUTS))
+    if kind == "fp8":
+        trial = replace(trial, b_dtype=rng.choice(FP8), scales=rng.choice(SCALES))
     trial = replace(trial, **{"tile": rng.choice(tiles_for(path, dtype)), **changes})
+    if kind == "fp8":
+        promote = 128 if "256" in trial.scales else rng.choice((128, 128, 0))
+        width, scaling = -(-trial.plan.width // 128) * 128, rng.choice(SCALINGS)
+        return replace(trial, plan=Plan(width, trial.plan.merge, promote=promote, scaling=scaling))
+    if kind == "int8":
+        return replace(trial, c="", alpha=1.0, activation="")
     tf32 = rng.choice(TF32_ROUNDINGS) if kind == "tf32" else ""
     return replace(trial, plan=replace(trial.plan, tf32=tf32))
 
@@ -223,6 +256,67 @@ def test_each_tile_on_more_tiles_than_sms(kind, tile):
     check([plain_trial(kind, rng, (1, 2500, 2056), 136, tile=tile)])
 
 
+@pytest.mark.parametrize("tile", tiles_for("wgmma", E4M3), ids=str)
+def test_each_fp8_tile_with_each_kind_of_scales(tile):
+    """K is longer than the ring of stages, so each stage's scales are overwritten."""
+    rng = random.Random(str(tile))
+    trials = []
+    for scales, scaling, promote in itertools.product(SCALES[1:5], SCALINGS, (128, 0)):
+        trial = plain_trial("fp8", rng, (1, 136, 264), 1700, tile=tile, scales=scales)
+        trials.append(replace(trial, out_dtype=FP32, plan=Plan(promote=promote, scaling=scaling)))
+    check(trials)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_groups_and_activations(kind):
+    rng = random.Random(kind)
+    trials = [random_trial(kind, rng, activation=name) for name in ACTIVATIONS * 6]
+    for _ in range(12):
+        trial = random_trial(kind, rng, activation=rng.choice(("", "", "gelu")))
+        groups = (*rng.choices((0, 1, 7, 64, 150), k=rng.randint(0, 4)), 3)
+        # In a transposed A, a group may start at an address that wgmma cannot read.
+        tile = None if (kind, trial.layout[0]) == ("wgmma", "t") else trial.tile
+        shape = (1, sum(groups), trial.shape[2])
+        trials.append(replace(trial, shape=shape, groups=groups, tile=tile))
+    check(trials)
+
+
+@pytest.mark.parametrize("kind", ["wgmma", "fp8"])
+def test_what_follows_groups_waits_for_the_slowest(kind):
+    """Groups run side by side, and here the first ends long after the last."""
+    groups, k = (1500, 0, 1, 8), 8192
+    trial = plain_trial(
+        kind, random.Random(0), (1, sum(groups), 512), k, layout="nt", groups=groups
+    )
+    _, grouped = products(replace(trial, out_dtype=FP32), 0)
+    ones, none = torch.ones(1, 512, 1, device=DEVICE), torch.empty(0)
+
+    def row_sums(overlap):
+        torch.full(grouped.shape, math.nan, device=DEVICE)  # the block that the output will get
+        out = gpu.gemm(grouped, trial.plan, none, overlap=overlap)
+        return gpu.gemm(Product(out, ones, FP32), Plan(), none, overlap=overlap)
+
+    expected, graph = row_sums(False), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # with no pause between the launches
+        got = row_sums(True)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(got, expected)
+
+
+def test_8_bit_operands_through_the_dispatcher():
+    rng = random.Random(0)
+    trials = [random_trial(kind, rng, tile=None) for kind in ("fp8", "int8") * 15]
+    for scales in SCALES:
+        trials.append(Trial((2, 70, 9), 0, E4M3, BF16, scales=scales, c="row"))
+    check([*trials, Trial((2, 70, 9), 0, INT8, INT32)])
+
+
+def test_int8_sums_wrap():
+    a = torch.full((1, 1, 2**17 + 1), -128, dtype=torch.int8, device=DEVICE)
+    assert gpu.gemm(Product(a, a.mT, INT32), Plan(), torch.empty(0)).item() == -(2**31) + 2**14
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_shapes_strides_plans_and_epilogues(kind):
     rng = random.Random(kind)
@@ -230,7 +324,7 @@ def test_shapes_strides_plans_and_epilogues(kind):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "int8"])
 def test_special_values(kind, family):
     rng = random.Random(kind + family)
     plain = [
@@ -337,7 +431,7 @@ def test_every_path_for_the_sanitizer():
     rng = random.Random(0)
     trials = []
     for kind, (path, formats) in KINDS.items():
-        if path == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+        if not runs_here(kind):
             continue
         for i, tile in enumerate(tiles_for(path, formats[0])):
             shape, k, plan = (1, 136, 136), 200, Plan(128 * (i % 2))

@@ -18,7 +18,7 @@ from parity.native import toolchain
 pytestmark = pytest.mark.nvcc
 
 PACKAGE = Path(__file__).parents[2] / "parity"
-WGMMA = PACKAGE / "kernel/csrc/wgmma.cu"
+HOPPER_SOURCES = [PACKAGE / "kernel/csrc" / name for name in ("wgmma.cu", "wgmma_fp8.cu")]
 DEVICE_SOURCES = sorted(PACKAGE.rglob("*.cu"))
 # The host files of the libraries that have device code.
 HOST_SOURCES = sorted({path for each in DEVICE_SOURCES for path in each.parent.glob("*.cpp")})
@@ -67,16 +67,18 @@ def test_device_code_compiles(arch, standard, tmp_path, pytestconfig):
     compile_all(DEVICE_SOURCES, tmp_path, *device_flags(arch), f"-std=c++{standard}", *depth)
 
 
-def test_hoppers_kernel_neither_spills_nor_serialises(tmp_path):
+def test_hoppers_kernels_neither_spill_nor_serialise(tmp_path):
     flags = *device_flags("sm90"), "-std=c++20", "-Xptxas=-v", "-cubin"
-    report = nvcc(WGMMA, *flags, "-o", tmp_path / "wgmma.cubin")
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
-    assert "serialized" not in report
+    for report in compile_all(HOPPER_SOURCES, tmp_path, *flags).values():
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+        assert "serialized" not in report
+        assert "setmaxnreg" not in report  # the assembler names it only when it ignores it
 
 
-def test_hopper_uses_wgmma_and_tma(tmp_path):
+@pytest.mark.parametrize("source", HOPPER_SOURCES, ids=lambda path: path.name)
+def test_hopper_uses_wgmma_and_tma(source, tmp_path):
     ptx = tmp_path / "wgmma.ptx"
-    nvcc(WGMMA, *device_flags("sm90"), "-std=c++17", "--Ofast-compile=max", "-ptx", "-o", ptx)
+    nvcc(source, *device_flags("sm90"), "-std=c++17", "--Ofast-compile=max", "-ptx", "-o", ptx)
     assert "wgmma.mma_async" in ptx.read_text()
     assert "cp.async.bulk.tensor" in ptx.read_text()
 

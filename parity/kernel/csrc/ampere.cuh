@@ -49,4 +49,30 @@ DEVICE void mma(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a
 #undef PARITY_MMA
 }
 
+// The same for int8. The sums wrap.
+template <Format F>
+DEVICE void mma(uint32_t (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                uint32_t b1) {
+  static_assert(F == Format::int8);
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// The same for fp64, on sm90. It is a chain of fused multiply-adds, in rising k. Each value has
+// its low word in the first half of the registers, and its high word in the second.
+template <Format F>
+DEVICE void mma(double (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                uint32_t b1) {
+  static_assert(F == Format::fp64);
+  asm volatile(
+      "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(__hiloint2double(a2, a0)), "d"(__hiloint2double(a3, a1)),
+        "d"(__hiloint2double(b1, b0)));
+}
+
 }  // namespace parity

@@ -1,4 +1,4 @@
-// The GPU library's entry points: one product is one tile kernel, and a merge if K is split.
+// The GPU library's entry points: one product is one tile kernel, and then perhaps a merge.
 
 #include "launch.h"
 
@@ -11,19 +11,22 @@ const char* text_of(cudaError_t error) {
   return cudaGetErrorString(error);
 }
 
-bool uses_tensor_cores(const Gemm& gemm) {
-  return gemm.format == Format::fp16 || gemm.format == Format::bf16 || gemm.tf32;
+bool takes(Path path, const Gemm& gemm, int capability) {
+  if (gemm.format == Format::fp64) return path == Path::mma ? capability == 90 : path == Path::fma;
+  if (gemm.format == Format::fp32 && !gemm.tf32) return path == Path::fma;
+  return is_fp8(gemm.format) ? path == Path::wgmma : path != Path::fma;
 }
 
 const char* launch_tiles(const Gemm& gemm, const Tile& tile, int capability, const Launch& launch) {
-  if (uses_tensor_cores(gemm) == (tile.path == Path::fma)) return "this tile is for other formats";
+  if (!takes(tile.path, gemm, capability)) return "this tile is for other formats";
   if (tile.path == Path::fma) return text_of(launch_fma(gemm, tile, launch));
-  if (capability < 80) return "fp16, bf16 and TF32 need a GPU of sm80 or later";
+  if (capability < 80) return "fp16, bf16, TF32 and int8 need a GPU of sm80 or later";
   if (tile.path == Path::mma) return text_of(launch_mma(gemm, tile, launch));
   if (capability != 90 || !suits_wgmma(gemm)) return "wgmma cannot run this product on this GPU";
   WgmmaJob job{};
+  job.beside = launch.beside;
   if (auto error = make_wgmma_job(gemm, tile, job)) return error;
-  return text_of(launch_wgmma(job, tile, launch));
+  return text_of((is_fp8(gemm.format) ? launch_wgmma_fp8 : launch_wgmma)(job, tile, launch));
 }
 
 }  // namespace
@@ -32,13 +35,19 @@ extern "C" int gpu_suits_wgmma(const Gemm* gemm) { return suits_wgmma(*gemm); }
 
 // Returns null, or what went wrong. The output must not be empty.
 extern "C" const char* gpu_gemm(const Gemm* gemm, const Tile* tile, int device, int capability,
-                                int sm_count, int overlap, cudaStream_t stream) {
+                                int sm_count, int overlap, int beside, cudaStream_t stream) {
   // Encoding a tensor map needs a context, which a new thread does not have yet.
   if (auto error = text_of(cudaSetDevice(device))) return error;
   // Graphs can capture overlapping launches from CUDA 12.3.
-  const Launch launch{stream, sm_count, overlap && capability >= 90 && CUDART_VERSION >= 12030};
+  const bool overlaps = overlap && capability >= 90 && CUDART_VERSION >= 12030;
+  const Launch launch{stream, sm_count, overlaps, overlaps && beside};
+  if (is_fp8(gemm->format) && gemm->k == 0) {  // TMA cannot describe empty operands
+    Gemm empty = *gemm;
+    empty.splits = 0;
+    return text_of(launch_merge(empty, launch));
+  }
   if (auto error = launch_tiles(*gemm, *tile, capability, launch)) return error;
-  return gemm->splits > 1 ? text_of(launch_merge(*gemm, launch)) : nullptr;
+  return gemm->partials ? text_of(launch_merge(*gemm, launch)) : nullptr;
 }
 
 }  // namespace parity

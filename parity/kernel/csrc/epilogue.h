@@ -1,12 +1,20 @@
 // From the sums of the slices to an output element. The twin and the GPU both run this code.
 #pragma once
 
-#include "gemm.h"
+#include "activation.h"
 
 namespace parity {
 
 HOST_DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 HOST_DEVICE double fused(double a, double b, double c) { return fma(a, b, c); }
+// Sums of integers are kept unsigned, so that they wrap as the GPU's do.
+HOST_DEVICE uint32_t fused(uint32_t a, uint32_t b, uint32_t c) { return a * b + c; }
+
+// total + x * a * b, rounded twice. The default total leaves x * a * b as it is, even a zero.
+HOST_DEVICE float add_scaled(Scaling scaling, float x, float a, float b, float total = -0.0f) {
+  if (scaling == Scaling::joint) return fused(x, a * b, total);
+  return scaling == Scaling::a_first ? fused(x * a, b, total) : fused(x * b, a, total);
+}
 
 // To nearest even. The GPU's own conversions give the same bits, the canonical NaN included.
 HOST_DEVICE uint16_t narrow(float x, Format format) {
@@ -27,6 +35,7 @@ HOST_DEVICE float widen(uint16_t bits, Format format) {
   return format == Format::fp16 ? float(Fp16::widen(bits)) : float(Bf16::widen(bits));
 }
 
+HOST_DEVICE uint32_t round_to(uint32_t x, Format) { return x; }
 HOST_DEVICE double round_to(double x, Format) { return x; }
 HOST_DEVICE float round_to(float x, Format format) {
   return format == Format::fp32 ? x : widen(narrow(x, format), format);
@@ -41,14 +50,20 @@ HOST_DEVICE Sum merge(const Gemm& gemm, int64_t split, Sum total, Sum partial) {
   return gemm.merge == Merge::serial ? round_to(total, gemm.out_format) : total;
 }
 
-// Scales a whole sum, adds c, and writes the output element.
-template <class Sum>
+// Takes a whole sum to its output element. The extras are the scales of the sum and the activation;
+// a kernel that leaves them out keeps its registers for the main loop.
+template <bool Extras, class Sum>
 HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t column, Sum sum) {
   const int64_t index = (batch * gemm.m + row) * gemm.n + column;
+  if (Extras && scales_sum(gemm)) {
+    sum = add_scaled(gemm.scaling, sum, *gemm.scale_a.at(batch, row, 0),
+                     *gemm.scale_b.at(batch, column, 0));
+  }
   const Sum beta = Sum(gemm.beta);
   Sum value = Sum(gemm.alpha) * sum;
   if (sizeof(Sum) == 8 || gemm.out_format == Format::fp32) {
     if (gemm.c.data) value = fused(beta, *gemm.c.at<Sum>(batch, row, column), value);
+    if constexpr (Extras) value = activate(gemm.activation, value);
     // Stored as an integer: a compiler may treat every floating-point NaN as the same value.
     if constexpr (sizeof(Sum) == 8) {
       static_cast<uint64_t*>(gemm.out)[index] = Fp64::canonical(bit_cast<uint64_t>(value));
@@ -60,8 +75,16 @@ HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t co
       const Sum c = widen(*gemm.c.at<uint16_t>(batch, row, column), gemm.out_format);
       value = fused(beta, c, value);
     }
+    if constexpr (Extras) value = activate(gemm.activation, value);
     static_cast<uint16_t*>(gemm.out)[index] = narrow(float(value), gemm.out_format);
   }
+}
+
+// A product of integers has no epilogue.
+template <bool Extras>
+HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t column,
+                        uint32_t sum) {
+  static_cast<uint32_t*>(gemm.out)[(batch * gemm.m + row) * gemm.n + column] = sum;
 }
 
 }  // namespace parity

@@ -5,6 +5,7 @@
 #include "launch.h"
 
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a lambda
 
 namespace parity {
 
@@ -69,20 +70,26 @@ class Grid {
   Divisor<Index> batch_, layer_, band_, height_, last_height_;
 };
 
-// Takes one slice's sum to the workspace, or a whole sum to the output.
+// Takes a sum to the output, or leaves it for the merge kernel.
 template <class Sum>
 DEVICE void deliver(const Gemm& gemm, int64_t split, int64_t batch, int64_t row, int64_t column,
                     Sum sum) {
   if (row >= gemm.m || column >= gemm.n) return;
-  if (gemm.splits == 1) return finish(gemm, batch, row, column, sum);
+  if (!gemm.partials) return finish<false>(gemm, batch, row, column, sum);
   const int64_t layer = split * gemm.batch + batch;
   static_cast<Sum*>(gemm.partials)[(layer * gemm.m + row) * gemm.n + column] = sum;
 }
 
-// Every kernel calls this before it touches global memory: see `Launch::overlap`.
-DEVICE void follow_previous_kernel() {
+DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Every kernel calls this before it touches global memory: see `Launch::overlap`.
+DEVICE void follow_previous_kernel(bool beside = false) {
+  if (!beside) wait_for_previous_kernel();
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -5,6 +5,19 @@
 
 namespace parity {
 
+// The shuffle tells the compiler that the whole warp agrees on it.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// A whole warpgroup gives registers back, or waits to take those that another has given.
+template <int PerThread>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PerThread));
+}
+template <int PerThread>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(PerThread));
+}
+
 // True in one lane of a whole warp.
 DEVICE bool elect_one() {
   uint32_t elected;
@@ -31,10 +44,6 @@ DEVICE void publish_barriers() {
   fence_for_tma();
 }
 
-DEVICE void arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 // At the same barrier in the cluster's block number `rank`.
 DEVICE void arrive_at(uint32_t barrier, uint32_t rank) {
   asm volatile(
@@ -48,6 +57,19 @@ DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
+
+DEVICE void copy_float_async(uint32_t place, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place),
+               "l"(__cvta_generic_to_global(global))
+               : "memory");
+}
+
+// Arrives once this thread's asynchronous copies have landed, and does not wait for them.
+DEVICE void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Whether the phase of this parity is over. A fresh barrier counts as having finished parity 1.
 DEVICE bool try_wait(uint32_t barrier, uint32_t parity) {
@@ -128,6 +150,15 @@ DEVICE float load_float(uint32_t place) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(place) : "memory");
   return value;
+}
+
+DEVICE float2 load_pair(uint32_t place) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(pair.x), "=f"(pair.y)
+               : "r"(place)
+               : "memory");
+  return pair;
 }
 
 // `narrow` for two neighbours at once.

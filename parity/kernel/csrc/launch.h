@@ -19,11 +19,12 @@ struct Launch {
   cudaStream_t stream;
   int sm_count;
   bool overlap;  // a kernel may start before the one ahead of it ends, and then waits for it
+  bool beside;   // it needs nothing of that one, which is another group of the same product
 };
 
 // TMA moves boxes whose rows are 128 bytes, the span of its widest swizzle.
 constexpr int box_bytes = 128;
-constexpr int box_elements = box_bytes / 2;  // so also the depth of a pipeline stage
+constexpr int box_elements = box_bytes / 2;  // of 16 bits, so also the depth of their stages
 constexpr int warp_rows = 16;                // of a wgmma result, and so of a stored box
 
 struct TmaOperand {
@@ -37,10 +38,11 @@ enum class Store : int32_t { tma_narrow, tma_wide, elements };
 
 struct WgmmaJob {
   TmaOperand a, b;
-  CUtensorMap out;  // the partial sums, if K is split
+  CUtensorMap out;  // the partial sums, if there are any
   Gemm gemm;
   Store store;
   int32_t paired;  // 0 or 1
+  int32_t beside;  // `Launch::beside`
 };
 
 // Whether TMA can read the operands, and the plan's steps are wgmma's own.
@@ -50,6 +52,7 @@ const char* make_wgmma_job(const Gemm& gemm, const Tile& tile, WgmmaJob& job);
 
 // A tile that the kernel is not built for gives cudaErrorInvalidConfiguration.
 cudaError_t launch_wgmma(const WgmmaJob& job, const Tile& tile, const Launch& launch);
+cudaError_t launch_wgmma_fp8(const WgmmaJob& job, const Tile& tile, const Launch& launch);
 cudaError_t launch_mma(const Gemm& gemm, const Tile& tile, const Launch& launch);
 cudaError_t launch_fma(const Gemm& gemm, const Tile& tile, const Launch& launch);
 cudaError_t launch_merge(const Gemm& gemm, const Launch& launch);

@@ -1,4 +1,8 @@
-// The general tensor-core path: any strides, alignment and plan, for fp16, bf16 and TF32.
+// The general tensor-core path: any strides, alignment and plan, for fp16, bf16 and TF32. It also
+// takes int8 operands that lie along K, and fp64 on sm90.
+
+#include <algorithm>
+#include <type_traits>
 
 #include "ampere.cuh"
 #include "reader.cuh"
@@ -13,10 +17,27 @@ constexpr int line_bytes = block_bytes + 16;  // padded, so that ldmatrix meets 
 template <Format F>
 struct Element {
   using Bits = uint16_t;
+  using Sum = float;
 };
 template <>
 struct Element<Format::fp32> {
   using Bits = uint32_t;
+  using Sum = float;
+};
+template <>
+struct Element<Format::fp64> {
+  using Bits = uint64_t;
+  using Sum = double;
+};
+template <>
+struct Element<Format::int8> {
+  using Bits = uint8_t;
+  using Sum = uint32_t;
+};
+
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  T first, second;
 };
 
 // An operand keeps its own orientation in shared memory, so that it can be copied unchanged.
@@ -30,7 +51,7 @@ class Operand {
       : reader_(matrix, batch, line, lines, k) {}
 
   // The next `count` values of k, then zeros: a step of zeros leaves a sum as it is.
-  DEVICE void copy(char* stage, int count) {
+  DEVICE void copy(char* stage, int count, T zero) {
     T* shared = reinterpret_cast<T*>(stage) + reader_.inner();
     const int pitch = reader_.along_k() ? line_pitch : k_pitch;
     const bool plain = count == depth && reader_.plain();
@@ -40,7 +61,7 @@ class Operand {
       if (plain || reader_.plain(run, count)) {
         copy_16_bytes_async(place, reader_.source(run));
       } else {
-        *reinterpret_cast<Run<T>*>(place) = reader_.gather(run, count, 0);
+        *reinterpret_cast<Run<T>*>(place) = reader_.gather(run, count, zero);
       }
     }
     reader_.advance(count);
@@ -52,7 +73,16 @@ class Operand {
   DEVICE void read(const char* stage, int line, int k, uint32_t (&into)[Squares][4]) const {
     const T* shared = reinterpret_cast<const T*>(stage);
     const int lane = threadIdx.x % 32;
-    if (reader_.along_k()) {
+    if constexpr (sizeof(T) == 8) {
+      const int across = reader_.along_k() ? line_pitch : 1;
+      const int deeper = reader_.along_k() ? 1 : k_pitch;
+      const T* own = shared + (line + lane / 4) * across + (k + lane % 4) * deeper;
+#pragma unroll
+      for (int i = 0; i < 2 * Squares; ++i) {
+        const T value = own[8 * i * across];
+        into[i / 2][i % 2] = value, into[i / 2][i % 2 + 2] = value >> 32;
+      }
+    } else if (sizeof(T) == 1 || reader_.along_k()) {
       const T* row = shared + (line + lane % 16) * line_pitch + k + lane / 16 * Run<T>::length;
 #pragma unroll
       for (int i = 0; i < Squares; ++i) load_matrices(into[i], row + 16 * i * line_pitch);
@@ -60,7 +90,7 @@ class Operand {
       const T* row = shared + (k + lane / 16 * 8 + lane % 8) * k_pitch + line + lane / 8 % 2 * 8;
 #pragma unroll
       for (int i = 0; i < Squares; ++i) load_matrices_transposed(into[i], row + 16 * i);
-    } else {
+    } else if constexpr (sizeof(T) == 4) {
       // ldmatrix cannot transpose 32-bit values.
       const T* own = shared + (k + lane % 4) * k_pitch + line + lane / 4;
 #pragma unroll
@@ -72,24 +102,25 @@ class Operand {
   }
 
  private:
-  static constexpr int line_pitch = line_bytes / sizeof(T), k_pitch = Lines + 8;
+  static constexpr int line_pitch = line_bytes / sizeof(T);
+  static constexpr int k_pitch = Lines + (sizeof(T) == 8 ? 4 : 8);
   static_assert(depth * k_pitch * sizeof(T) <= bytes);
 
   Reader<T, Lines, depth, Threads> reader_;
 };
 
 // A square tile. Its warps form two rows, and each takes 32 columns.
-template <int Side>
+template <Format F, int Side>
 struct Shape {
   static constexpr int warps_across = Side / 32, threads = 2 * warps_across * 32;
-  static constexpr int squares_down = Side / 32, squares_across = 2;
-  static constexpr int stage_bytes = 2 * Side * line_bytes, shared_bytes = stages * stage_bytes;
-  static constexpr int result_pitch = Side + 8;
-  static_assert(Side * result_pitch * sizeof(float) <= shared_bytes);
+  static constexpr int stage_bytes = 2 * Side * line_bytes, result_pitch = Side + 8;
+  static constexpr int result_bytes = Side * result_pitch * sizeof(typename Element<F>::Sum);
+  static constexpr int shared_bytes = std::max(stages * stage_bytes, result_bytes);
+  static constexpr int resident = F == Format::fp64 && Side == 128 ? 1 : 2;
 };
 
-template <Format F, int Down, int Across>
-DEVICE void multiply(float (&sums)[Down][2 * Across][4], const uint32_t (&a)[Down][4],
+template <Format F, class Sum, int Down, int Across>
+DEVICE void multiply(Sum (&sums)[Down][2 * Across][4], const uint32_t (&a)[Down][4],
                      const uint32_t (&b)[Across][4], bool first_half, bool second_half) {
   const auto first = [&](uint32_t x) { return first_half ? x : 0; };
   const auto second = [&](uint32_t x) { return second_half ? x : 0; };
@@ -104,17 +135,19 @@ DEVICE void multiply(float (&sums)[Down][2 * Across][4], const uint32_t (&a)[Dow
 }
 
 template <Format F, int Side>
-__global__ void __launch_bounds__(Shape<Side>::threads, 2)
-    mma_kernel(const __grid_constant__ Gemm gemm, const Grid<int64_t> grid, int64_t first) {
-#if __CUDA_ARCH__ >= 800
-  using S = Shape<Side>;
-  using Input = Operand<typename Element<F>::Bits, Side, S::threads>;
+DEVICE void compute_tile(const Gemm& gemm, const Work<int64_t>& work) {
+  using S = Shape<F, Side>;
+  constexpr int squares_down = Side / 32, squares_across = 2;  // of one warp
+  using Sum = typename Element<F>::Sum;
+  using Bits = typename Element<F>::Bits;
+  using Input = Operand<Bits, Side, S::threads>;
+  // In fp64 the padding's products are -0, the only addend that leaves both zeros as they are.
+  constexpr Bits a_zero = Bits(F == Format::fp64 ? Fp64::sign : 0);
   extern __shared__ __align__(16) char shared[];
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int warp_row = warp / S::warps_across * (Side / 2);
   const int warp_column = warp % S::warps_across * 32;
-  const Work<int64_t> work = grid[first + blockIdx.x];
   const Slice slice = slice_of(gemm, work.split);
   Input a(gemm.a, work.batch, work.row, gemm.m, slice.begin);
   Input b(gemm.b, work.batch, work.column, gemm.n, slice.begin);
@@ -123,7 +156,7 @@ __global__ void __launch_bounds__(Shape<Side>::threads, 2)
   // Round i copies block i and multiplies an earlier one. No block crosses `slice.rest`.
   const int64_t blocks = ceil_div<int64_t>(slice.rest - slice.begin, Input::depth) +
                          ceil_div<int64_t>(slice.end - slice.rest, Input::depth);
-  float sums[S::squares_down][2 * S::squares_across][4] = {};
+  Sum sums[squares_down][2 * squares_across][4] = {};
   int64_t k = slice.begin;
 #pragma unroll 1
   for (int64_t round = 0; round < blocks + stages - 1; ++round) {
@@ -132,8 +165,8 @@ __global__ void __launch_bounds__(Shape<Side>::threads, 2)
     if (round < blocks) {
       const int count = min((k < slice.rest ? slice.rest : slice.end) - k, int64_t(Input::depth));
       char* stage = shared + unsigned(round) % stages * S::stage_bytes;
-      a.copy(stage, count);
-      b.copy(stage + Input::bytes, count);
+      a.copy(stage, count, a_zero);
+      b.copy(stage + Input::bytes, count, 0);
       k += count;
     }
     commit_copies();
@@ -142,10 +175,10 @@ __global__ void __launch_bounds__(Shape<Side>::threads, 2)
     const char* stage = shared + unsigned(round + 1) % stages * S::stage_bytes;
 #pragma unroll
     for (int step = 0; step < Input::depth; step += Input::depth / 2) {
-      uint32_t a_squares[S::squares_down][4], b_squares[S::squares_across][4];
+      uint32_t a_squares[squares_down][4], b_squares[squares_across][4];
       a.read(stage, warp_row, step, a_squares);
       b.read(stage + Input::bytes, warp_column, step, b_squares);
-      if (gemm.half_step) {
+      if (std::is_same_v<Sum, float> && gemm.half_step) {
         multiply<F>(sums, a_squares, b_squares, true, false);
         multiply<F>(sums, a_squares, b_squares, false, true);
       } else {
@@ -155,15 +188,15 @@ __global__ void __launch_bounds__(Shape<Side>::threads, 2)
   }
 
   // The tile goes through shared memory, so that stores coalesce.
-  float* result = reinterpret_cast<float*>(shared);
-  float* own = result + (warp_row + lane / 4) * S::result_pitch + warp_column + lane % 4 * 2;
+  Sum* result = reinterpret_cast<Sum*>(shared);
+  Sum* own = result + (warp_row + lane / 4) * S::result_pitch + warp_column + lane % 4 * 2;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 2 * S::squares_down; ++i) {
+  for (int i = 0; i < 2 * squares_down; ++i) {
 #pragma unroll
-    for (int j = 0; j < 2 * S::squares_across; ++j) {
-      const float* pair = sums[i / 2][j] + i % 2 * 2;
-      *reinterpret_cast<float2*>(own + 8 * i * S::result_pitch + 8 * j) = {pair[0], pair[1]};
+    for (int j = 0; j < 2 * squares_across; ++j) {
+      const Sum* pair = sums[i / 2][j] + i % 2 * 2;
+      *reinterpret_cast<Pair<Sum>*>(own + 8 * i * S::result_pitch + 8 * j) = {pair[0], pair[1]};
     }
   }
   __syncthreads();
@@ -173,23 +206,41 @@ __global__ void __launch_bounds__(Shape<Side>::threads, 2)
     deliver(gemm, work.split, work.batch, work.row + row, work.column + column,
             result[row * S::result_pitch + column]);
   }
+}
+
+template <Format F, int Side>
+__global__ void __launch_bounds__(Shape<F, Side>::threads, Shape<F, Side>::resident)
+    mma_kernel(const __grid_constant__ Gemm gemm, const Grid<int64_t> grid, int64_t first) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (F != Format::fp64 || __CUDA_ARCH__ == 900) {
+    compute_tile<F, Side>(gemm, grid[first + blockIdx.x]);
+  }
 #endif
 }
 
-template <int Side>
+template <Format F, int Side>
 cudaError_t launch_side(const Gemm& gemm, const Tile& tile, const Launch& launch) {
-  const auto kernel = gemm.format == Format::fp16   ? mma_kernel<Format::fp16, Side>
-                      : gemm.format == Format::bf16 ? mma_kernel<Format::bf16, Side>
-                                                    : mma_kernel<Format::fp32, Side>;
-  return start_tiles(kernel, gemm, tile, Shape<Side>::threads, Shape<Side>::shared_bytes, launch);
+  using S = Shape<F, Side>;
+  return start_tiles(mma_kernel<F, Side>, gemm, tile, S::threads, S::shared_bytes, launch);
+}
+
+template <Format F>
+cudaError_t launch_format(const Gemm& gemm, const Tile& tile, const Launch& launch) {
+  if (tile.m == 128 && tile.n == 128) return launch_side<F, 128>(gemm, tile, launch);
+  if (tile.m == 64 && tile.n == 64) return launch_side<F, 64>(gemm, tile, launch);
+  return cudaErrorInvalidConfiguration;
 }
 
 }  // namespace
 
 cudaError_t launch_mma(const Gemm& gemm, const Tile& tile, const Launch& launch) {
-  if (tile.m == 128 && tile.n == 128) return launch_side<128>(gemm, tile, launch);
-  if (tile.m == 64 && tile.n == 64) return launch_side<64>(gemm, tile, launch);
-  return cudaErrorInvalidConfiguration;
+  switch (gemm.format) {
+    case Format::fp16: return launch_format<Format::fp16>(gemm, tile, launch);
+    case Format::bf16: return launch_format<Format::bf16>(gemm, tile, launch);
+    case Format::int8: return launch_format<Format::int8>(gemm, tile, launch);
+    case Format::fp64: return launch_format<Format::fp64>(gemm, tile, launch);
+    default: return launch_format<Format::fp32>(gemm, tile, launch);
+  }
 }
 
 }  // namespace parity

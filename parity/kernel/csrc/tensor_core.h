@@ -1,6 +1,9 @@
 // The tensor core's arithmetic on a CPU, for one vector of output columns at a time.
 #pragma once
 
+#include <algorithm>
+#include <type_traits>
+
 #include "formats.h"
 
 namespace parity {
@@ -20,7 +23,7 @@ constexpr int lanes = vector_bytes / 4;
 
 // `TensorCore` in core/arch.py.
 struct TensorCore {
-  int32_t products, fraction_bits, exponent_floor;
+  int32_t products, fraction_bits, exponent_floor, precision;
 };
 
 // significand * 2^exponent. Kept apart, the two neither overflow nor underflow in a product.
@@ -41,6 +44,16 @@ inline Floats powers_of_two(Ints exponent) {
   return Floats(Words(larger(exponent + 127, Ints{})) << 23);
 }
 
+// Magnitudes from this one up are infinite or NaN.
+template <class F>
+constexpr int first_special() {
+  if constexpr (std::is_same_v<F, E4m3>) {
+    return F::nan;
+  } else {
+    return F::infinity;
+  }
+}
+
 template <class F>
 Numbers decode(Words bits) {
   constexpr int fraction_bits = F::precision - 1;
@@ -50,10 +63,22 @@ Numbers decode(Words bits) {
   const Ints fraction = magnitude & int(hidden - 1);
   const Floats finite = to_floats(field == 0 ? fraction : fraction | int(hidden)) * (1.0f / hidden);
   const Ints special = fraction | int(Fp32::infinity);
-  const Words unsigned_bits = Words(magnitude < int(F::infinity) ? Ints(finite) : special);
+  const Words unsigned_bits = Words(magnitude < first_special<F>() ? Ints(finite) : special);
   const Words sign = (bits & uint32_t(F::sign)) << (32 - 8 * sizeof(typename F::Bits));
-  const Ints exponent = larger(field, splat(1)) - F::max_exponent;
+  const Ints exponent = larger(field, splat(1)) + (F::min_exponent - 1);
   return {Floats(unsigned_bits | sign), magnitude == 0 ? splat(zero_exponent) : exponent};
+}
+
+// For one of the formats that are stored as `Bits`.
+template <class Bits>
+Numbers decode(Format format, Words bits) {
+  if constexpr (sizeof(Bits) == 1) {
+    return format == Format::e4m3 ? decode<E4m3>(bits) : decode<E5m2>(bits);
+  } else if constexpr (sizeof(Bits) == 2) {
+    return format == Format::fp16 ? decode<Fp16>(bits) : decode<Bf16>(bits);
+  } else {
+    return decode<Fp32>(bits);
+  }
 }
 
 inline Floats encode(Numbers x) {
@@ -61,16 +86,16 @@ inline Floats encode(Numbers x) {
   return x.exponent > Fp32::max_exponent ? x.significand : finite;
 }
 
-// (products + addend) * 2^unit, truncated toward zero to fp32.
-inline Numbers truncate_sum(Words products, Words addend, Ints unit) {
+// (products + addend) * 2^unit, truncated toward zero to `precision` bits, in fp32's range.
+inline Numbers truncate_sum(Words products, Words addend, Ints unit, int precision) {
   // Sixteen products just fit in 32 bits. With the addend they may wrap, and then the true sign is
   // the one that both parts share.
   const Words sum = products + addend;
   const Ints negative = Ints((products & addend) | (sum & (products | addend))) >> 31;
   const Words magnitude = (sum ^ Words(negative)) - Words(negative);
 
-  // Drop the bits past the 24th, and those below the least subnormal.
-  const Ints excess = exponent_of(to_floats(Ints(magnitude >> 24))) + 1;
+  // Drop the bits past the precision, and those below the least subnormal.
+  const Ints excess = exponent_of(to_floats(Ints(magnitude >> precision))) + 1;
   const Ints dropped = larger(larger(excess, Fp32::least_exponent - unit), Ints{});
   const Floats kept = to_floats(Ints(magnitude >> Words(dropped)));
 
@@ -90,15 +115,21 @@ inline Numbers step(const TensorCore& core, const float* a_significand, const in
   for (int i = 0; i < count; ++i) top = larger(top, b[i].exponent + a_exponent[i]);
   const Ints unit = top - core.fraction_bits;
 
-  Words products{};
   Floats unscaled = c.significand;  // finite unless a term is not, and then it is the result
-  for (int i = 0; i < count; ++i) {
-    const Floats product = b[i].significand * a_significand[i];  // exact: at most 22 bits
-    products += truncate(product * powers_of_two(b[i].exponent + a_exponent[i] - unit));
-    unscaled += product;
-  }
-  const Words addend = truncate(c.significand * powers_of_two(c.exponent - unit));
-  const Numbers sum = truncate_sum(products, addend, unit);
+  const auto aligned_sum = [&](int begin, int end) {
+    Words sum{};
+    for (int i = begin; i < end; ++i) {
+      const Floats product = b[i].significand * a_significand[i];  // exact: at most 22 bits
+      sum += truncate(product * powers_of_two(b[i].exponent + a_exponent[i] - unit));
+      unscaled += product;
+    }
+    return sum;
+  };
+  const Words products = aligned_sum(0, std::min(count, 16));
+  // Only FP8 has more products, and its significands are small enough to leave room for c.
+  const Words addend =
+      aligned_sum(16, count) + truncate(c.significand * powers_of_two(c.exponent - unit));
+  const Numbers sum = truncate_sum(products, addend, unit, core.precision);
   const Ints special = exponent_of(unscaled) > Fp32::max_exponent;
   return {special ? unscaled : sum.significand, special ? Ints{} : sum.exponent};
 }

@@ -35,11 +35,12 @@ std::optional<View> reachable(View view) {
 
 std::optional<View> view_along_k(const Gemm& gemm, const Matrix& x, int64_t lines) {
   if (x.column_stride != 1) return std::nullopt;
-  return reachable({x.data, 2, gemm.k, lines, gemm.batch, x.row_stride, x.batch_stride});
+  const int bytes = is_fp8(gemm.format) ? 1 : 2;
+  return reachable({x.data, bytes, gemm.k, lines, gemm.batch, x.row_stride, x.batch_stride});
 }
 
 std::optional<View> view_along_lines(const Gemm& gemm, const Matrix& x, int64_t lines) {
-  if (x.row_stride != 1) return std::nullopt;
+  if (x.row_stride != 1 || is_fp8(gemm.format)) return std::nullopt;  // wgmma cannot turn FP8
   return reachable({x.data, 2, lines, gemm.k, gemm.batch, x.column_stride, x.batch_stride});
 }
 
@@ -66,8 +67,9 @@ const char* encode(CUtensorMap& map, const View& view, int box_rows) {
                                 cuuint64_t(view.layer_stride * view.element_bytes)};
   const cuuint32_t box[] = {cuuint32_t(box_bytes / view.element_bytes), cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const CUtensorMapDataType type =
-      view.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapDataType type = view.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : view.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                             : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const CUresult result =
       encode_tiled(&map, type, 3, const_cast<void*>(view.data), sides, strides, box, steps,
                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -88,11 +90,11 @@ const char* encode_operand(TmaOperand& operand, const Gemm& gemm, const Matrix& 
 
 const char* encode_output(WgmmaJob& job) {
   const Gemm& gemm = job.gemm;
-  const bool split = gemm.splits > 1, wide = split || gemm.out_format == Format::fp32;
+  const bool merged = gemm.partials, wide = merged || gemm.out_format == Format::fp32;
   const int bytes = wide ? 4 : 2;
-  const auto view = reachable({split ? gemm.partials : gemm.out, bytes, gemm.n, gemm.m,
+  const auto view = reachable({merged ? gemm.partials : gemm.out, bytes, gemm.n, gemm.m,
                                gemm.splits * gemm.batch, gemm.n, gemm.m * gemm.n});
-  if (!view || gemm.n * bytes % 16 || (gemm.c.data && !split)) {
+  if (!view || gemm.n * bytes % 16 || (gemm.c.data && !merged)) {
     job.store = Store::elements;
     return nullptr;
   }
@@ -106,14 +108,15 @@ bool suits_wgmma(const Gemm& gemm) {
   const auto readable = [&](const Matrix& matrix, int64_t lines) {
     return view_along_k(gemm, matrix, lines) || view_along_lines(gemm, matrix, lines);
   };
-  const bool narrow = gemm.format == Format::fp16 || gemm.format == Format::bf16;
+  const bool fp8 = is_fp8(gemm.format);
+  const bool narrow = fp8 || gemm.format == Format::fp16 || gemm.format == Format::bf16;
   // A leftover of whole steps moves no step's boundary.
   const auto leads = [&](int64_t split) {
     const Slice slice = slice_of(gemm, split);
     return slice.rest != slice.end && (slice.rest - slice.begin) % 16 != 0;
   };
   const bool plain_steps = !gemm.half_step && !leads(0) && !leads(gemm.splits - 1) &&
-                           (gemm.splits == 1 || gemm.width % box_elements == 0);
+                           (gemm.splits == 1 || gemm.width % (fp8 ? box_bytes : box_elements) == 0);
   const double layers = double(gemm.batch) * gemm.splits;
   const double most_tiles = layers * (gemm.m / 64 + 1) * (gemm.n / 64 + 1);
   return narrow && plain_steps && std::min({gemm.m, gemm.n, gemm.k}) > 0 &&

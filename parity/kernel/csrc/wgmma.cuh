@@ -1,4 +1,5 @@
 // PTX for wgmma: a warpgroup multiplies 64 x 16 by 16 x N, both straight from shared memory.
+// With FP8 it is 32 deep, which is the same number of bytes.
 #pragma once
 
 #include "grid.cuh"
@@ -78,6 +79,33 @@ DEVICE void wgmma(float (&d)[Count], uint64_t a, uint64_t b) {
     PARITY_WGMMA_ANY_WIDTH("f16");
   } else {
     PARITY_WGMMA_ANY_WIDTH("bf16");
+  }
+}
+
+// `keep` says whether the products are added to d, or start a new sum.
+#define PARITY_WGMMA_FP8(n, count, types, descriptors, keep_name)                    \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep_name ", 0;"              \
+               "  wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." types             \
+               "  {" PARITY_NAMES_##count "}, " descriptors ", keep, 1, 1; }"        \
+               : PARITY_SUMS_##count                                                 \
+               : "l"(a), "l"(b), "r"(int(keep)))
+#define PARITY_WGMMA_FP8_ANY_WIDTH(types)                                            \
+  if constexpr (Count == 32) PARITY_WGMMA_FP8(64, 32, types, "%32, %33", "%34");     \
+  if constexpr (Count == 64) PARITY_WGMMA_FP8(128, 64, types, "%64, %65", "%66");    \
+  if constexpr (Count == 128) PARITY_WGMMA_FP8(256, 128, types, "%128, %129", "%130")
+
+// Both operands lie along k. The sums are laid out as `wgmma`'s.
+template <bool AIsE4m3, bool BIsE4m3, int Count>
+DEVICE void wgmma_fp8(float (&d)[Count], uint64_t a, uint64_t b, bool keep) {
+  static_assert(Count == 32 || Count == 64 || Count == 128);
+  if constexpr (AIsE4m3 && BIsE4m3) {
+    PARITY_WGMMA_FP8_ANY_WIDTH("e4m3.e4m3");
+  } else if constexpr (AIsE4m3) {
+    PARITY_WGMMA_FP8_ANY_WIDTH("e4m3.e5m2");
+  } else if constexpr (BIsE4m3) {
+    PARITY_WGMMA_FP8_ANY_WIDTH("e5m2.e4m3");
+  } else {
+    PARITY_WGMMA_FP8_ANY_WIDTH("e5m2.e5m2");
   }
 }
 

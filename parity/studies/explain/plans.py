@@ -7,12 +7,15 @@ from dataclasses import dataclass
 import torch
 
 from parity.backends import Target
-from parity.backends.own_kernel import lacks, moved, replay
+from parity.backends.own_kernel import lacks, replay
 from parity.core.arithmetic import arithmetic_of
-from parity.core.formats import FP32
-from parity.core.plan import MERGES, TF32_ROUNDINGS, Plan
+from parity.core.formats import FP8, FP32
+from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan
 from parity.cublas import vector
-from parity.kernel.planner import simplest, workspace_needed
+from parity.cublas.log import SQUARE_SCALES_GRAIN
+from parity.kernel import gpu
+from parity.kernel.planner import as_called, simplest, workspace_needed
+from parity.numerics.activations import activate
 from parity.numerics.product import Part, Product, take
 from parity.numerics.reference import widen
 from parity.numerics.tensors import bits
@@ -26,6 +29,8 @@ _WHOLE_WORK = {"cpu": 2**31, "cuda": 2**42}  # multiply-adds for checking all th
 _MOST_WORKSPACE = 2**31
 # CPU libraries and batch-invariant kernels cut K at fixed depths, not into equal slices.
 _FIXED_WIDTHS = (128, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192)
+# cuBLAS and CUTLASS promote every 128 values of k or never. Triton lets a kernel choose.
+_USUAL_PROMOTIONS, _RARE_PROMOTIONS = (128, 0), (32, 64, 256, 512)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,19 +43,26 @@ def reproduce(product: Product, output: torch.Tensor, target: Target, hint: Plan
     """`hint` is the plan that a log or our planner names; if it fits, there is no search."""
     if not output.numel() or lacks(target, product.arithmetic):
         return Replay((), 0)
-    if hint and (found := _confirm([simplest(hint, product)], product, output, target)).plans:
-        return found
-    matrix, rows, columns = _probes(product, output)
-    few = _on_cpu(product, output, (matrix, rows, columns))
+    for plan in dict.fromkeys([hint, as_called(hint, product)]) if hint else ():
+        if (found := _confirm([simplest(plan, product)], product, output, target)).plans:
+            return found
+    if product.dtype.is_integer:  # every plan gives the same sums
+        return _confirm([Plan()], product, output, target)
+    # Candidates are tried on the largest group first.
+    own, group = max(product.by_group(), key=lambda each: each[1].shape[1])
+    matrix, rows, columns = _probes(group, output[:, own])
+    few = _on_cpu(group, output[:, own], (matrix, rows, columns))
     telling = _PROBES if product.narrow_output else 2  # enough to rule out most plans
     first = (rows[:1], columns[:telling]) if len(columns) > 1 else (rows[:telling], columns)
-    one_line = _on_cpu(product, output, (matrix, *first))
+    one_line = _on_cpu(group, output[:, own], (matrix, *first))
 
     def search(variants: Iterable[Plan]) -> Replay:
         plans = dict.fromkeys(simplest(plan, product) for plan in variants)
         fitting = [x for x in plans if _fits(x, *one_line, target) and _fits(x, *few, target)]
         return _confirm(fitting, product, output, target)
 
+    if product.dtype in FP8:
+        return search(_fp8_variants(product))
     tiled, side = _variants(*few, target), min(product.shape[1:])
     whole = vector.whole_plans(product.k, product.dtype)
     if side == 1:
@@ -64,6 +76,21 @@ def still_fitting(found: Replay, product: Product, output: torch.Tensor, target:
     """The plans that also give the output of other operands."""
     plans = _confirm(list(found.plans), product, output, target).plans
     return Replay(plans, found.checked if plans else 0)
+
+
+def _fp8_variants(product: Product) -> Iterator[Plan]:
+    """The scaling that the call implies comes first."""
+    k, called = product.k, as_called(Plan(), product)
+    counts = range(2, min(_MOST_SLICES, k // 32) + 1)
+    grains = 64, 128, SQUARE_SCALES_GRAIN
+    widths = {-(-k // (count * grain)) * grain for count in counts for grain in grains}
+    for scaling in dict.fromkeys((called.scaling, *SCALINGS)):
+        for promote in _USUAL_PROMOTIONS + _RARE_PROMOTIONS:
+            yield Plan(promote=promote, scaling=scaling)
+        for promote, width, merge in itertools.product(
+            _USUAL_PROMOTIONS, sorted({*widths, *_FIXED_WIDTHS})[::-1], MERGES
+        ):
+            yield Plan(width, merge, promote=promote, scaling=scaling)
 
 
 def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterator[Plan]:
@@ -108,6 +135,7 @@ def _probes(product: Product, output: torch.Tensor) -> tuple[slice, torch.Tensor
     wide, seen = widen(product.select(window)), take(output, window)[0]
     value = torch.bmm(wide.a, wide.b)[0] * wide.alpha
     value += 0 if wide.c is None else wide.c[0] * wide.beta
+    value = activate(wide.activation, value)
     beyond = torch.where(value > seen, torch.inf, -torch.inf).to(seen.dtype)
     tie = (seen.double() + torch.nextafter(seen, beyond).double()) / 2
     distance = (value - tie).abs().nan_to_num(torch.inf).masked_fill(value == 0, torch.inf)
@@ -119,7 +147,7 @@ def _probes(product: Product, output: torch.Tensor) -> tuple[slice, torch.Tensor
 
 
 def _on_cpu(product: Product, output: torch.Tensor, part: Part) -> tuple[Product, torch.Tensor]:
-    return moved(product.select(part), "cpu"), take(output, part).cpu()
+    return product.select(part).to("cpu"), take(output, part).cpu()
 
 
 def _fits(plan: Plan, product: Product, output: torch.Tensor, target: Target) -> bool:
@@ -130,11 +158,11 @@ def _fits(plan: Plan, product: Product, output: torch.Tensor, target: Target) ->
 def _confirm(plans: list[Plan], product: Product, output: torch.Tensor, target: Target) -> Replay:
     """On the whole output, or on as much of it as the work allows."""
     batch, m, n = product.shape
-    device = "cpu" if any(plan.lanes for plan in plans) else output.device.type
+    device = output.device.type if all(gpu.follows(plan, product) for plan in plans) else "cpu"
     allowed = max(1, _WHOLE_WORK[device] // (batch * max(product.k, 1) * max(len(plans), 1)))
     rows, columns = min(m, max(1, allowed // n)), min(n, allowed)
     checked = slice(None), slice(rows), slice(columns)
-    product, output = moved(product.select(checked), device), take(output, checked).to(device)
+    product, output = product.select(checked).to(device), take(output, checked).to(device)
     fitting = []
     for plan in plans:
         row_bytes = workspace_needed((batch, 1, columns), product.k, product.dtype, plan)

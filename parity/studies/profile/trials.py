@@ -10,7 +10,6 @@ import torch
 
 from parity.audit.budget import operand_elements
 from parity.backends import Job
-from parity.backends.own_kernel import moved
 from parity.core.case import Case
 from parity.numerics import forms
 from parity.numerics.operands import make_operands, to_product
@@ -47,7 +46,7 @@ class Sampled:
         if self.is_lines:
             return [_make_lines(self.case, "cpu")]
         return [
-            moved(job.product.select(_part(job.whole, job.product.a.device.type)), "cpu")
+            job.product.select(_part(job.whole, job.product.a.device.type)).to("cpu")
             for job in _whole_jobs(self.case, device)
         ]
 
@@ -99,7 +98,7 @@ def _lines_of(case: Case) -> Case:
 @lru_cache(maxsize=512)
 def _make_lines(lines: Case, device: str) -> Product:
     if device != "cpu":
-        return moved(_make_lines(lines, "cpu"), device)
+        return _make_lines(lines, "cpu").to(device)
     return to_product(lines, make_operands(lines, _SEED, device))
 
 

@@ -1,0 +1,285 @@
+// Hopper's path for FP8. A stage holds 128 values of k, which is one run: the tensor cores sum it
+// from zero, and it is promoted into fp32 totals while the other warpgroup's run is summed.
+// Scales travel with the stages, one for each row and each column of the tile.
+
+#include "pipeline.cuh"
+#include "writer.cuh"
+
+namespace parity {
+namespace {
+
+// Of the producer's warpgroup, warp 0 drives TMA, warp 1 loads A's scales, and the others B's.
+[[maybe_unused]] constexpr int a_loaders = 32, b_loaders = 64;
+
+// The merge kernel scales the sums that it finishes.
+DEVICE bool scales_at_end(const Gemm& gemm) { return scales_sum(gemm) && !gemm.partials; }
+
+// One scale for each whole operand needs no loaders: their product takes the place of alpha.
+DEVICE bool has_one_factor(const Gemm& gemm) {
+  return scales_at_end(gemm) && gemm.scaling == Scaling::joint && float(gemm.alpha) == 1 &&
+         min(gemm.scale_a.line_shift, gemm.scale_b.line_shift) == Scale::whole;
+}
+[[maybe_unused]] DEVICE bool loads_scales(const Gemm& gemm) {
+  return scales_runs(gemm) || (scales_at_end(gemm) && !has_one_factor(gemm));
+}
+
+// Scales of whole sums come with a tile's last stage only. The copies are asynchronous, so that
+// several stages' are in flight, and they take any strides, which TMA would not.
+template <class S, bool OfA>
+DEVICE void load_scales(const WgmmaJob& job, const Grid<uint32_t>& grid, Ring<S> ring,
+                        uint32_t loader) {
+  constexpr int loaders = OfA ? a_loaders : b_loaders, each = (OfA ? S::m : S::n) / loaders;
+  const Scale& scale = OfA ? job.gemm.scale_a : job.gemm.scale_b;
+  const uint32_t last_line = (OfA ? job.gemm.m : job.gemm.n) - 1;
+  const uint32_t place = ((OfA ? 0 : S::m) + loader) * sizeof(float);
+  for_each_tile<S>(job, grid, [&](const Work<uint32_t>& work, uint32_t begin, uint32_t end) {
+    const float* lines[each];
+#pragma unroll
+    for (int i = 0; i < each; ++i) {
+      const uint32_t line = (OfA ? work.row : work.column) + i * loaders + loader;
+      lines[i] = scale.at(work.batch, min(line, last_line), 0);
+    }
+#pragma unroll 1
+    for (uint32_t k = begin; k < end; k += S::depth, ring.advance()) {
+      wait(ring.empty(), ring.parity ^ 1);
+      if (scales_runs(job.gemm) || k + S::depth >= end) {
+        const int64_t offset = (int64_t(k) >> scale.depth_shift) * scale.values.column_stride;
+#pragma unroll
+        for (int i = 0; i < each; ++i) {
+          copy_float_async(ring.scales() + place + i * loaders * sizeof(float), lines[i] + offset);
+        }
+      }
+      arrive_after_copies(ring.full());
+    }
+  });
+  wait_for_all_copies();
+}
+
+template <class S>
+class Consumer {
+ public:
+  DEVICE Consumer(const WgmmaJob& job, Ring<S> ring, int warp)
+      : job_(job), gemm_(job.gemm), ring_(ring), warp_(warp), lane_(threadIdx.x % 32) {}
+
+  DEVICE void run(const Grid<uint32_t>& grid) {
+    Writer<S> writer(job_, ring_.base, warp_, lane_);
+    // Left to itself the compiler makes this a call, across which wgmmas cannot stay in flight.
+    const auto compute = [&](const Work<uint32_t>& work, uint32_t begin, uint32_t end) INLINED {
+      Sums sums = {};
+      const bool one_factor = has_one_factor(gemm_);
+      const float a = one_factor ? *gemm_.scale_a.at(work.batch, 0, 0) : 1;
+      const float b = one_factor ? *gemm_.scale_b.at(work.batch, 0, 0) : 1;
+      multiply(sums, ceil_div<uint32_t>(end - begin, S::depth));
+      const Ring<S> last = ring_.previous();
+      if (scales_at_end(gemm_) && !one_factor) scale<false>(sums, sums, last, 0);
+      give_back(last);
+      writer.store(sums, work, a * b);
+    };
+    for_each_tile<S>(job_, grid, compute);
+    writer.drain();
+  }
+
+ private:
+  using Sums = typename S::Sums;
+  // Registers hold a run of at most 128 columns beside the totals, so a wide tile takes turns.
+  static constexpr int run_shift = S::n < 128 ? 6 : 7, run_columns = 1 << run_shift;
+  using Run = float[run_columns / 2];
+
+  // The caller releases the last stage.
+  DEVICE void multiply(Sums& sums, int blocks) {
+    // Where a run's columns share B's scale, one factor serves each row.
+    const bool by_row = gemm_.scaling == Scaling::joint && gemm_.scale_b.line_shift >= run_shift;
+    if (scales_runs(gemm_) && !by_row) {
+      // This loop is long, so one copy of it serves all formats.
+      return promote<true>(sums, blocks, [&](auto body) INLINED { with_formats(body); });
+    }
+    with_formats([&](auto a_format, auto b_format) INLINED {
+      if (gemm_.promote || scales_runs(gemm_)) {
+        return promote<false>(sums, blocks, [&](auto body) INLINED { body(a_format, b_format); });
+      }
+      accumulate(job_, ring_, warp_, lane_, sums, blocks,
+                 [&](uint32_t a, uint32_t b) { issue(a_format, b_format, sums, a, b, true); });
+    });
+  }
+
+  // `formats(body)` calls the body with the formats of A and B.
+  template <bool ByElement, class Formats>
+  DEVICE void promote(Sums& totals, int blocks, Formats formats) {
+    constexpr int last_column = S::n - run_columns;
+    Run run = {};
+    const auto start = [&](Ring<S> stage, int column) INLINED {
+      formats([&](auto a, auto b) INLINED { start_run(a, b, run, stage, column); });
+    };
+    // A lone warpgroup has no other to keep the tensor cores busy, so it starts two runs at once.
+    if constexpr (S::m == wgmma_m && !ByElement) {
+      static_assert(last_column == 0);
+      Run second = {};
+#pragma unroll 1
+      for (; blocks > 2; blocks -= 2, ring_.advance()) {
+        const Ring<S> stage = ring_;
+        ring_.advance();
+        wait(stage.full(), stage.parity);
+        wait(ring_.full(), ring_.parity);
+        start(stage, 0);
+        formats([&](auto a, auto b) INLINED { start_run(a, b, second, ring_, 0); });
+        add_run<ByElement, 1>(totals, run, stage, 0);
+        give_back(stage);
+        add_run<ByElement, 0>(totals, second, ring_, 0);
+        give_back(ring_);
+      }
+    }
+    // Only the additions stand between one run and the next. Barriers are seen to during a run.
+    wait(ring_.full(), ring_.parity);
+    start(ring_, 0);
+#pragma unroll 1
+    while (true) {
+      const Ring<S> stage = ring_;
+      ring_.advance();
+      if constexpr (last_column > 0) {
+        add_run<ByElement, 0>(totals, run, stage, 0);
+        start(stage, last_column);
+      }
+      if (--blocks == 0) return add_run<ByElement, 0>(totals, run, stage, last_column);
+      wait(ring_.full(), ring_.parity);
+      add_run<ByElement, 0>(totals, run, stage, last_column);
+      start(ring_, 0);
+      give_back(stage);
+    }
+  }
+
+  template <class A, class B>
+  DEVICE void start_run(A a_format, B b_format, Run& run, Ring<S> stage, int column) const {
+    const uint32_t a = stage.stage() + warp_ / 4 * square_bytes;
+    const uint32_t b = stage.stage() + S::a_bytes + column * box_bytes;
+    pin(run);
+    begin_wgmmas();
+    issue(a_format, b_format, run, a, b, false);
+    commit_wgmmas();
+  }
+
+  // Waits for a run, after which `Later` more were started, and adds it to the totals.
+  template <bool ByElement, int Later>
+  DEVICE void add_run(Sums& totals, Run& run, Ring<S> stage, int column) const {
+    float* own = totals + column / 2;
+    float2 factors = {1, 1};
+    if (!ByElement && scales_runs(gemm_)) {
+      const float2 a = scales_of_rows(stage);
+      const float b = load_float(stage.scales() + (S::m + column) * sizeof(float));
+      factors = {a.x * b, a.y * b};
+    }
+    wait_for_wgmmas<Later>();
+    pin(run);
+    if constexpr (ByElement) {
+      scale<true>(own, run, stage, column);
+    } else {
+#pragma unroll
+      for (int i = 0; i < run_columns / 2; ++i) {
+        own[i] = fused(run[i], i / 2 % 2 ? factors.y : factors.x, own[i]);
+      }
+    }
+  }
+
+  // The formats are part of the instruction. Each flag is true for e4m3.
+  template <class Body>
+  DEVICE void with_formats(Body body) const {
+    branch(gemm_.format == Format::e4m3, [&](auto a) {
+      branch(gemm_.b_format == Format::e4m3, [&](auto b) { body(a, b); });
+    });
+  }
+
+  // One stage. `describe_tile` counts k in 16-bit values, and the bytes are laid out alike.
+  template <bool A, bool B, int Count>
+  static DEVICE void issue(Flag<A>, Flag<B>, float (&sums)[Count], uint32_t a, uint32_t b,
+                           bool keep) {
+#pragma unroll
+    for (int k = 0; k < box_elements; k += wgmma_k) {
+      wgmma_fp8<A, B>(sums, describe_tile<true>(a, k), describe_tile<true>(b, k), keep || k > 0);
+    }
+  }
+
+  // Multiplies sums that start at `column` by the stage's scales. They are added to the totals if
+  // `Adds`, and otherwise replace them.
+  template <bool Adds, int Count>
+  DEVICE void scale(float* totals, const float (&sums)[Count], Ring<S> stage, int column) const {
+    const float2 a = scales_of_rows(stage);
+    const uint32_t columns = stage.scales() + (S::m + column + lane_ % 4 * 2) * sizeof(float);
+    const auto in_order = [&](Scaling scaling) {
+#pragma unroll
+      for (int j = 0; j < Count; j += 4) {
+        const float2 b = load_pair(columns + 2 * j * sizeof(float));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          totals[j + i] = add_scaled(scaling, sums[j + i], i / 2 ? a.y : a.x, i % 2 ? b.y : b.x,
+                                     Adds ? totals[j + i] : -0.0f);
+        }
+      }
+    };
+    // Each call has a constant, so that no element tests the order.
+    if (gemm_.scaling == Scaling::a_first) return in_order(Scaling::a_first);
+    if (gemm_.scaling == Scaling::b_first) return in_order(Scaling::b_first);
+    in_order(Scaling::joint);
+  }
+
+  // Of this thread's two rows.
+  DEVICE float2 scales_of_rows(Ring<S> stage) const {
+    const uint32_t first = stage.scales() + (warp_ * warp_rows + lane_ / 4) * sizeof(float);
+    return {load_float(first), load_float(first + 8 * sizeof(float))};
+  }
+
+  // One lane speaks for the warp, so all must first have read their scales.
+  DEVICE void give_back(Ring<S> stage) const {
+    __syncwarp();
+    release(job_, stage.empty(), lane_);
+  }
+
+  const WgmmaJob& job_;
+  const Gemm& gemm_;
+  Ring<S> ring_;
+  const uint32_t warp_, lane_;
+};
+
+template <class S>
+__global__ void __launch_bounds__(S::threads, 1)
+    wgmma_fp8_kernel(const __grid_constant__ WgmmaJob job, const Grid<uint32_t> grid) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // Three warpgroups start with 168 registers a thread. The widest tile's sums alone take 192.
+  constexpr bool shares_registers = S::n == 256;
+  static_assert(!shares_registers || S::threads == 384);
+  const int warp = warp_index();
+  const bool has_scales = loads_scales(job.gemm);
+  const Ring<S> ring = open_ring<S>(job, 1 + (has_scales ? a_loaders + b_loaders : 0));
+  if (warp < S::consumer_warps) {
+    if constexpr (shares_registers) grow_registers<232>();
+    Consumer<S>(job, ring, warp).run(grid);
+  } else {
+    if constexpr (shares_registers) shrink_registers<40>();
+    const int role = warp - S::consumer_warps;
+    if (role == 0) {
+      if (elect_one()) produce(job, grid, ring);
+    } else if (has_scales && role == 1) {
+      load_scales<S, true>(job, grid, ring, threadIdx.x % a_loaders);
+    } else if (has_scales) {
+      load_scales<S, false>(job, grid, ring, threadIdx.x % b_loaders);
+    }
+  }
+#else
+  __trap();
+#endif
+}
+
+template <class S>
+struct Kernel {
+  static constexpr auto function = wgmma_fp8_kernel<S>;
+};
+
+template <int M, int N, int Stages>
+using Fp8Shape = Shape<M, N, Stages, true>;
+
+}  // namespace
+
+cudaError_t launch_wgmma_fp8(const WgmmaJob& job, const Tile& tile, const Launch& launch) {
+  return launch_one_of<Kernel, Fp8Shape<128, 256, 4>, Fp8Shape<128, 256, 3>, Fp8Shape<128, 128, 5>,
+                       Fp8Shape<64, 128, 8>, Fp8Shape<64, 64, 12>>(job, tile, launch);
+}
+
+}  // namespace parity
