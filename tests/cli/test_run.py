@@ -46,6 +46,14 @@ def test_two_runs_diff_clean_and_merged_shards_equal_the_whole(smoke, tmp_path):
     call("diff", smoke, tmp_path / "whole", "--fail-on", "different")
 
 
+@pytest.mark.parametrize(("budget", "status"), [("2^15", "skipped"), ("2^16", "ok")])
+def test_cpu_budget_replaces_the_configs(tmp_path, budget, status):
+    config = {"cpu_budget": 1, "backends": ["torch"], "sweeps": [{"shapes": ["4x4x4", "32x32x32"]}]}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    call("run", tmp_path, "--cpu-budget", budget, "--out", tmp_path / "run", *CPU)
+    assert list(read_run(tmp_path / "run").results["status"]) == ["ok", status]
+
+
 def test_a_run_never_overwrites_another(smoke):
     before = (smoke / "results.csv").read_bytes()
     arguments = "run", "smoke", "--out", smoke, "--backends", "kernel", *CPU
