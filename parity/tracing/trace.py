@@ -23,6 +23,7 @@ from parity.worker.recorder import Recorder
 from parity.worker.watching import watching
 
 _START = Path(parity.worker.__file__).with_name("start_script.py")
+_SECONDS_TO_TIDY_UP = 30  # Ctrl-C reaches the script too, which may want to save a checkpoint
 _log = logging.getLogger("parity")
 
 
@@ -43,6 +44,8 @@ def trace_script(script: Path, arguments: Sequence[str], folder: Path, python: s
             status = process.wait()
         except KeyboardInterrupt:
             collector.finish("was interrupted")
+            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                process.wait(_SECONDS_TO_TIDY_UP)
             raise Interrupted(f"stopped. The calls so far are kept in {folder}") from None
         finally:
             process.kill()

@@ -205,6 +205,18 @@ if __name__ == "__main__":
     assert rows(tmp_path / "t")["m"].tolist() == [3]
 
 
+def test_ctrl_c_lets_the_script_tidy_up(tmp_path):
+    source = """
+import os, pathlib, signal, time
+time.sleep(0.5)
+os.kill(os.getppid(), signal.SIGINT)
+time.sleep(2)
+pathlib.Path("checkpoint").touch()
+"""
+    assert "calls so far are kept" in run_script(tmp_path, source, status=130)
+    assert (tmp_path / "checkpoint").exists()
+
+
 def test_a_script_with_no_matmul_has_not_passed(tmp_path):
     assert "no matmul" in run_script(tmp_path, "print(1)", status=3)
     assert "holds no matmul" in call("align", "t", "t", cwd=tmp_path, status=3)
