@@ -34,6 +34,9 @@ class Target:
             return int(torch.cuda.get_device_properties(0).total_memory * 0.85)
         return psutil.virtual_memory().total // 2
 
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self.gpu else psutil.virtual_memory().available
+
     def machine(self) -> dict[str, Any]:
         cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
         machine: dict[str, Any] = {"parity": __version__, "cpu": cpu}

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from program import COMMAND, call, environment
 
 import parity
@@ -19,6 +20,7 @@ from parity.cublas.choice import Choice, read_choice
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.narrowing import generalise
 from parity.studies.hunt.rules import fit_rule, inside
+from parity.studies.hunt.search import Hunter
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.trials import Sighting
 from parity.sweep import load_config
@@ -277,3 +279,15 @@ def test_a_closure_is_hunted_from_python():
     run = parity.hunt(lambda a, b: a @ b + (a.shape[-2] >= edge), seconds=1, device="cpu")
     assert not run.ok and run.folder is None
     assert run.results[["backend", "verdict", "m"]].to_numpy().tolist() == [["lambda", "wrong", 5]]
+
+
+def test_running_out_of_memory_keeps_what_was_found_and_is_no_pass(monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4 GiB")
+
+    monkeypatch.setattr(Hunter, "try_giants", run_out)
+    run = parity.hunt(lambda a, b: a @ b + 1, seconds=0.1, device="cpu")
+    assert set(run.results["verdict"]) == {"wrong"}
+    assert "The GPU failed, so the hunt ended early: CUDA out of memory." in run.info.notes
+    with pytest.raises(RuntimeError, match="out of memory"):
+        parity.hunt(lambda a, b: a @ b, seconds=0.1, device="cpu")

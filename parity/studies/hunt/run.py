@@ -3,9 +3,10 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import torch
 
 from parity.audit.auditor import Auditor, auditing
 from parity.audit.record import describe_run
@@ -22,6 +23,7 @@ from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
 from parity.studies.hunt.record import CONFIG, RECORD, found_config, hunt_record
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
 from parity.studies.hunt.space import Space
+from parity.worker.driver import DriverError
 
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
 _LEAST_STUDY = 15  # seconds for sorting the failures, and as many for the ways out
@@ -68,8 +70,8 @@ def hunt(
     faults: list[Fault] = []
     with auditing(config, target) as auditor:
         hunters = [Hunter(auditor.pool, name, space, config.seed) for name, space in spaces.items()]
-        start, taken, interrupted = time.monotonic(), 0.0, True
-        with suppress(KeyboardInterrupt):
+        start, taken, interrupted, notes = time.monotonic(), 0.0, False, []
+        try:
             with more_workers(auditor.pool, hunters):
                 for hunter in hunters:
                     hunter.warm_up()
@@ -77,22 +79,26 @@ def hunt(
                 search(hunters, options.seconds, watch)
                 taken = time.monotonic() - start
             for hunter in hunters:
-                hunter.try_giants(auditor.memory_budget // len(hunters))
-            failing = [hunter for hunter in hunters if hunter.failures]
-            for hunter in failing:
+                hunter.try_giants(min(auditor.memory_budget, target.free_memory()) // len(hunters))
+            for hunter in (hunter for hunter in hunters if hunter.failures):
                 announce(f"Shrinking what {hunter.name} got wrong")
                 for fault in sort_failures(auditor, hunter, seconds):
                     faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
-            interrupted = False
-        if interrupted:
+        except KeyboardInterrupt:
+            interrupted = True
+        except (torch.OutOfMemoryError, DriverError) as error:
+            if not any(hunter.failures for hunter in hunters):
+                raise
+            notes.append(f"The GPU failed, so the hunt ended early: {str(error).split('. ')[0]}.")
+        if interrupted or notes:
             announce("Stopped. Saving what was found")
             faults += _unsorted(auditor, hunters, faults)
-        run = _as_run(auditor, hunters, faults)
+        run = _as_run(auditor, hunters, faults, notes)
     if options.save:
         run = save_run(run, options.out)
     found = Hunt(run, hunters, faults, taken or time.monotonic() - start, interrupted)
     try:
-        if faults and not interrupted:
+        if faults and not (interrupted or notes):
             announce("Looking for a way out")
             with Pool(target, config.timeout) as pool:
                 _mend(found, Lab(replace(config, known=()), pool), seconds, options.repro)
@@ -116,7 +122,7 @@ def _check(config: Config, options: Options) -> None:
 
 
 def _unsorted(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault]) -> list[Fault]:
-    """After Ctrl-C: the failures that no fault holds yet. The workers may be in mid-call."""
+    """After an early end: the failures that no fault holds yet. The workers may be in mid-call."""
     specs = list(auditor.pool.specs.values())
     for spec in specs:
         auditor.pool.stop(spec.name)
@@ -129,12 +135,15 @@ def _unsorted(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Faul
     return rest
 
 
-def _as_run(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault]) -> Run:
+def _as_run(
+    auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault], notes: list[str]
+) -> Run:
     results, pairs = audit_faults(auditor, hunters, faults)
     audited = replace(auditor.config, cases=tuple(dict.fromkeys(row.case for row in results)))
     info = describe_run("hunt", audited, auditor.pool)
     hunted = sum(hunter.tally.checked for hunter in hunters)
-    return Run.from_rows(replace(info, config=info.config | {"hunted": hunted}), results, pairs)
+    info = replace(info, config=info.config | {"hunted": hunted}, notes=[*info.notes, *notes])
+    return Run.from_rows(info, results, pairs)
 
 
 def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:

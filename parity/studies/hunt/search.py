@@ -184,7 +184,7 @@ def more_workers(pool: Pool, hunters: Sequence[Hunter]) -> Iterator[None]:
     remote = [each for each in hunters if pool.specs[each.name].traits.in_worker]
     extra = []
     if pool.target.gpu and remote:
-        room = min(len(os.sched_getaffinity(0)) - 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
+        room = min(len(os.sched_getaffinity(0)) - 2, pool.target.free_memory() // _WORKER_BYTES)
         for hunter in remote:
             names = [
                 f"{hunter.name} ({i})"
