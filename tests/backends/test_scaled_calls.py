@@ -60,13 +60,14 @@ def with_a_stale_scale(a, b, scale_a, scale_b, **options):
 
 def audited(device):
     backends = {
+        "kernel": {},
         "torch": {},
         "paddle": {},
         "healthy": {"function": in_numpy, "arrays": "numpy"},
         "plain": lambda a, b: a @ b,
     }
     if device == "cuda":
-        del backends["paddle"]
+        del backends["paddle"], backends["kernel"]
     rows = parity.run({"backends": backends, "sweeps": SWEEPS}, device=device).results
     return {name: own.set_index("case") for name, own in rows.groupby("backend")}
 
@@ -81,6 +82,11 @@ def test_a_function_gets_each_keyword_that_its_case_has(rows):
     assert set(healthy["verdict"]) <= {"exact", "rounding"}, list(healthy["detail"])
     assert set(healthy["evidence"]) == {"probed"}
     assert set(rows["plain"]["label"]) == {"the function does not take these arguments"}
+
+
+def test_the_twin_runs_every_case_and_passes_the_probe(rows):
+    twin = rows["kernel"]
+    assert set(twin["evidence"]) == {"probed"} and "wrong" not in set(twin["verdict"])
 
 
 def test_pytorch_runs_what_it_has_and_names_what_it_lacks(rows):
