@@ -1,0 +1,208 @@
+"""Verdicts on FP8, int8, scales, groups and activations."""
+
+import math
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from trials.data import Trial
+from trials.special import KINDS, SCALES, fast_trial, made, special_fault_trial, special_trial
+
+from parity.core.arch import ARCHS
+from parity.core.case import Case
+from parity.core.formats import BF16, E4M3, FP16, FP32, FP64, INT8, INT32
+from parity.core.plan import Plan
+from parity.kernel import twin
+from parity.numerics.operands import to_product
+from parity.numerics.reference import reference, widen
+from parity.numerics.tensors import cut_to_tf32, torch_dtype
+
+HOPPER, ADA = ARCHS["sm90"].tensor_core, ARCHS["sm89"].tensor_core
+FUNCTIONS = {
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "quick": lambda x: x * torch.sigmoid(1.702 * x),
+    "clipped": lambda x: torch.nn.functional.gelu(x) * (x > -3),
+    "none": lambda x: x,
+    "rough": lambda x: FUNCTIONS["gelu_tanh"](x) + 3.6e-6 * x * (999 * x).sin() * (x.abs() < 3),
+}
+
+
+def product_of(case, inputs="normal"):
+    return to_product(*made(Random(0), case, inputs)[1:])
+
+
+def scaled(k=2048, out=FP32, scales="tensor", inputs="normal"):
+    return product_of(Case(16, 16, k, E4M3, out, "scaled_mm", "nt", scales=scales), inputs)
+
+
+def layer(activation, format=FP32):
+    """Its arguments are a few units from zero, where the activations differ."""
+    case = Case(16, 16, 64, format, format, "linear", addend=(16,), activation=activation)
+    product = product_of(case)
+    return replace(product, b=product.b * (2 / math.sqrt(case.k) / product.b.std()).item())
+
+
+def applied(name, product):
+    wide = torch_dtype(product.arithmetic.accumulator)
+    argument = torch.baddbmm(product.c.to(wide), product.a.to(wide), product.b.to(wide))
+    return FUNCTIONS[name](argument).to(torch_dtype(product.out_dtype))
+
+
+def judged(product, result, device):
+    return Trial("", "", product, result).judge(device)
+
+
+def said(product, result, device):
+    judgement = judged(product, result, device)
+    return str(judgement.detail) or judgement.verdict
+
+
+def test_healthy_results_of_every_kind_pass(device):
+    for number in (*range(4 * len(KINDS)), 1_000_110, 1_000_353, 2_000_186, 2_000_503):
+        trial = special_trial(number, sides=(2, 5, 16, 16, 33))
+        assert trial.judge(device).verdict in ("exact", "rounding"), trial.name
+
+
+@pytest.mark.parametrize("inputs", ["normal", "positive"])
+@pytest.mark.parametrize("scales", SCALES)
+def test_promotion_is_rounding_on_either_tensor_core(device, scales, inputs):
+    product = scaled(scales=scales, inputs=inputs)
+    for core, plan in ((HOPPER, Plan()), (HOPPER, Plan(promote=32)), (ADA, Plan())):
+        assert said(product, twin.gemm(product, plan, core), device) == "rounding"
+
+
+@pytest.mark.parametrize("out", [FP32, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("plan", "runs"),
+    [
+        (Plan(promote=0), "all of K"),
+        (Plan(704, promote=0), "704 values of k at a time"),
+        (Plan(promote=512), "512 values of k at a time"),
+    ],
+    ids=str,
+)
+def test_fast_accumulation_is_named_with_its_runs(device, out, plan, runs):
+    product = scaled(out=out)
+    result = twin.gemm(product, plan, HOPPER)
+    assert said(product, result, device) == f"fast accumulation: the tensor core summed {runs}"
+
+
+def test_fast_accumulation_is_not_wrong_on_other_data(device):
+    for number in (*range(30), 1_000_057, 1_000_277, 1_000_299):
+        trial = fast_trial(number, sides=(2, 5, 16, 16, 33), every_input=True)
+        assert trial.judge(device).verdict != "wrong", trial.name
+
+
+def test_fast_accumulation_that_no_replay_gives_is_known_by_its_size(device):
+    product = scaled(4096)
+    result = twin.gemm(product, Plan(promote=0), ADA)
+    assert said(product, result, device).endswith("as by sums that are seldom promoted")
+
+
+@pytest.mark.parametrize("out", [FP32, BF16], ids=str)
+@pytest.mark.parametrize("factor", [0.998, 1.002])
+def test_a_scale_that_errs_no_more_than_fast_accumulation_is_wrong(device, out, factor):
+    product = scaled(16_384, out)
+    stale = replace(product.scale_a, values=product.scale_a.values * factor)
+    detail = judged(
+        product, twin.gemm(replace(product, scale_a=stale), Plan(), HOPPER), device
+    ).detail
+    assert detail.label == "misapplied scale"
+    assert float(detail.text.split()[3]) == pytest.approx(factor, abs=4e-4)
+
+
+@pytest.mark.parametrize("scales", SCALES)
+@pytest.mark.parametrize(
+    ("power", "fate"), [(0, "left out"), (2, "applied twice"), (-1, "inverted")]
+)
+def test_a_misapplied_scale_is_named(device, scales, power, fate):
+    product = scaled(512, BF16, scales)
+    used = replace(product, scale_b=replace(product.scale_b, values=product.scale_b.values**power))
+    result = twin.gemm(used, Plan(), HOPPER)
+    assert said(product, result, device) == f"misapplied scale: B's was {fate}"
+
+
+@pytest.mark.parametrize("fault", ["misplaced scale", "stale scales", "wrong group"])
+def test_planted_faults_are_wrong(device, fault):
+    for number in range(6):
+        trial = special_fault_trial(fault, number)
+        assert trial.judge(device).verdict == "wrong", trial.name
+
+
+def test_a_tail_lost_under_promotion_is_named(device):
+    product = scaled(11_528)
+    short = replace(product, a=product.a[..., :-8], b=product.b[:, :-8])
+    result = twin.gemm(short, Plan(), HOPPER)
+    assert said(product, result, device).endswith("lacks k from about 11520 to 11527")
+
+
+def test_operands_scaled_into_bf16_are_reduced(device):
+    product = scaled(scales="1x128")
+    wide = widen(product)
+    result = wide.a.bfloat16().float() @ wide.b.bfloat16().float()
+    assert said(product, result, device) == "bf16 operands: once scaled, they kept 8 bits"
+
+
+def test_a_row_in_the_wrong_group_is_named(device):
+    product = product_of(Case(24, 16, 64, BF16, BF16, "grouped_mm", groups=(8, 0, 16)))
+    judgement = judged(product, reference(replace(product, groups=(9, 0, 15))), device)
+    assert str(judgement.detail) == "wrong group: row 8, of group 2, met the matrix of group 0"
+    assert judgement.place.region == "row 8"
+
+
+def test_int8_is_exact_or_wrong(device):
+    product = product_of(Case(16, 16, 8192, INT8, INT32), "positive")
+    result = (product.a.long() @ product.b.long()).int()
+    assert said(product, result, device) == "exact"
+    assert said(product, result.float().int(), device).startswith("large errors")
+    short = (product.a[..., :-8].long() @ product.b[:, :-8].long()).int()
+    assert said(product, short, device).startswith("dropped terms")
+    result[0, 3, 5] += 1
+    judgement = judged(product, result, device)
+    assert (judgement.verdict, judgement.place.region) == ("wrong", "row 3, column 5")
+
+
+@pytest.mark.parametrize("format", [FP64, FP32, FP16, BF16], ids=str)
+@pytest.mark.parametrize("asked", ["relu", "gelu", "gelu_tanh"])
+def test_only_the_activation_that_was_asked_for_is_healthy(device, format, asked):
+    product = layer(asked, format)
+    for used in FUNCTIONS.keys() - {"rough"}:
+        judgement = judged(product, applied(used, product), device)
+        if used == asked:
+            assert judgement.verdict in ("exact", "rounding"), judgement.detail
+        elif {used, asked} == {"gelu", "gelu_tanh"}:
+            assert (judgement.verdict, judgement.detail.label) == ("reduced", "other GELU")
+        else:
+            assert judgement.verdict == "wrong", used
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_losses_and_faults_are_seen_through_an_activation(device, activation):
+    product = layer(activation)
+    cut = replace(product, a=cut_to_tf32(product.a, "even"), b=cut_to_tf32(product.b, "even"))
+    assert said(product, applied(activation, cut), device) == "TF32: the operands kept 11 bits"
+    short = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
+    assert said(product, applied(activation, short), device).startswith("dropped terms")
+    unwritten = applied(activation, product)
+    unwritten[:, :4, :4] = 0
+    assert judged(product, unwritten, device).verdict == "wrong"
+
+
+def test_a_rough_gelu_is_named_and_hides_no_other_loss(device):
+    """cuBLAS's errs by as much."""
+    product = layer("gelu_tanh")
+    assert judged(product, applied("rough", product), device).detail.label == "approximate GELU"
+    for k in (4, 64):
+        short = replace(product, a=product.a[..., :k], b=product.b[:, :k])
+        cut = replace(short, a=cut_to_tf32(short.a, "even"), b=cut_to_tf32(short.b, "even"))
+        assert judged(short, applied("rough", cut), device).detail.label == "TF32"
+
+
+def test_an_activation_that_hides_every_sum_gives_weak_evidence(device):
+    product = layer("relu")
+    product = replace(product, c=product.c - 100)
+    judgement = judged(product, applied("relu", product), device)
+    assert (judgement.verdict, judgement.evidence) == ("exact", "weak")
