@@ -234,4 +234,6 @@ def _form(form: str, fields: dict[str, Any], random: Random) -> dict[str, Any]:
     if form == "offset" and fields.get("addend") and random.random() < 0.3:
         return {"addend_offset": random.choice((1, 2, 4))}
     amount = 2 if form == "step" else random.choice((1, 1, 2, 3, 4, 8))
+    if form != "step" and fields["dtype"].size == 1:  # libraries take only multiples of 16 bytes
+        amount *= random.choice((1, 16))
     return {f"{role}_{form}": amount for role in roles}
