@@ -36,11 +36,11 @@ def profile(
     if recheck and (config or case):
         raise InputError("--recheck records no new cases. Leave out CONFIG and --case.")
     old = read_profile(find_profile(recheck)) if recheck else None
-    cases = [Case.from_name(name.strip()) for name in case or ()]
-    cases += read_cases(config).cases if config else ()
+    named = [Case.from_name(name.strip()) for name in case or ()]
+    cases = [*named, *(read_cases(config).cases if config else ())]
 
     from parity.cli.progress import track
-    from parity.report.profile import profile_lines
+    from parity.report.profile import next_line, profile_lines
     from parity.report.terminal import make_console
     from parity.studies.profile.study import recheck_profile, record_profile, standard_cases
 
@@ -48,4 +48,5 @@ def profile(
         recorded, left_out = recheck_profile(old, out, track), 0
     else:
         recorded, left_out = record_profile(cases or standard_cases(), out, track)
-    make_console().out("\n".join(profile_lines(recorded, out, left_out, config)))
+    lines = [*profile_lines(recorded, out, left_out), next_line(recorded, out, config, named)]
+    make_console().out("\n".join(lines).rstrip())

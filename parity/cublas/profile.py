@@ -186,13 +186,13 @@ def _unpack(file: _File) -> Profile:
     if not all(x.plan.is_valid if x.plan else x.why_not for x in file.checks):
         raise ValueError("a check has neither a valid plan nor a reason")
     logs, checks = dict(enumerate(file.logs)), dict(enumerate(file.checks))
+    # Many cases share a choice, so each is built once.
+    entries = {entry for each in file.cases.values() for entry in each}
     try:
-        cases = {
-            name: tuple(Choice(logs[log], used, checks[check]) for log, used, check in each)
-            for name, each in file.cases.items()
-        }
+        choices = {x: Choice(logs[x[0]], x[1], checks[x[2]]) for x in entries}
     except KeyError:
         raise ValueError("a case points outside the tables") from None
+    cases = {name: tuple(map(choices.__getitem__, each)) for name, each in file.cases.items()}
     return Profile(file.source, file.sizes, cases)
 
 

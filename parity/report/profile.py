@@ -3,8 +3,10 @@
 import shlex
 import textwrap
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
+from parity.core.case import Case
 from parity.core.labels import Detail
 from parity.core.sizes import show_size
 from parity.cublas.profile import Profile
@@ -12,7 +14,7 @@ from parity.cublas.profile import Profile
 _MOST_REASONS = 8
 
 
-def profile_lines(profile: Profile, path: Path, left_out: int, config: str | None) -> list[str]:
+def profile_lines(profile: Profile, path: Path, left_out: int) -> list[str]:
     missed: dict[Detail, list[str]] = defaultdict(list)
     for name, choices in profile.cases.items():
         if why := next((x.check.why_not for x in choices if not x.check.plan), None):
@@ -27,9 +29,21 @@ def profile_lines(profile: Profile, path: Path, left_out: int, config: str | Non
         lines.append(f"  and {len(missed) - _MOST_REASONS} other reasons")
     if left_out:
         lines.append(f"{left_out:,} did not fit in the GPU's free memory, and are not recorded.")
+    return lines
+
+
+def next_line(profile: Profile, path: Path, config: str | None, named: Sequence[Case]) -> str:
+    """The command that replays what was asked for. Empty if `compare`'s flags cannot name it."""
     words = ["--arch", profile.source.arch, "--profile", str(path)]
-    words += ["--config", config] if config else []
-    return [*lines, f"Next: parity compare {shlex.join(words)}"]
+    if config:
+        words += ["--config", config]
+    elif any(x != Case(x.m, x.n, x.k, x.dtype, x.dtype) for x in named):
+        return ""
+    else:
+        flags = [("--shape", f"{x.m}x{x.n}x{x.k}") for x in named]
+        flags += [("--dtype", x.dtype.name) for x in named]
+        words += [word for flag in dict.fromkeys(flags) for word in flag]
+    return f"Next: parity compare {shlex.join(words)}"
 
 
 def _wrap(text: str, indent: str = "") -> list[str]:

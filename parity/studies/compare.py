@@ -78,7 +78,7 @@ def usual_profile(arch: Arch, asked: str) -> str | None:
     the best guide to any other architecture with two workspace sizes, and is labelled as such."""
     if (name := asked.strip().lower()) in shipped_profiles():
         return name
-    return None if arch.workspace == SMALL_WORKSPACE else min(shipped_profiles())
+    return None if arch.workspace == SMALL_WORKSPACE else "h100"
 
 
 def compare_config(

@@ -153,7 +153,7 @@ def test_compare_without_a_gpu_models_and_says_so(tmp_path):
     assert large["splits"].iloc[0] == 3 < large["splits"].iloc[1]
     assert large["output_hash"].iloc[0].startswith("partial:")
     assert large["compared"].iloc[0] == 1024
-    assert set(run.results["fidelity"]) - {"replayed"} == {"modelled", "host"}
+    assert set(run.results["fidelity"]) == {"replayed", "modelled", "host"}
 
 
 def test_compare_compares_once_where_the_sizes_are_equal(tmp_path):

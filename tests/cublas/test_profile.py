@@ -22,6 +22,7 @@ from parity.cublas.profile import (
     read_profile,
     recorded_as,
 )
+from parity.studies.profile.checks import check_hash
 
 LINES = (Path(__file__).parents[1] / "data/h100_cublas.jsonl").read_text().splitlines()
 LOGS = {row["case"]: row["log"] for row in map(json.loads, LINES)}
@@ -44,6 +45,18 @@ def test_a_file_keeps_what_cublas_logged(name, tmp_path):
     for case, line in LOGS.items():
         assert [read.cases[case][0].observed(Case.from_name(case))] == read_gemms(line)
         assert "0X" not in read.cases[case][0].log
+
+
+def test_a_profile_of_format_1_stays_readable_and_its_samples_stay_the_same():
+    """The file is from a real H200. Never write it again: users hold files like it."""
+    old = read_profile(Path(__file__).parents[1] / "data/profile-v1.json")
+    assert (str(old.source), len(old.cases)) == ("NVIDIA H200 with cuBLAS 13.1.0", 8)
+    for name, choices in old.cases.items():
+        case = Case.from_name(name)
+        for choice in choices:
+            again = check_hash(case, choice.observed(case), choice.check.sample_hash, old.arch)
+            assert again.plan == choice.check.plan
+            assert (again.plan is None) == (case.k == 11528)  # where cuBLAS drops terms
 
 
 def test_a_file_that_an_editor_saved_is_read(tmp_path):
@@ -92,7 +105,7 @@ def test_a_file_past_the_limit_is_not_expanded(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["h10", "", ".", "x" * 5000, "~nobody/p", "a\0b"])
 def test_a_missing_profile_lists_the_shipped_ones(name):
-    with pytest.raises(InputError, match="Name a file that"):
+    with pytest.raises(InputError, match="one of: h100, h200"):
         find_profile(name)
 
 

@@ -1,14 +1,16 @@
 """The headline, on the real Hopper sample and on edited copies of it."""
 
+import json
 from dataclasses import replace
 
 import pytest
-from program import ROOT
+from program import ROOT, call
 
 from parity import read_run
 from parity.core.arch import ARCHS, LARGE_WORKSPACE, SMALL_WORKSPACE
 from parity.cublas.defaults import default_workspace
 from parity.report.compare import headline
+from parity.report.replay import read_replay
 
 
 @pytest.fixture
@@ -63,3 +65,83 @@ def test_default_workspaces(kind, version, large_on):
     for name, arch in ARCHS.items():
         expected = LARGE_WORKSPACE if int(name[2:]) in large_on else small
         assert default_workspace(kind, version, arch).workspace == expected
+
+
+def compare(folder, *arguments, **options):
+    return call("compare", *arguments, "--out", folder / "run", "--device", "cpu", **options)
+
+
+def test_with_no_gpu_it_names_the_cases_that_differ_on_a_real_h100(sample, tmp_path):
+    output = compare(tmp_path, "--arch", "sm90", "--backends", "cublas")
+    real = sample.pairs.query("a == 'torch-32m' and b == 'paddle-8m' and verdict == 'different'")
+    replay = read_replay(read_run(tmp_path / "run"))
+    named = {row[0] for row in replay.changed}
+    assert named <= set(real["case"]) <= named | replay.undecided.keys()
+    assert len(named) >= 26 and all(name in output for name in named)
+    assert output.startswith(
+        f"On {sample.info.machine['gpu']} with cuBLAS 13.1.0, the workspace changes the bits of "
+        f"{len(named)} of"
+    )
+
+
+def test_blackwell_leads_with_the_defaults_and_labels_hopper_as_a_guide(tmp_path):
+    shapes = "--shape", "16x16x1024", "--shape", "3x5x77", "--dtype", "fp32"
+    output = compare(tmp_path, "--arch", "B200", *shapes)
+    assert output.startswith("Defaults on sm100 ")
+    assert "At risk, judging by NVIDIA H100 80GB HBM3 with cuBLAS 13.1.0 (sm90): 1 of 1" in output
+    assert "matmul/3x5x77/fp32/nn: not in the profile" in output
+    assert output.endswith(
+        f"Next: parity compare --arch sm100 {' '.join(shapes)} # on an sm100 GPU"
+    )
+
+
+@pytest.mark.parametrize(
+    ("torch", "paddle", "advice"),
+    [
+        ("2.13.0", "3.3.1", "Fix: export CUBLAS_WORKSPACE_CONFIG=:8320:1, which"),
+        ("2.11.0", "3.3.0", "Fix: export CUBLAS_WORKSPACE_CONFIG=:32768:1, which"),
+        ("2.11.0", "3.3.1", "No setting is needed."),
+    ],
+)
+def test_the_fix_moves_pytorch_to_paddles_size(sample, torch, paddle, advice):
+    versions = {"torch": torch, "paddle": paddle}
+    backends = {
+        name: each | {"version": versions.get(each["kind"])}
+        for name, each in sample.info.backends.items()
+    }
+    lines = headline(replace(sample, info=replace(sample.info, arch="sm100", backends=backends)))
+    assert lines[-1].startswith(advice) and "TF32" not in lines[-1]
+    assert headline(sample)[-1].endswith("NVIDIA_TF32_OVERRIDE=0.")
+
+
+def test_a_models_config_is_answered_from_the_gpu_that_is_named(tmp_path):
+    model = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 2304}
+    model |= {"vocab_size": 99, "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    arguments = "--arch", "H200", "--config", "config.json", "--backends", "cublas"
+    output = compare(tmp_path, *arguments, cwd=tmp_path)
+    assert output.startswith("On NVIDIA H200 with cuBLAS")
+    assert "Next: parity profile config.json --out my-h200.json.xz" in output
+    replay = read_replay(read_run(tmp_path / "run"))
+    assert "matmul/128x2304x32768/bf16/tn" in [row[0] for row in replay.changed]
+    assert {"99" in case for case in replay.undecided} == {True}
+
+
+def test_a_larger_cpu_budget_runs_the_frameworks(tmp_path):
+    arguments = "--arch", "sm80", "--shape", "64x64x64", "--dtype", "fp32", "--backends", "torch"
+    compare(tmp_path / "small", *arguments, "--cpu-budget", 1000, status=3)
+    compare(tmp_path, *arguments, "--cpu-budget", 10**6)
+    assert list(read_run(tmp_path / "run").results["status"]) == ["ok"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--profile", "b200"], "one of: h100, h200"),
+        (["--profile", ROOT / "README.md"], "is not a profile"),
+        (["--config", "smoke", "--shape", "8x8x8"], "Leave out --shape"),
+        (["--cpu-budget", "lots"], "--cpu-budget"),
+    ],
+)
+def test_bad_usage_names_the_fix(arguments, message, tmp_path):
+    assert message in compare(tmp_path, "--arch", "sm90", *arguments, status=2)

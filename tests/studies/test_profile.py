@@ -1,6 +1,7 @@
 """`parity profile`: how it checks a choice, and a real recording on a GPU."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from parity.core.arch import ARCHS
 from parity.core.case import Case
 from parity.core.plan import Plan
 from parity.cublas.log import Observed
-from parity.cublas.profile import encode_profile, read_profile
+from parity.cublas.profile import Profile, Source, encode_profile, read_profile
 from parity.kernel import twin
+from parity.report.profile import next_line
 from parity.studies.profile.checks import check_samples
 from parity.studies.profile.trials import Sampled
 
@@ -67,3 +69,23 @@ def test_a_choice_is_kept_only_if_the_twin_gives_the_samples_bits(lost, width, w
     logged = Observed("66", "64x64", 1, "", "32F", 0, Plan())
     check = check_samples(case, logged, [sample], arch, "cpu")
     assert (str(check.why_not), check.plan) == (why_not, None if why_not else Plan())
+
+
+@pytest.mark.parametrize(
+    ("config", "names", "flags"),
+    [
+        (None, [], ""),
+        ("my model", ["bmm/1x2x3/fp32/nn/a_batch=2/b_batch=2"], " --config 'my model'"),
+        (
+            None,
+            ["matmul/1x2x3/fp32/nn", "matmul/1x2x3/bf16/nn"],
+            " --shape 1x2x3 --dtype fp32 --dtype bf16",
+        ),
+        (None, ["matmul/1x2x3/fp32/nt"], None),
+    ],
+)
+def test_the_next_command_replays_what_was_recorded(config, names, flags):
+    profile = Profile(Source("NVIDIA B200", "sm100", 148, "13.1.0", "2.11.0"), (0,))
+    line = next_line(profile, Path("p"), config, [Case.from_name(name) for name in names])
+    expected = f"Next: parity compare --arch sm100 --profile p{flags}"
+    assert line == ("" if flags is None else expected)
