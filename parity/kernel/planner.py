@@ -29,9 +29,11 @@ def as_called(plan: Plan, product: Product) -> Plan:
     """With the promotion and the order of scales that cuBLAS gives such a call on Hopper."""
     if product.dtype not in FP8:
         return plan
-    scaling = "joint"
-    if product.scale_a and product.scale_b and product.scale_b.kind.lines == 1:
-        scaling = "b_first" if product.scale_b.kind == ROW else "a_first"
+    a, b, scaling = product.scale_a, product.scale_b, "joint"
+    if a and b and b.kind == ROW:
+        scaling = "b_first"
+    elif a and b and a.kind.lines == b.kind.lines == 1:
+        scaling = "a_first"
     return replace(plan, promote=0 if product.fast_accum else USUAL_PROMOTION, scaling=scaling)
 
 
