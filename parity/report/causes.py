@@ -9,6 +9,7 @@ from parity.studies.explain.rewrites import Rewrite
 from parity.studies.explain.study import Study
 from parity.studies.explain.trees import Tree
 
+_FUSING: dict[object, str] = {True: "uses fused multiply-add", False: "rounds each product first"}
 _ALPHA_PLACES = {"a": "A first", "b": "B first", "sum": "the sums"}
 
 
@@ -52,7 +53,7 @@ def _measured(name: str, order: Order, case: Case) -> str:
     tree, rounding = order.trees[0], order.roundings[0]
     facts = [_running_sums(tree)]
     if not case.arithmetic.narrows_to(case.dtype):  # else each product is exact either way
-        facts.append("uses fused multiply-add" if rounding.fused else "rounds each product first")
+        facts.append(_FUSING.get(rounding.fused, "uses fused multiply-add for only some products"))
     if rounding.alpha_on:
         facts.append(f"applies alpha to {_ALPHA_PLACES[rounding.alpha_on]}")
     if case.addend is not None:

@@ -83,6 +83,12 @@ def in_hundreds(a, b):
 def last_row_falling(a, b):
     return torch.cat([rising(a[:-1], b), falling(a[-1:], b)])
 
+def fused_tail(a, b):
+    total = rising(a[:, :30], b[:30])
+    for k in range(30, len(b)):
+        total = (total.double() + a[:, k, None].double() * b[k].double()).float()
+    return total
+
 def falling_and_cut(a, b):
     return falling((a.view(torch.int32) & ~1).view(a.dtype), b)
 
@@ -173,6 +179,12 @@ def test_a_planted_order_is_measured(planting, planted, case, said):
     text = " ".join(text for _, text in cause_steps(found))
     assert found.outcome == "order" and said in text
     assert cause_in_brief(found) == "the two sum in different orders"
+
+
+def test_products_that_are_fused_are_told_from_those_that_are_not(planting):
+    found = studied(planting("rising", "fused_tail", "matmul/8x8x40/fp32/nn"))
+    assert found.orders[1].roundings[0].fused == set(range(30, 40))
+    assert cause_in_brief(found) == "the two sum in the same order, but round at different steps"
 
 
 @pytest.mark.parametrize("planted", ["falling_and_cut", "lost_tail"])

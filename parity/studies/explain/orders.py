@@ -84,6 +84,21 @@ class _Question:
         return [term for term in self.terms if term != self.pivot] if len(self.terms) > 2 else []
 
 
+class _Carriers:
+    """Elements that share a column, or a row. In one call, each can be given a sum of its own."""
+
+    def __init__(self, job: Job, elements: torch.Tensor) -> None:
+        matrices, rows, columns = torch.unravel_index(elements, job.whole)
+        in_column = (matrices == matrices[0]) & (columns == columns[0])
+        in_row = (matrices == matrices[0]) & (rows == rows[0])
+        self.by_rows = bool(in_column.sum() >= in_row.sum())
+        self.elements = elements[in_column if self.by_rows else in_row]
+        self.lines = rows[in_column] if self.by_rows else columns[in_row]  # of A, or of B
+
+    def __len__(self) -> int:
+        return len(self.elements)
+
+
 class _Gauge:
     """Makes one case's call on one backend, with operands that show its order."""
 
@@ -116,7 +131,7 @@ class _Gauge:
             chosen = ranked[: max(_MOST_WORK // self.k, 1)]
             fitting = (
                 rounding
-                for rounding in self._roundings()
+                for rounding in self._roundings(tree, elements)
                 if _gives(tree, rounding, drawn, torch.arange(_DRAWS), results[:, elements[0]])
                 and _gives(tree, rounding, self.job.product, chosen, output[chosen])
             )
@@ -142,13 +157,36 @@ class _Gauge:
         addend = c.to(torch_dtype(self.case.out_dtype)) if self.has_addend else None
         return replace(self.job.product, a=a[:, None], b=b[:, :, None], c=addend)
 
-    def _roundings(self) -> Iterator[Rounding]:
+    def _roundings(self, tree: Tree, elements: torch.Tensor) -> Iterator[Rounding]:
         places = ["sum", "a", "b"] if self.case.alpha != 1 else [""]
-        for fused, place, on_alpha, on_beta in itertools.product(
-            (True, False), places, (False, True), (False, True)
-        ):
-            if (place == "sum" or not on_alpha) and (self.case.beta != 1 or not on_beta):
-                yield Rounding(fused, place, on_alpha, on_beta)
+        for fused in self._ways_to_fuse(tree, elements):
+            for place, on_alpha, on_beta in itertools.product(places, (False, True), (False, True)):
+                if (place == "sum" or not on_alpha) and (self.case.beta != 1 or not on_beta):
+                    yield Rounding(fused, place, on_alpha, on_beta)
+
+    def _ways_to_fuse(self, tree: Tree, elements: torch.Tensor) -> Iterator[bool | frozenset[int]]:
+        """All products, none, and then those that are seen to be fused.
+
+        A product that needs rounding is added to its own rounded negative. Something is left only
+        if it was fused.
+        """
+        yield from (True, False)
+        if self.case.arithmetic.narrows_to(self.case.dtype):  # its products are exact
+            return
+        step = 2.0 ** (1 - self.case.dtype.precision)
+        carriers, fused = _Carriers(self.job, elements), set()
+        for addend in (0.0, -1 - 2 * step):
+            pairs = [
+                each for each in tree.partners().items() if (each[1] == self.k) == bool(addend)
+            ]
+            for start in range(0, len(pairs), len(carriers)):
+                terms, partners = zip(*pairs[start : start + len(carriers)], strict=True)
+                lines = torch.zeros(len(terms), self.k + 1, dtype=self.dtype)
+                lines[range(len(terms)), terms] = 1 + step
+                lines[range(len(terms)), partners] = -1 - step
+                left = self._sums(carriers, lines[:, :-1], 1 + step, addend)
+                fused |= {term for term, rest in zip(terms, left, strict=True) if rest > 0}
+        yield frozenset(fused)
 
     def _measure(self, elements: torch.Tensor) -> Tree | None:
         """The tree of these elements, or None if the counts fit no tree of two-term additions.
@@ -215,28 +253,28 @@ class _Gauge:
     def _counts(
         self, asked: list[tuple[_Question, int]], addend: float, elements: torch.Tensor
     ) -> Iterator[float]:
-        """Elements that share a column, or a row, each answer for one term in one call."""
-        matrices, rows, columns = torch.unravel_index(elements, self.job.whole)
-        in_column = elements[(matrices == matrices[0]) & (columns == columns[0])]
-        in_row = elements[(matrices == matrices[0]) & (rows == rows[0])]
-        by_rows = len(in_column) >= len(in_row)
-        carriers = in_column if by_rows else in_row
-        lines = torch.unravel_index(carriers, self.job.whole)[1 if by_rows else 2]
-        ones = torch.ones(1, 1, dtype=self.dtype)
-        for start in range(0, len(asked), len(lines)):
-            now, used = asked[start : start + len(lines)], 0
-            values = ones.new_zeros(self.case.m if by_rows else self.case.n, self.k)
+        carriers = _Carriers(self.job, elements)
+        for start in range(0, len(asked), len(carriers)):
+            now, used = asked[start : start + len(carriers)], 0
+            lines = torch.zeros(len(now), self.k + 1, dtype=self.dtype)  # the last is the addend
             for question, own in itertools.groupby(now, key=lambda each: each[0]):
-                terms = [term for _, term in own]
-                line = ones.new_zeros(self.k + 1)  # the last is the addend
-                line[question.terms], line[question.pivot] = self.unit, self.huge
-                chosen = lines[used : used + len(terms)]
-                values[chosen] = line[:-1]
-                values[chosen, terms] = -self.huge
-                used += len(terms)
-            a, b = (values, ones) if by_rows else (ones, values.T)
-            output = self._call(a, b, addend, scaled=False).flatten()
-            yield from (output[carriers[:used]].double() / self.unit).tolist()
+                block = lines[used : used + len(list(own))]
+                block[:, question.terms], block[:, question.pivot] = self.unit, self.huge
+                used += len(block)
+            lines[range(len(now)), [term for _, term in now]] = -self.huge
+            sums = self._sums(carriers, lines[:, :-1], 1.0, addend)
+            yield from (each / self.unit for each in sums)
+
+    def _sums(
+        self, carriers: _Carriers, lines: torch.Tensor, factor: float, addend: float
+    ) -> list[float]:
+        """For each line, the backend's sum of its values times `factor`, and of the addend."""
+        values = lines.new_zeros(self.case.m if carriers.by_rows else self.case.n, self.k)
+        values[carriers.lines[: len(lines)]] = lines
+        other = lines.new_full((1, 1), factor)
+        a, b = (values, other) if carriers.by_rows else (other, values.T)
+        output = self._call(a, b, addend, scaled=False).flatten()
+        return output[carriers.elements[: len(lines)]].double().tolist()
 
     def _call(
         self, a: torch.Tensor, b: torch.Tensor, addend: float, scaled: bool = True

@@ -30,6 +30,15 @@ class Tree:
                 sums[node] += products
         return list(sums.values())
 
+    def partners(self) -> dict[int, int]:
+        """For each product, a term of what it is added to: the addend only if it is alone."""
+        members = list(range(self.k + 1))  # one term for each node
+        found: dict[int, int] = {}
+        for first, second in self.additions:
+            found |= {first: members[second], second: members[first]}
+            members.append(min(members[first], members[second]))
+        return {node: term for node, term in found.items() if node < self.k}
+
     def usual_stride(self) -> int:
         """From one k to the next in a running sum."""
         strides = Counter(b - a for each in self.running_sums() for a, b in pairwise(each))
@@ -40,7 +49,9 @@ class Tree:
 class Rounding:
     """What a tree leaves open."""
 
-    fused: bool  # a product is added before it is rounded, as by a fused multiply-add
+    # Whether products are added before they are rounded, as by a fused multiply-add. If only some
+    # are, their values of k.
+    fused: bool | frozenset[int]
     # What alpha multiplies: each element of `a` or of `b`, or each `sum` as it joins the addend.
     alpha_on: str
     fused_alpha: bool  # such a sum is scaled and added in one step
@@ -62,7 +73,8 @@ def evaluate(
         if node == tree.k:
             return a, b, rounding.fused_beta
         a, b = (alpha * a if rounding.alpha_on == "a" else a), b
-        return a, (alpha * b if rounding.alpha_on == "b" else b), rounding.fused
+        fused = rounding.fused if isinstance(rounding.fused, bool) else node in rounding.fused
+        return a, (alpha * b if rounding.alpha_on == "b" else b), fused
 
     def rounded(x: Values, y: Values | None) -> Values:
         return x if y is None else x * y
