@@ -9,6 +9,7 @@ from program import ROOT, call
 import parity
 from parity.backends import Target, recorded
 from parity.core.arch import ARCHS
+from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.labels import Detail
 from parity.cublas.profile import (
