@@ -143,7 +143,7 @@ def _defaults(run: Run, arch: Arch) -> list[str]:
     if sizes["torch"] == sizes["paddle"]:
         verdict, fix = "agree", f"No setting is needed. {setting} keeps them alike."
     else:
-        verdict, fix = "disagree", f"Fix: export {setting}, which gives PyTorch Paddle's size."
+        verdict, fix = "disagree", f"Fix: export {setting}, which moves PyTorch to Paddle's size."
     if paddle_allows_tf32(versions["paddle"]):
         fix += " For fp32, this Paddle also needs NVIDIA_TF32_OVERRIDE=0."
     return [f"Defaults on {arch} {verdict}: {', '.join(parts)}.", fix]

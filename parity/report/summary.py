@@ -49,7 +49,9 @@ def summarize(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Sum
     context: list[str] = []
     if run.info.command == "compare":
         answer, *context = headline(run)
-        conclusion = [answer, *(conclusion[:1] if tone == "bad" else []), *_doubts(run)]
+        conclusion = [answer, *(conclusion[:1] if tone == "bad" else [])]
+        # With no GPU, the answer does not rest on the frameworks, which skip the large cases.
+        (conclusion if run.info.device == "cuda" else context).extend(_doubts(run))
     tables = [_backend_table(run), _pair_table(run.info, marked.pairs), _error_table(run)]
     tables = [*replay_tables(run), *tables]
     sections = [

@@ -71,6 +71,13 @@ def compare(folder, *arguments, **options):
     return call("compare", *arguments, "--out", folder / "run", "--device", "cpu", **options)
 
 
+def assert_on_the_page(start, output):
+    page = (ROOT / "docs/compare.md").read_text()
+    shown = page[page.index(start) :].split("\n", 1)[1].partition("```")[0]
+    for excerpt in shown.split("...\n"):
+        assert " ".join(excerpt.split()) in output
+
+
 def test_with_no_gpu_it_names_the_cases_that_differ_on_a_real_h100(sample, tmp_path):
     output = compare(tmp_path, "--arch", "sm90", "--backends", "cublas")
     real = sample.pairs.query("a == 'torch-32m' and b == 'paddle-8m' and verdict == 'different'")
@@ -82,6 +89,7 @@ def test_with_no_gpu_it_names_the_cases_that_differ_on_a_real_h100(sample, tmp_p
         f"On {sample.info.machine['gpu']} with cuBLAS 13.1.0, the workspace changes the bits of "
         f"{len(named)} of"
     )
+    assert_on_the_page("--arch sm90\nOn", output)
 
 
 def test_blackwell_leads_with_the_defaults_and_labels_hopper_as_a_guide(tmp_path):
