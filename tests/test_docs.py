@@ -118,6 +118,13 @@ def python(source, folder):
     return subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
 
 
+def test_the_page_on_a_missing_gpu_runs(tmp_path):
+    (session,) = [block for block in code_blocks("compare.md", "") if "--arch B200" in block]
+    output = call(*commands(session)[0], cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    # The lines before these depend on the installed releases.
+    assert_shown(session[session.index("No GPU and no profile") :], output)
+
+
 def test_the_page_on_testing_a_kernel_runs(tmp_path):
     passing, saving = code_blocks("check.md", "python")
     message, session = code_blocks("check.md", "")
