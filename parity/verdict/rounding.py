@@ -22,6 +22,7 @@ CURVED_TO = 6.5  # further from zero, even a rough GELU gives just x or 0
 _SIGMAS_BY_MODEL = 5  # passed by chance once in millions, if errors scatter as expected
 _SIGMAS_AS_SEEN = 3  # fewer will do by their own scatter, since the expected level is generous
 _LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a few
+_MOST_ZEROS, _MIN_ZEROS = 1 / 4, 16  # a share and a count; by chance, under 1 in 30 ends there
 _SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
 
 
@@ -63,7 +64,7 @@ class Inquiry:
     def plain(self) -> Fit:
         """The result against the product that was asked for."""
         fit = self.fit(self.sample.truth)
-        return replace(fit, healthy=False) if self._beyond_bound else fit
+        return replace(fit, healthy=False) if self._beyond_bound or self._has_vanished() else fit
 
     @cached_property
     def rounded_once(self) -> bool:
@@ -113,6 +114,15 @@ class Inquiry:
         if healthy and sample.distinct >= MIN_FOR_STATISTICS:
             healthy = not self._is_noisier(excess, errors, bias, slack)
         return Fit(errors, errors - bias, gaps, excess, math.sqrt(excess.mean()), healthy)
+
+    def _has_vanished(self) -> bool:
+        """Sums that cancel can err by more than is left of them, but seldom end at exactly zero."""
+        sample = self.sample
+        size = np.abs(sample.truth)
+        least = self.walk + self.second_rounding + self.promoted.most
+        zeros = (sample.result == 0) & (size > least * sample.scale)
+        share = np.mean(zeros & (size > sample.format.smallest_normal))
+        return bool(share > _MOST_ZEROS and share * sample.distinct >= _MIN_ZEROS)
 
     def _is_noisier(self, excess: Array, errors: Array, bias: Array, slack: Array) -> bool:
         """Whether these squared errors are surely larger than rounding would make them."""

@@ -57,6 +57,11 @@ def test_no_gross_fault_passes_for_narrow_sums(device, inputs, fault):
         assert judged(product, result, device).verdict == "wrong"
 
 
+def test_an_output_of_zeros_is_not_rounding_even_where_the_sums_cancel(device):
+    product = made(24, 24, 16_000, (FP16, FP16), "cancelling")
+    assert judged(product, torch.zeros_like(reference(product)), device).verdict == "wrong"
+
+
 def test_a_lost_term_is_wrong_or_the_evidence_is_weak(device):
     for trial in map(lost_term_trial, range(2 * len(INPUTS))):
         judgement = trial.judge(device)
