@@ -108,6 +108,8 @@ class Undone:
         right = round_once(expected, format).double()
         same = (result == right) | (result.isnan() & right.isnan())
         argument = torch.where(finite, argument, result)
+        if name != "relu":  # a sum that overflowed downwards has NaN for its GELU
+            argument.masked_fill_(result.isnan() & truth.isfinite(), -math.inf)
         self.argument[block.part] = round_once(
             torch.where(hidden | (same & ~finite), truth, argument), format
         )

@@ -15,6 +15,7 @@ from parity.core.formats import BF16, E4M3, FP16, FP32, FP64, INT8, INT32
 from parity.core.plan import Plan
 from parity.kernel import twin
 from parity.numerics.operands import to_product
+from parity.numerics.product import Product
 from parity.numerics.reference import reference, widen
 from parity.numerics.tensors import cut_to_tf32, torch_dtype
 
@@ -199,6 +200,14 @@ def test_a_rough_gelu_is_named_and_hides_no_other_loss(device):
         short = replace(product, a=product.a[..., :k], b=product.b[:, :k])
         cut = replace(short, a=cut_to_tf32(short.a, "even"), b=cut_to_tf32(short.b, "even"))
         assert judged(short, applied("rough", cut), device).detail.label == "TF32"
+
+
+def test_a_nan_from_gelu_is_rounding_only_where_the_sum_can_overflow(device):
+    a, b = torch.tensor([[[-2e38, -2e38, 2e38]]]), torch.ones(1, 3, 1)
+    product = Product(a, b, FP32, torch.zeros(1, 1, 1), activation="gelu")
+    result = torch.full((1, 1, 1), math.nan)
+    assert said(product, result, device).startswith("overflow")
+    assert judged(replace(product, a=a / 4), result, device).verdict == "wrong"
 
 
 def test_an_activation_that_hides_every_sum_gives_weak_evidence(device):
