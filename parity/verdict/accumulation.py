@@ -82,6 +82,8 @@ def accumulation_of_this_size(inquiry: Inquiry) -> Detail | None:
     width = sample.wide.k
     while width > sample.product.arithmetic.promotion:
         cuts = steps.replay(elements, width, width)
+        if np.array_equal(cuts.error, inquiry.promoted.error[elements]):
+            return None  # each run ends where a scale changes, so none can be longer
         most = cuts.most + (inquiry.limit + inquiry.second_rounding)[elements]
         if (plain.gaps[elements] <= most).all() and (not many or _is_alike(inquiry, cuts, even)):
             bits = -math.log2(max(plain.noise, sample.unit))
@@ -95,6 +97,8 @@ def _is_alike(inquiry: Inquiry, cuts: Cuts, even: Indices) -> bool:
     """In size, and also without the part that a mere change of scale would give."""
     sample, expected = inquiry.sample, cuts.error[: len(even)]
     sums, errors = sample.truth - sample.addend, sample.scaled(sample.result - sample.truth)
+    if np.median(np.abs(errors[even])) < np.median(np.abs(expected)) / _SIZE_RATIO:
+        return False  # they lie in a few elements, and longer runs would touch them all
     along = sample.scaled(sums)[even]
     slope, expected_slope = (each @ along / (along @ along) for each in (errors[even], expected))
     pairs = (

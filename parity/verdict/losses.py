@@ -122,7 +122,9 @@ def truncated_output(inquiry: Inquiry) -> Detail | None:
         return None
     errors = sample.scaled(sample.result - sample.truth)
     pull = -np.copysign(sample.half_step, sample.truth)
-    if (np.abs(errors - pull) > sample.half_step + inquiry.limit + inquiry.second_rounding).any():
+    # With room for a second rounding, a scale that is slightly too small would pass as well.
+    slack = inquiry.limit + inquiry.second_rounding * (sample.product.scale_a is None)
+    if (np.abs(errors - pull) > sample.half_step + slack).any():
         return None
     # Truncated sums shrink a result too. Where they could do as much, the difference is that the
     # output's step doubles at each power of two. That shows only in sums of many terms that wander.

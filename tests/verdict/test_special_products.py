@@ -133,6 +133,12 @@ def test_planted_faults_are_wrong(device, fault):
         assert trial.judge(device).verdict == "wrong", trial.name
 
 
+@pytest.mark.parametrize("number", [14_000_018, 14_000_082, 14_000_722])
+def test_a_slightly_stale_scale_is_not_excused_as_a_loss(device, number):
+    trial = special_fault_trial("one stale scale", number)
+    assert trial.judge(device).verdict == "wrong", trial.name
+
+
 def test_a_tail_lost_under_promotion_is_named(device):
     product = scaled(11_528)
     short = replace(product, a=product.a[..., :-8], b=product.b[:, :-8])
