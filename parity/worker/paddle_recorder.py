@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -55,6 +56,7 @@ class PaddleRecorder:
             lambda layer, below: [x for x in layer.parameters(below) if x._is_initialized()],
         )
         self._devices: set[str] = set()
+        self._thread = threading.local()
 
     def recording(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         op, leading = {**_FUNCTIONS, **_METHODS}[name]
@@ -154,9 +156,15 @@ class PaddleRecorder:
         def hook(gradients: Any, incoming: Any) -> Any:
             if recorder.is_watching:
                 recorder.attempt(f"paddle {name}", lambda: record_gradients(gradients, incoming))
-            return gradients
+            return self._hand_back(gradients)
 
         node._register_post_hook(hook)
+
+    def _hand_back(self, gradients: Any) -> list[Any]:
+        """Paddle never frees what a hook returns, so each thread returns one list every time."""
+        returned: list[Any] = vars(self._thread).setdefault("returned", [])
+        returned[:] = gradients
+        return returned
 
     def _device(self, result: Any) -> str:
         place = result.place

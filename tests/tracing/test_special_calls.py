@@ -88,7 +88,9 @@ def test_a_call_is_traced_and_captured_as_its_case(tmp_path, device, spelt):
     assert torch.equal(*results)
     [row] = parity.read_run(tmp_path / "t").results.to_dict("records")
     assert row["case"] == f"{name}/operands=traced/call=0"
-    assert row["verdict"] in ("exact", "rounding")
+    # cuBLAS's own GELU keeps fewer bits than fp32 has.
+    is_cublas_gelu = name.endswith("gelu_tanh") and row["label"] == "approximate GELU"
+    assert row["verdict"] in ("exact", "rounding") or is_cublas_gelu
     assert parity.align(tmp_path / "t", tmp_path / "t").calls["origin"].tolist() == ["none"]
 
     config = load_config(tmp_path / "c")

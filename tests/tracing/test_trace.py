@@ -274,3 +274,17 @@ def test_paddles_calls_in_its_own_interpreter_up_to_a_sudden_end(tmp_path):
     assert set(found["verdict"]) <= {"exact", "rounding"} and (found["layer"] == "0").sum() == 3
     subprocess.run([warm.python("paddle"), "script.py", "plain"], cwd=tmp_path)
     assert (tmp_path / "plain.npy").read_bytes() == (tmp_path / "traced.npy").read_bytes()
+
+
+def test_paddles_gradients_are_not_kept(tmp_path):
+    source = """
+import paddle, psutil
+weight, sizes = paddle.randn([1024, 1024]), []
+weight.stop_gradient = False
+for step in range(20):
+    (paddle.randn([1, 1024]) @ weight).sum().backward()
+    sizes.append(psutil.Process().memory_info().rss / 2**22)
+assert sizes[-1] - sizes[3] < 8, sizes  # in gradients; keeping each would add 16
+"""
+    (tmp_path / "script.py").write_text(source)
+    call("trace", "--out", "t", "--python", warm.python("paddle"), "script.py", cwd=tmp_path)
