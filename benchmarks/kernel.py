@@ -168,6 +168,8 @@ def candidates(bench):
     """Each tile unsplit, and split to fill half the SMs, all of them, and all of them twice."""
     case, arch = bench.case, bench.arch
     for tile in tiles_for(bench.tile.path, case.dtype):
+        if tile.n > gpu.widest_tile(bench.products[0], bench.plan):
+            continue
         slots, tiles = arch.sm_count * tile.resident, tile_count(tile, bench.shape)
         counts = {min(slots * halves // 2 // tiles, case.k // MIN_WIDTH) for halves in (0, 1, 2, 4)}
         widths = (even_plan(case.k, max(1, count), case.dtype).width for count in sorted(counts))

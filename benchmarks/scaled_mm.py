@@ -54,13 +54,14 @@ def record(path, count, seed):
             job, outcome = accepted_call(pool, draw, scales, tried, seed)
             logged = outcome.observed.plan if outcome.observed else None
             replay = reproduce(job.product, outcome.output, target, logged)
+            whole = replay.checked == outcome.output.numel()
             row = {
                 "case": job.case.name,
                 "seed": seed,
                 "log": outcome.log,
-                "verdict": judge(job.product, [outcome.output])[0].verdict,
+                "verdict": "" if whole else judge(job.product, [outcome.output])[0].verdict,
                 "plans": list(map(str, replay.plans)),
-                "whole": replay.checked == outcome.output.numel(),
+                "whole": whole,
                 "corner": outcome.output[0, :CORNER, :CORNER].tolist(),
             }
             print(json.dumps(row), file=file)
@@ -112,8 +113,8 @@ def show(title, rows, key):
     hits = Counter(kind for kind, row in zip(kinds, rows, strict=True) if row[key])
     each = ", ".join(f"{kind} {hits[kind]} of {kinds.count(kind)}" for kind in KINDS)
     print(f"{title}: {hits.total()} of {len(rows)} ({each})")
-    if missed := Counter(row["verdict"] for row in rows if not row[key]):
-        print(f"  verdicts on the whole outputs of the others: {dict(missed)}")
+    wrong = sum(row["verdict"] == "wrong" for row in rows if not row[key])
+    print(f"  of the others, {wrong} are outputs that are judged wrong")
 
 
 def main():

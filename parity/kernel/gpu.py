@@ -12,7 +12,7 @@ from parity.core.formats import FP8, FP64
 from parity.core.plan import Plan
 from parity.kernel.descriptor import SOURCES, describe, prepare
 from parity.kernel.planner import scale_depth, workspace_needed
-from parity.kernel.tiles import PATHS, Tile, choose_tile
+from parity.kernel.tiles import PATHS, WIDEST, Tile, choose_tile
 from parity.native import build
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
@@ -27,6 +27,7 @@ _FILES = (
     "tensor_maps.cpp",
 )
 _FP8_STAGE = 128  # values of k in one stage of wgmma's pipeline
+_FP8_RUN_COLUMNS = 128  # `widest_run` in csrc/wgmma_fp8.cu
 _TILE = struct.Struct("5i")  # `Tile` in csrc/launch.h
 
 
@@ -112,7 +113,17 @@ def tile_for(product: Product, plan: Plan, together: int = 1) -> Tile:
     else:
         path = "mma"
     batch *= together if path == "wgmma" else 1
-    return choose_tile(path, (batch, m, n), k, dtype, plan.splits(k), sm_count)
+    return choose_tile(
+        path, (batch, m, n), k, dtype, plan.splits(k), sm_count, widest_tile(product, plan)
+    )
+
+
+def widest_tile(product: Product, plan: Plan) -> int:
+    """Where each column of a run has a factor of its own, those take a wide tile's registers."""
+    if not (product.scale_b and scale_depth(product)):
+        return WIDEST
+    shared = plan.scaling == "joint" and product.scale_b.block.lines % _FP8_RUN_COLUMNS == 0
+    return WIDEST if shared else _FP8_RUN_COLUMNS
 
 
 def _launch(

@@ -51,7 +51,6 @@ TILES = (
     Tile("wgmma", _HALVES, 64, 128, 0.20, 0.8, stages=8),
     Tile("wgmma", _HALVES, 64, 64, 0.14, 0.6, stages=12),
     Tile("wgmma", FP8, 128, 256, 0.34, 2.4, stages=4, paired=True),
-    Tile("wgmma", FP8, 128, 256, 0.35, 2.0, stages=3, paired=True),
     Tile("wgmma", FP8, 128, 256, 0.37, 2.4, stages=4),
     Tile("wgmma", FP8, 128, 128, 0.19, 1.2, stages=5, paired=True),
     Tile("wgmma", FP8, 128, 128, 0.20, 1.1, stages=5),
@@ -69,6 +68,7 @@ TILES = (
     Tile("fma", (FP64,), 128, 128, 11.5, 6.0),
     Tile("fma", (FP64,), 64, 64, 7.5, 2.0, resident=2),
 )
+WIDEST = max(tile.n for tile in TILES)
 
 
 @functools.cache
@@ -103,7 +103,13 @@ def estimate(
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(
-    path: str, shape: tuple[int, int, int], k: int, dtype: Format, splits: int, sm_count: int
+    path: str,
+    shape: tuple[int, int, int],
+    k: int,
+    dtype: Format,
+    splits: int,
+    sm_count: int,
+    widest: int = WIDEST,
 ) -> Tile:
-    tiles = tiles_for(path, dtype)
+    tiles = [tile for tile in tiles_for(path, dtype) if tile.n <= widest]
     return min(tiles, key=lambda tile: estimate(tile, shape, k, dtype, splits, sm_count))

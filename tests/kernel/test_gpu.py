@@ -174,13 +174,15 @@ def check(trials):
     failures = []
     for seed, trial in enumerate(trials):
         on_cpu, on_gpu = products(trial, seed)
+        fits = trial.tile and trial.tile.n <= gpu.widest_tile(on_gpu, trial.plan)
         needed = workspace_needed(trial.shape, trial.k, trial.dtype, trial.plan)
         workspace = torch.full((needed + GUARD,), 0xEE, dtype=torch.uint8, device=DEVICE)
         expected = twin.gemm(on_cpu, trial.plan, attached_arch().tensor_core)
         # The allocator hands this block out again, so an unwritten element shows as 1234.
         torch.full_like(expected, 1234, device=DEVICE)
         try:
-            got = gpu.gemm(on_gpu, trial.plan, workspace[:needed], tile=trial.tile).cpu()
+            tile = trial.tile if fits else None
+            got = gpu.gemm(on_gpu, trial.plan, workspace[:needed], tile=tile).cpu()
         except RuntimeError as error:
             pytest.fail("\n".join([f"{trial}: {error}", *failures[:3]]), pytrace=False)
         if not torch.equal(bits(got), bits(expected)):
@@ -302,6 +304,18 @@ def test_what_follows_groups_waits_for_the_slowest(kind):
     for _ in range(20):
         graph.replay()
         assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("kind", ["wgmma", "fp8", "fp32"])
+def test_merges_of_many_elements_or_slices(kind):
+    rng = random.Random(kind)
+    check(
+        [
+            plain_trial(kind, rng, shape, k, plan=Plan(128, merge), activation=activation, c=c)
+            for shape, k in (((2, 401, 399), 600), ((1, 33, 40), 9000))
+            for merge, activation, c in zip(MERGES, ("", "relu", ""), ("", "", "row"), strict=True)
+        ]
+    )
 
 
 def test_8_bit_operands_through_the_dispatcher():

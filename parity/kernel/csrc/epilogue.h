@@ -42,8 +42,9 @@ HOST_DEVICE float round_to(float x, Format format) {
 }
 
 // The running total after the slice numbered `split`. A lone slice is not merged.
-template <class Sum>
+template <bool KnownWide = false, class Sum>
 HOST_DEVICE Sum merge(const Gemm& gemm, int64_t split, Sum total, Sum partial) {
+  if (KnownWide) return split == 0 ? partial : total + partial;
   if (gemm.splits == 1) return partial;
   if (gemm.merge == Merge::narrow) partial = round_to(partial, gemm.out_format);
   total = split == 0 ? partial : total + partial;

@@ -9,6 +9,18 @@
 
 namespace parity {
 
+template <bool Value>
+struct Flag {
+  static constexpr bool value = Value;
+};
+
+// Turns a run-time choice into a compile-time one, so that the loops inside need not test it.
+template <class Body>
+DEVICE void branch(bool value, Body body) {
+  if (value) return body(Flag<true>{});
+  body(Flag<false>{});
+}
+
 // One tile of one slice of one product.
 template <class Index>
 struct Work {

@@ -18,6 +18,14 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(PerThread));
 }
 
+// Warpgroups 0 and 1 take turns, through hardware barriers 1 and 2.
+DEVICE void wait_for_turn(uint32_t own) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory");
+}
+DEVICE void pass_turn(uint32_t own) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory");
+}
+
 // True in one lane of a whole warp.
 DEVICE bool elect_one() {
   uint32_t elected;

@@ -6,11 +6,11 @@
 namespace parity {
 namespace {
 
-constexpr int threads = 256;
+constexpr int threads = 128;
 
 // A thread takes `Each` elements, and loads `InFlight` slices of them before it needs the first.
 template <class Sum, bool Extras, int Each, int InFlight>
-__global__ void __launch_bounds__(threads) merge_kernel(const __grid_constant__ Gemm gemm) {
+__global__ void __launch_bounds__(threads, 4) merge_kernel(const __grid_constant__ Gemm gemm) {
   const int64_t elements = gemm.batch * gemm.m * gemm.n, span = threads * Each;
   follow_previous_kernel();
   const int64_t stride = gridDim.x * span;
@@ -28,13 +28,17 @@ __global__ void __launch_bounds__(threads) merge_kernel(const __grid_constant__ 
           partials[j][e] = j < count && e < own ? next[e * threads] : 0;
         }
       }
+      branch(gemm.merge == Merge::wide, [&](auto wide) {
+        constexpr bool is_wide = decltype(wide)::value;
 #pragma unroll
-      for (int j = 0; j < InFlight; ++j) {
+        for (int j = 0; j < InFlight; ++j) {
 #pragma unroll
-        for (int e = 0; e < Each; ++e) {
-          if (j < count) totals[e] = merge(gemm, split + j, totals[e], partials[j][e]);
+          for (int e = 0; e < Each; ++e) {
+            const Sum merged = merge<is_wide>(gemm, split + j, totals[e], partials[j][e]);
+            if (j < count) totals[e] = merged;
+          }
         }
-      }
+      });
     }
     // Only c and the scales need an element's coordinates, which cost two long divisions.
     const bool placed = gemm.c.data || (Extras && scales_sum(gemm));
@@ -47,25 +51,29 @@ __global__ void __launch_bounds__(threads) merge_kernel(const __grid_constant__ 
   }
 }
 
-template <class Sum, bool Extras, int Each = 1, int InFlight = 8>
+template <class Sum, bool Extras, int Each, int InFlight>
 cudaError_t start_merge(const Gemm& gemm, const Launch& launch) {
   const int64_t blocks = ceil_div<int64_t>(gemm.batch * gemm.m * gemm.n, threads * Each);
   const auto kernel = merge_kernel<Sum, Extras, Each, InFlight>;
   return start(kernel, {min(blocks, max_blocks), threads}, launch, gemm);
 }
 
+// The time goes in waiting for memory, so each thread should wait as few times as it can.
+template <bool Extras>
+cudaError_t merge_floats(const Gemm& gemm, const Launch& launch) {
+  const int64_t elements = gemm.batch * gemm.m * gemm.n;
+  if (elements > launch.sm_count * 2048) return start_merge<float, Extras, 4, 4>(gemm, launch);
+  if (gemm.splits > 8) return start_merge<float, Extras, 1, 32>(gemm, launch);
+  return start_merge<float, Extras, 1, 8>(gemm, launch);
+}
+
 }  // namespace
 
 cudaError_t launch_merge(const Gemm& gemm, const Launch& launch) {
+  if (gemm.format == Format::int8) return start_merge<uint32_t, false, 1, 8>(gemm, launch);
+  if (gemm.format == Format::fp64) return start_merge<double, true, 1, 8>(gemm, launch);
   const bool extras = scales_sum(gemm) || gemm.activation != Activation::none;
-  if (gemm.format == Format::int8) return start_merge<uint32_t, false>(gemm, launch);
-  if (gemm.format == Format::fp64) {
-    return (extras ? start_merge<double, true> : start_merge<double, false>)(gemm, launch);
-  }
-  if (extras) return start_merge<float, true>(gemm, launch);
-  // With more elements than the SMs hold threads, one each would wait for memory wave after wave.
-  const bool large = gemm.batch * gemm.m * gemm.n > launch.sm_count * 2048;
-  return (large ? start_merge<float, false, 4, 4> : start_merge<float, false>)(gemm, launch);
+  return extras ? merge_floats<true>(gemm, launch) : merge_floats<false>(gemm, launch);
 }
 
 }  // namespace parity

@@ -54,18 +54,6 @@ struct Ring {
   }
 };
 
-template <bool Value>
-struct Flag {
-  static constexpr bool value = Value;
-};
-
-// Turns a run-time choice into a compile-time one, so that the loops inside need not test it.
-template <class Body>
-DEVICE void branch(bool value, Body body) {
-  if (value) return body(Flag<true>{});
-  body(Flag<false>{});
-}
-
 // Paired blocks walk the same list of double-height tiles, so they use the ring in step.
 template <class S, class Body>
 DEVICE void for_each_tile(const WgmmaJob& job, const Grid<uint32_t>& grid, Body body) {

@@ -23,6 +23,16 @@ DEVICE bool has_one_factor(const Gemm& gemm) {
   return scales_runs(gemm) || (scales_at_end(gemm) && !has_one_factor(gemm));
 }
 
+// Registers hold a run of at most this many columns beside the totals.
+constexpr int widest_run_shift = 7, widest_run = 1 << widest_run_shift;
+
+// Where a run's columns share B's scale, one factor serves each row. Otherwise each element has
+// its own.
+HOST_DEVICE bool scales_each_element(const Gemm& gemm) {
+  return scales_runs(gemm) &&
+         (gemm.scaling != Scaling::joint || gemm.scale_b.line_shift < widest_run_shift);
+}
+
 // Scales of whole sums come with a tile's last stage only. The copies are asynchronous, so that
 // several stages' are in flight, and they take any strides, which TMA would not.
 template <class S, bool OfA>
@@ -31,6 +41,7 @@ DEVICE void load_scales(const WgmmaJob& job, const Grid<uint32_t>& grid, Ring<S>
   constexpr int loaders = OfA ? a_loaders : b_loaders, each = (OfA ? S::m : S::n) / loaders;
   const Scale& scale = OfA ? job.gemm.scale_a : job.gemm.scale_b;
   const uint32_t last_line = (OfA ? job.gemm.m : job.gemm.n) - 1;
+  const bool needed = OfA || loader == 0 || scales_each_element(job.gemm) || !scales_runs(job.gemm);
   const uint32_t place = ((OfA ? 0 : S::m) + loader) * sizeof(float);
   for_each_tile<S>(job, grid, [&](const Work<uint32_t>& work, uint32_t begin, uint32_t end) {
     const float* lines[each];
@@ -42,7 +53,7 @@ DEVICE void load_scales(const WgmmaJob& job, const Grid<uint32_t>& grid, Ring<S>
 #pragma unroll 1
     for (uint32_t k = begin; k < end; k += S::depth, ring.advance()) {
       wait(ring.empty(), ring.parity ^ 1);
-      if (scales_runs(job.gemm) || k + S::depth >= end) {
+      if (needed && (scales_runs(job.gemm) || k + S::depth >= end)) {
         const int64_t offset = (int64_t(k) >> scale.depth_shift) * scale.values.column_stride;
 #pragma unroll
         for (int i = 0; i < each; ++i) {
@@ -63,6 +74,7 @@ class Consumer {
 
   DEVICE void run(const Grid<uint32_t>& grid) {
     Writer<S> writer(job_, ring_.base, warp_, lane_);
+    if (takes_turns && warp_ >= 4) pass_turn(1);
     // Left to itself the compiler makes this a call, across which wgmmas cannot stay in flight.
     const auto compute = [&](const Work<uint32_t>& work, uint32_t begin, uint32_t end) INLINED {
       Sums sums = {};
@@ -71,7 +83,10 @@ class Consumer {
       const float b = one_factor ? *gemm_.scale_b.at(work.batch, 0, 0) : 1;
       multiply(sums, ceil_div<uint32_t>(end - begin, S::depth));
       const Ring<S> last = ring_.previous();
-      if (scales_at_end(gemm_) && !one_factor) scale<false>(sums, sums, last, 0);
+      if (scales_at_end(gemm_) && !one_factor) {
+        scale<false>(sums, sums, scales_of_rows(last),
+                     [&](int first) { return scales_of_pair(last, first); });
+      }
       give_back(last);
       writer.store(sums, work, a * b);
     };
@@ -81,25 +96,46 @@ class Consumer {
 
  private:
   using Sums = typename S::Sums;
-  // Registers hold a run of at most 128 columns beside the totals, so a wide tile takes turns.
-  static constexpr int run_shift = S::n < 128 ? 6 : 7, run_columns = 1 << run_shift;
+  static constexpr int run_columns = S::n < widest_run ? S::n : widest_run;
   using Run = float[run_columns / 2];
+  static constexpr bool takes_turns = S::m > wgmma_m;
 
   // The caller releases the last stage.
   DEVICE void multiply(Sums& sums, int blocks) {
-    // Where a run's columns share B's scale, one factor serves each row.
-    const bool by_row = gemm_.scaling == Scaling::joint && gemm_.scale_b.line_shift >= run_shift;
-    if (scales_runs(gemm_) && !by_row) {
-      // This loop is long, so one copy of it serves all formats.
-      return promote<true>(sums, blocks, [&](auto body) INLINED { with_formats(body); });
+    if constexpr (S::n <= widest_run) {
+      if (scales_each_element(gemm_)) {
+        // This loop is long, so one copy of it serves all formats.
+        return promote<true>(sums, blocks, [&](auto body) INLINED { with_formats(body); });
+      }
     }
     with_formats([&](auto a_format, auto b_format) INLINED {
       if (gemm_.promote || scales_runs(gemm_)) {
         return promote<false>(sums, blocks, [&](auto body) INLINED { body(a_format, b_format); });
       }
       accumulate(job_, ring_, warp_, lane_, sums, blocks,
-                 [&](uint32_t a, uint32_t b) { issue(a_format, b_format, sums, a, b, true); });
+                 [&](uint32_t a, uint32_t b) { issue(a_format, b_format, sums, a, b); });
     });
+  }
+
+  // Of this thread's two rows, and of its pairs of columns or of a whole run.
+  template <bool ByElement>
+  struct Scales {
+    float2 a = {1, 1};
+    float2 b[ByElement ? run_columns / 8 : 1] = {{1, 1}};
+  };
+
+  template <bool ByElement>
+  DEVICE Scales<ByElement> read_scales(Ring<S> stage, int column) const {
+    Scales<ByElement> scales;
+    if constexpr (ByElement) {
+      scales.a = scales_of_rows(stage);
+#pragma unroll
+      for (int j = 0; j < run_columns; j += 8) scales.b[j / 8] = scales_of_pair(stage, column + j);
+    } else if (scales_runs(gemm_)) {
+      scales.a = scales_of_rows(stage);
+      scales.b[0].x = load_float(stage.scales() + (S::m + column) * sizeof(float));
+    }
+    return scales;
   }
 
   // `formats(body)` calls the body with the formats of A and B.
@@ -107,11 +143,14 @@ class Consumer {
   DEVICE void promote(Sums& totals, int blocks, Formats formats) {
     constexpr int last_column = S::n - run_columns;
     Run run = {};
-    const auto start = [&](Ring<S> stage, int column) INLINED {
-      formats([&](auto a, auto b) INLINED { start_run(a, b, run, stage, column); });
+    // Reads of shared memory queue behind the tensor cores', so scales are read well ahead.
+    const auto start = [&](Run& into, Ring<S> stage, int column) INLINED {
+      const auto scales = read_scales<ByElement>(stage, column);
+      formats([&](auto a, auto b) INLINED { start_run(a, b, into, stage, column); });
+      return scales;
     };
     // A lone warpgroup has no other to keep the tensor cores busy, so it starts two runs at once.
-    if constexpr (S::m == wgmma_m && !ByElement) {
+    if constexpr (!takes_turns && !ByElement) {
       static_assert(last_column == 0);
       Run second = {};
 #pragma unroll 1
@@ -120,57 +159,59 @@ class Consumer {
         ring_.advance();
         wait(stage.full(), stage.parity);
         wait(ring_.full(), ring_.parity);
-        start(stage, 0);
-        formats([&](auto a, auto b) INLINED { start_run(a, b, second, ring_, 0); });
-        add_run<ByElement, 1>(totals, run, stage, 0);
+        const auto scales = start(run, stage, 0), second_scales = start(second, ring_, 0);
+        add_run<1>(totals, run, scales, 0);
         give_back(stage);
-        add_run<ByElement, 0>(totals, second, ring_, 0);
+        add_run<0>(totals, second, second_scales, 0);
         give_back(ring_);
       }
     }
     // Only the additions stand between one run and the next. Barriers are seen to during a run.
     wait(ring_.full(), ring_.parity);
-    start(ring_, 0);
+    auto scales = start(run, ring_, 0);
 #pragma unroll 1
     while (true) {
       const Ring<S> stage = ring_;
       ring_.advance();
       if constexpr (last_column > 0) {
-        add_run<ByElement, 0>(totals, run, stage, 0);
-        start(stage, last_column);
+        add_run<0>(totals, run, scales, 0);
+        scales = start(run, stage, last_column);
       }
-      if (--blocks == 0) return add_run<ByElement, 0>(totals, run, stage, last_column);
+      if (--blocks == 0) return add_run<0>(totals, run, scales, last_column);
       wait(ring_.full(), ring_.parity);
-      add_run<ByElement, 0>(totals, run, stage, last_column);
-      start(ring_, 0);
+      add_run<0>(totals, run, scales, last_column);
+      scales = start(run, ring_, 0);
       give_back(stage);
     }
   }
 
-  template <class A, class B>
-  DEVICE void start_run(A a_format, B b_format, Run& run, Ring<S> stage, int column) const {
+  // Left alone, two warpgroups share the tensor cores evenly, finish their runs together, and
+  // leave them idle while both promote. So they take turns.
+  template <bool A, bool B>
+  DEVICE void start_run(Flag<A>, Flag<B>, Run& run, Ring<S> stage, int column) const {
     const uint32_t a = stage.stage() + warp_ / 4 * square_bytes;
     const uint32_t b = stage.stage() + S::a_bytes + column * box_bytes;
+    if (takes_turns) wait_for_turn(warp_ / 4);
     pin(run);
     begin_wgmmas();
-    issue(a_format, b_format, run, a, b, false);
+#pragma unroll
+    for (int k = 0; k < box_elements; k += wgmma_k) {
+      wgmma_fp8<A, B>(run, describe_tile<true>(a, k), describe_tile<true>(b, k), k > 0);
+      // One instruction early, which hides the time that the other takes to wake.
+      if (takes_turns && k == box_elements - 2 * wgmma_k) pass_turn(warp_ / 4);
+    }
     commit_wgmmas();
   }
 
   // Waits for a run, after which `Later` more were started, and adds it to the totals.
-  template <bool ByElement, int Later>
-  DEVICE void add_run(Sums& totals, Run& run, Ring<S> stage, int column) const {
+  template <int Later, bool ByElement>
+  DEVICE void add_run(Sums& totals, Run& run, const Scales<ByElement>& scales, int column) const {
     float* own = totals + column / 2;
-    float2 factors = {1, 1};
-    if (!ByElement && scales_runs(gemm_)) {
-      const float2 a = scales_of_rows(stage);
-      const float b = load_float(stage.scales() + (S::m + column) * sizeof(float));
-      factors = {a.x * b, a.y * b};
-    }
+    const float2 factors = {scales.a.x * scales.b[0].x, scales.a.y * scales.b[0].x};
     wait_for_wgmmas<Later>();
     pin(run);
     if constexpr (ByElement) {
-      scale<true>(own, run, stage, column);
+      scale<true>(own, run, scales.a, [&](int first) { return scales.b[first / 8]; });
     } else {
 #pragma unroll
       for (int i = 0; i < run_columns / 2; ++i) {
@@ -188,25 +229,22 @@ class Consumer {
   }
 
   // One stage. `describe_tile` counts k in 16-bit values, and the bytes are laid out alike.
-  template <bool A, bool B, int Count>
-  static DEVICE void issue(Flag<A>, Flag<B>, float (&sums)[Count], uint32_t a, uint32_t b,
-                           bool keep) {
+  template <bool A, bool B>
+  static DEVICE void issue(Flag<A>, Flag<B>, Sums& sums, uint32_t a, uint32_t b) {
 #pragma unroll
     for (int k = 0; k < box_elements; k += wgmma_k) {
-      wgmma_fp8<A, B>(sums, describe_tile<true>(a, k), describe_tile<true>(b, k), keep || k > 0);
+      wgmma_fp8<A, B>(sums, describe_tile<true>(a, k), describe_tile<true>(b, k), true);
     }
   }
 
-  // Multiplies sums that start at `column` by the stage's scales. They are added to the totals if
-  // `Adds`, and otherwise replace them.
-  template <bool Adds, int Count>
-  DEVICE void scale(float* totals, const float (&sums)[Count], Ring<S> stage, int column) const {
-    const float2 a = scales_of_rows(stage);
-    const uint32_t columns = stage.scales() + (S::m + column + lane_ % 4 * 2) * sizeof(float);
+  // Multiplies sums by the scales of their rows and, eight columns at a time, by `pair(first)`.
+  // They are added to the totals if `Adds`, and otherwise replace them.
+  template <bool Adds, int Count, class Pair>
+  DEVICE void scale(float* totals, const float (&sums)[Count], float2 a, Pair pair) const {
     const auto in_order = [&](Scaling scaling) {
 #pragma unroll
       for (int j = 0; j < Count; j += 4) {
-        const float2 b = load_pair(columns + 2 * j * sizeof(float));
+        const float2 b = pair(2 * j);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           totals[j + i] = add_scaled(scaling, sums[j + i], i / 2 ? a.y : a.x, i % 2 ? b.y : b.x,
@@ -218,6 +256,11 @@ class Consumer {
     if (gemm_.scaling == Scaling::a_first) return in_order(Scaling::a_first);
     if (gemm_.scaling == Scaling::b_first) return in_order(Scaling::b_first);
     in_order(Scaling::joint);
+  }
+
+  // Of this thread's two columns among the eight from `first`.
+  DEVICE float2 scales_of_pair(Ring<S> stage, int first) const {
+    return load_pair(stage.scales() + (S::m + first + lane_ % 4 * 2) * sizeof(float));
   }
 
   // Of this thread's two rows.
@@ -242,9 +285,8 @@ template <class S>
 __global__ void __launch_bounds__(S::threads, 1)
     wgmma_fp8_kernel(const __grid_constant__ WgmmaJob job, const Grid<uint32_t> grid) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // Three warpgroups start with 168 registers a thread. The widest tile's sums alone take 192.
-  constexpr bool shares_registers = S::n == 256;
-  static_assert(!shares_registers || S::threads == 384);
+  // Three warpgroups start with 168 registers a thread, too few for totals, a run and its scales.
+  constexpr bool shares_registers = S::threads == 384;
   const int warp = warp_index();
   const bool has_scales = loads_scales(job.gemm);
   const Ring<S> ring = open_ring<S>(job, 1 + (has_scales ? a_loaders + b_loaders : 0));
@@ -278,8 +320,9 @@ using Fp8Shape = Shape<M, N, Stages, true>;
 }  // namespace
 
 cudaError_t launch_wgmma_fp8(const WgmmaJob& job, const Tile& tile, const Launch& launch) {
-  return launch_one_of<Kernel, Fp8Shape<128, 256, 4>, Fp8Shape<128, 256, 3>, Fp8Shape<128, 128, 5>,
-                       Fp8Shape<64, 128, 8>, Fp8Shape<64, 64, 12>>(job, tile, launch);
+  if (tile.n > widest_run && scales_each_element(job.gemm)) return cudaErrorInvalidConfiguration;
+  return launch_one_of<Kernel, Fp8Shape<128, 256, 4>, Fp8Shape<128, 128, 5>, Fp8Shape<64, 128, 8>,
+                       Fp8Shape<64, 64, 12>>(job, tile, launch);
 }
 
 }  // namespace parity
