@@ -14,6 +14,10 @@ from parity import __version__, read_run
 
 README = (ROOT / "README.md").read_text()
 COMMANDS = re.findall(r"^parity (\w[^#\n]*)", README, re.MULTILINE)
+SCRIPTS = {  # the reader's own
+    "original.py": "import torch; torch.ones(4, 8) @ torch.arange(24.0).reshape(8, 3)",
+    "port.py": "import paddle; paddle.ones([4, 8]) @ paddle.arange(24.0).reshape([8, 3])",
+}
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +43,8 @@ def test_the_wheel_holds_every_file_of_the_package(installed):
 def test_the_readmes_commands_work_in_order(installed, tmp_path):
     env = {"PYTHONPATH": str(installed), "CUDA_VISIBLE_DEVICES": ""}
     example = re.search(r"```python\n(.*?)```", README, re.DOTALL)[1]
+    for name, source in {**SCRIPTS, "gemm.py": example}.items():
+        (tmp_path / name).write_text(source)
     where = "import parity; print(parity.__file__)"
     with warm.serving(**env):
         python = warm.python("parity")
@@ -47,7 +53,10 @@ def test_the_readmes_commands_work_in_order(installed, tmp_path):
         )
         subprocess.run([python, "-c", example], cwd=tmp_path, check=True)
         for command in dict.fromkeys(map(str.strip, COMMANDS)):
-            call(*shlex.split(command), cwd=tmp_path, env=env)
+            words = shlex.split(re.sub(r"--seconds \d+", "--seconds 1", command))
+            if "--repro" in words:  # Paddle's real faults on a CPU would decide the status
+                words += ["--backends", "kernel"]
+            call(*words, cwd=tmp_path, env=env)
     for name in ("hopper", "compare-sm100"):
         results = read_run(next(tmp_path.glob(f"reports/{name}-*"))).results
         ran = set(results.loc[results["status"] == "ok", "backend"].str.partition("-")[0])

@@ -13,6 +13,11 @@ known:
     backend: torch
     finding: wrong
     reason: On some CPUs, PyTorch 2.13's bf16 baddbmm ignores beta when alpha is 0.
+  - case: "*/bf16/*pad=*"
+    backend: torch
+    finding: wrong
+    label: NaN or infinity
+    reason: On CPUs with AMX, PyTorch 2.13 reads past the rows of a padded bf16 operand if K is odd.
   - case: "bmm/*x0/*"
     backend: paddle
     finding: wrong
