@@ -1,4 +1,4 @@
-"""The manual's commands and configs are real, and its job pages run as they are written."""
+"""The manual's commands, configs and links are real, and its job pages run as they are written."""
 
 import re
 import shlex
@@ -90,6 +90,18 @@ def test_each_config_loads(page, tmp_path):
             load_config(tmp_path / "example.yaml", needs_cases=False)
         except InputError as error:
             assert "there is no file" in str(error)  # the reader's own
+
+
+@each_page
+def test_each_link_leads_somewhere(page):
+    for link in tokens(page, "link_open"):
+        if "://" not in (address := link.attrs["href"]):
+            path, _, anchor = address.partition("#")
+            target = PAGES[page].parent / path if path else PAGES[page]
+            assert target.exists(), address
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def test_the_shipped_configs_have_the_cases_that_are_listed():
