@@ -9,7 +9,6 @@ from program import ROOT, call
 import parity
 from parity.backends import Target, recorded
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.labels import Detail
 from parity.cublas.profile import (
@@ -74,9 +73,7 @@ def test_the_shipped_profiles_are_small_and_hold_the_standard_cases():
     for name in shipped_profiles():
         profile = read_profile(name)
         assert name.upper() in profile.source.gpu
-        lacking = [Case.from_name(case) for case in names - profile.cases.keys()]
-        # The H200's recording was stopped before its largest cases.
-        assert [x for x in lacking if name == "h100" or x.multiply_adds < 2**37] == []
+        assert not names - profile.cases.keys()
 
 
 @pytest.mark.parametrize("change", [{}, {"gpu": "NVIDIA H200"}, {"cublas": "13.2.0"}])
