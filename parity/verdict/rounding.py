@@ -23,6 +23,10 @@ _SIGMAS_BY_MODEL = 5  # passed by chance once in millions, if errors scatter as 
 _SIGMAS_AS_SEEN = 3  # fewer will do by their own scatter, since the expected level is generous
 _LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a few
 _MOST_ZEROS, _MIN_ZEROS = 1 / 4, 16  # a share and a count; by chance, under 1 in 30 ends there
+_CANCELLED = 1 / 256  # of their scale; sums that end under it are near rounding's allowances
+_BIAS_SCATTER = (
+    1 / 2
+)  # of a bias; a truncation's size doubles wherever the sum passes a power of two
 _SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
 
 
@@ -64,7 +68,8 @@ class Inquiry:
     def plain(self) -> Fit:
         """The result against the product that was asked for."""
         fit = self.fit(self.sample.truth)
-        return replace(fit, healthy=False) if self._beyond_bound or self._has_vanished() else fit
+        unfit = self._beyond_bound or self._has_vanished() or self._swamps_what_is_left(fit)
+        return replace(fit, healthy=False) if unfit else fit
 
     @cached_property
     def rounded_once(self) -> bool:
@@ -114,6 +119,28 @@ class Inquiry:
         if healthy and sample.distinct >= MIN_FOR_STATISTICS:
             healthy = not self._is_noisier(excess, errors, bias, slack)
         return Fit(errors, errors - bias, gaps, excess, math.sqrt(excess.mean()), healthy)
+
+    def _swamps_what_is_left(self, fit: Fit) -> bool:
+        """Where sums cancel, the allowances for like steps and for bias can exceed the result.
+
+        So there a replay must show that the steps are alike, and no bias may follow the result.
+        """
+        sample = self.sample
+        if not fit.healthy or sample.distinct < MIN_FOR_STATISTICS:
+            return False
+        if rms(sample.scaled(sample.truth)) > _CANCELLED or sample.accumulator == FP64:
+            return False
+        path = sample.features[1:].T  # the first is the truth
+        bias = path @ np.linalg.lstsq(path, fit.errors, rcond=1e-9)[0]
+        left = np.minimum(np.abs(fit.errors - bias), fit.gaps)
+        allowed = rms(self.walk + self.second_rounding + self.promoted.most + sample.half_step)
+        allowed += _BIAS_SCATTER * rms(bias)
+        if rms(left) <= allowed:
+            return False
+        elements = sample.telling(left)
+        terms = sample.terms_of(elements).cpu().numpy()
+        in_order = np.add.accumulate(terms.astype(np.float32), 1)[:, -1] - terms.sum(1)
+        return rms(left) > allowed + 2 * rms(in_order * sample.wide.alpha / sample.scale[elements])
 
     def _has_vanished(self) -> bool:
         """Sums that cancel can err by more than is left of them, but seldom end at exactly zero."""

@@ -62,6 +62,11 @@ def test_an_output_of_zeros_is_not_rounding_even_where_the_sums_cancel(device):
     assert judged(product, torch.zeros_like(reference(product)), device).verdict == "wrong"
 
 
+def test_a_shift_is_wrong_even_where_the_sums_cancel(device):
+    product = made(32, 24, 8548, inputs="cancelling")
+    assert judged(product, reference(product).roll(1, 2), device).verdict == "wrong"
+
+
 def test_a_lost_term_is_wrong_or_the_evidence_is_weak(device):
     for trial in map(lost_term_trial, range(2 * len(INPUTS))):
         judgement = trial.judge(device)
