@@ -97,7 +97,7 @@ def whole_plans(k: int, dtype: Format) -> Iterator[Plan]:
 
 def split_plans(k: int, dtype: Format) -> Iterator[Plan]:
     """The same for the orders that split K, which need M or N to be 1."""
-    for order in dict.fromkeys(_PAIRED.values()):
+    for order in dict.fromkeys([*_PAIRED.values(), _ORDERS["13", 11]]):
         yield from (order.plan(k, slices, dtype) for slices in _SEEN_SLICES)
     yield from (_dot(loaded, slices) for slices in _SEEN_DOT_SLICES for loaded in (1, 2))
 

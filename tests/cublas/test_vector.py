@@ -9,6 +9,9 @@ import torch
 from parity.backends import Target
 from parity.core.arch import ARCHS
 from parity.core.case import Case
+from parity.core.formats import FP32
+from parity.core.plan import Plan
+from parity.cublas import vector
 from parity.cublas.log import read_gemms
 from parity.kernel import twin
 from parity.kernel.planner import simplest
@@ -43,6 +46,10 @@ def test_the_search_finds_that_plan_with_no_log(algorithm):
     product, saved = corner(row)
     found = reproduce(product, saved, Target(HOPPER, None), None)
     assert found.plans == (simplest(read_gemms(row["log"])[0].plan, product),)
+
+
+def test_the_search_also_splits_the_order_of_option_11():
+    assert Plan(3079, lanes=16, chunk=32) in vector.split_plans(24627, FP32)
 
 
 def test_an_option_that_is_not_known_has_no_plan():
