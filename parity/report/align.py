@@ -105,10 +105,10 @@ def _conclusion(alignment: Alignment, calls: list[Ruling]) -> tuple[list[str], l
     matched = f"{len(alignment.matched[0]):,} of A's {counted(len(a), 'call')}"
     matched += f" match {len(alignment.matched[1]):,} of B's {len(b):,}."
     differing = [each for each in alignment.rulings if each.origin != "none"]
-    context = [matched]
+    context = [matched, "Only matmuls are seen, so compare the programs' final outputs yourself."]
     if differing:
         largest = alignment.calls["output_distance"].max()
-        context.append(f"Their outputs differ by {largest:.1e} at most.")
+        context.append(f"The matmuls' outputs differ by {largest:.1e} at most.")
         if first := next((x for x in differing if x.origin == "call" or x.output_distance), None):
             context.append(f"The bits first part at {_places(first)}.")
     if calls:
@@ -118,7 +118,7 @@ def _conclusion(alignment: Alignment, calls: list[Ruling]) -> tuple[list[str], l
         return ["The matched calls agree, but some calls have no partner."], context, "warn"
     if differing:
         return ["The traces agree: they differ only by rounding."], context, "good"
-    return ["The traces agree: every output is bit-identical."], context, "good"
+    return ["The traces agree: every matmul's output is bit-identical."], context, "good"
 
 
 def _describe(alignment: Alignment) -> list[str]:

@@ -36,7 +36,9 @@ def summarize_hunt(found: Hunt) -> Summary:
         sections=sections,
         notes=[
             *info.notes,
-            "A hunt sees wrong sums, not lost precision. `parity run` judges that.",
+            *["No GPU was tested."] * ("gpu" not in info.machine),
+            "A hunt sees wrong sums, not lost precision. `parity run CONFIG` judges that, and so "
+            "does `parity.assert_matmul` in a test.",
         ],
         command=_next_command(found, bool(news)) if run.folder else "",
     )
@@ -104,7 +106,7 @@ def _rule(fault: Fault) -> Entry:
     if tested.holds:
         return step("Rule", f"{show_rule(tested.rule)} ({counts}).")
     if not tested.inside:
-        return step("No rule", "no new case that fits one could be tried in time.", "warn")
+        return step("No rule", "the time ran out before one could be tested.", "warn")
     return step("No rule", f"none holds. The best, {show_rule(tested.rule)}, {counts}.", "warn")
 
 
