@@ -57,10 +57,10 @@ def test_the_readmes_commands_work_in_order(installed, tmp_path):
             if "--repro" in words:  # Paddle's real faults on a CPU would decide the status
                 words += ["--backends", "kernel"]
             call(*words, cwd=tmp_path, env=env)
-    for name in ("hopper", "compare-sm100"):
+    for name, more in (("hopper", set()), ("compare-sm100", {"cublas"})):
         results = read_run(next(tmp_path.glob(f"reports/{name}-*"))).results
         ran = set(results.loc[results["status"] == "ok", "backend"].str.partition("-")[0])
-        assert ran == {"kernel", "torch", "paddle"}
+        assert ran == {"kernel", "torch", "paddle"} | more
 
 
 def test_the_readme_shows_the_real_sample(tmp_path):
