@@ -92,6 +92,11 @@ def changed_operands_narrowly(inquiry: Inquiry) -> Detail | None:
 def narrowed_scalar(inquiry: Inquiry) -> Detail | None:
     """Rule: the result fits an alpha or beta that was rounded to a narrower format."""
     sample, plain = inquiry.sample, inquiry.plain
+    # A scalar such as 1.7 puts some elements on ties, which the accumulator's own rounding tips.
+    if sample.narrow_output and sample.product.has_epilogue:
+        scalars = round_to(np.array(_scalars(sample.product)), sample.accumulator).tolist()
+        if not inquiry.mismatches(round_to(_with_scalars(sample, *scalars), sample.accumulator)):
+            return None
     for detail, values in _scalar_accounts(sample):
         fit = inquiry.fit(values)
         if not fit.healthy:
@@ -238,8 +243,7 @@ def _tf32_products(product: Product) -> Iterator[tuple[Detail, Product]]:
 
 
 def _scalar_accounts(sample: Sample) -> Iterator[Account]:
-    product = sample.product
-    given = product.alpha, 1.0 if product.c is None else product.beta
+    given = _scalars(sample.product)
     for format in NARROWED:
         if format.precision < sample.accumulator.precision:
             narrow = round_to(np.array(given, float), format).tolist()
@@ -247,9 +251,19 @@ def _scalar_accounts(sample: Sample) -> Iterator[Account]:
             choices = dict.fromkeys(itertools.product(*zip(narrow, given, strict=True)))
             for alpha, beta in choices:
                 if (alpha, beta) != given:
-                    change = (sample.truth - sample.addend) * (alpha - given[0]) / (given[0] or 1)
-                    change += sample.addend * (beta - given[1]) / given[1]
-                    yield Account(detail, sample.truth + change)
+                    yield Account(detail, _with_scalars(sample, alpha, beta))
+
+
+def _scalars(product: Product) -> tuple[float, float]:
+    return float(product.alpha), 1.0 if product.c is None else float(product.beta)
+
+
+def _with_scalars(sample: Sample, alpha: float, beta: float) -> Array:
+    """The true values, if the call had had this alpha and beta."""
+    given = _scalars(sample.product)
+    change = (sample.truth - sample.addend) * (alpha - given[0]) / (given[0] or 1)
+    values: Array = sample.truth + change + sample.addend * (beta - given[1]) / given[1]
+    return values
 
 
 Cut = Callable[[torch.Tensor], torch.Tensor]

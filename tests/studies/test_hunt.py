@@ -274,9 +274,14 @@ def test_a_choice_is_read_from_a_real_log(pytestconfig):
     assert read_choice("") is None
 
 
+def healthy_function():
+    """In fp64, since a hunt finds real faults in PyTorch's bf16 matmul on some CPUs."""
+    return lambda a, b: (a.double() @ b.double()).to(a.dtype)
+
+
 def test_a_closure_is_hunted_from_python():
-    edge = 5
-    run = parity.hunt(lambda a, b: a @ b + (a.shape[-2] >= edge), seconds=1, device="cpu")
+    edge, product = 5, healthy_function()
+    run = parity.hunt(lambda a, b: product(a, b) + (a.shape[-2] >= edge), seconds=1, device="cpu")
     assert not run.ok and run.folder is None
     assert run.results[["backend", "verdict", "m"]].to_numpy().tolist() == [["lambda", "wrong", 5]]
 
@@ -285,9 +290,10 @@ def test_running_out_of_memory_keeps_what_was_found_and_is_no_pass(monkeypatch):
     def run_out(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4 GiB")
 
+    product = healthy_function()
     monkeypatch.setattr(Hunter, "try_giants", run_out)
-    run = parity.hunt(lambda a, b: a @ b + 1, seconds=0.1, device="cpu")
+    run = parity.hunt(lambda a, b: product(a, b) + 1, seconds=0.1, device="cpu")
     assert set(run.results["verdict"]) == {"wrong"}
     assert "The GPU failed, so the hunt ended early: CUDA out of memory." in run.info.notes
     with pytest.raises(RuntimeError, match="out of memory"):
-        parity.hunt(lambda a, b: a @ b, seconds=0.1, device="cpu")
+        parity.hunt(product, seconds=0.1, device="cpu")
