@@ -16,7 +16,6 @@ from parity.cublas.profile import (
     NOT_RECORDED,
     Source,
     file_to_extend,
-    is_recordable,
     read_profile,
     recorded_as,
 )
@@ -57,7 +56,7 @@ class RecordedBackend:
         if self.workspace not in (sizes := self.profile.sizes):
             choices = f"choose {' or '.join(map(show_size, sizes))}"
             return Outcome("unsupported", Detail("the profile lacks this workspace size", choices))
-        if not is_recordable(case):
+        if not case.is_plain:
             return Outcome("unsupported", Detail("a profile cannot hold this kind of call"))
         if case.name not in self.profile.cases:
             command = shlex.join(["parity", "profile", "--case", case.name, "--out", self._file])

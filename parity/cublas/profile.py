@@ -13,7 +13,6 @@ import msgspec
 from parity.core.arch import ARCHS, Arch
 from parity.core.case import Case
 from parity.core.errors import InputError
-from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.core.labels import NO_DETAIL, Detail
 from parity.core.plan import Plan
 from parity.cublas.log import Observed, read_gemms
@@ -198,13 +197,6 @@ def _unpack(file: _File) -> Profile:
 
 # The values never change cuBLAS's choice, but these test parts of the twin that others do not.
 _SPECIAL_INPUTS = ("subnormal", "huge", "nonfinite")
-_OPS = ("matmul", "bmm", "addmm", "baddbmm", "linear")
-
-
-def is_recordable(case: Case) -> bool:
-    """Scaled, grouped and integer products, and fused activations, are beyond a profile."""
-    is_float = case.dtype in (FP64, FP32, FP16, BF16)
-    return is_float and case.op in _OPS and "activation" not in case.options
 
 
 def recorded_as(case: Case) -> Case:
@@ -212,7 +204,7 @@ def recorded_as(case: Case) -> Case:
 
     A linear layer with no bias is a matmul, and so is the gradient of its input or weight.
     """
-    if not is_recordable(case):
+    if not case.is_plain:
         return case
     inputs = case.inputs if case.inputs in _SPECIAL_INPUTS else "normal"
     case = replace(case, inputs=inputs, operands="", call=None)

@@ -23,6 +23,11 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """For each element. All NaNs are alike."""
+    return (bits(one) == bits(other)) | (one.isnan() & other.isnan())
+
+
 def cut_to_tf32(tensor: torch.Tensor, rounding: str) -> torch.Tensor:
     """fp32 values with 11 significant bits. `rounding` is one of TF32_ROUNDINGS."""
     raw = bits(tensor)

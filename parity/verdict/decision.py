@@ -22,9 +22,8 @@ from parity.verdict.sample import Sample
 from parity.verdict.scan import MIN_FOR_STATISTICS, Scan, scan_results
 
 _GLANCE, _SAMPLE = 256, 4096  # elements, for the commonest loss alone and for every rule
-_HOST_DEPTH = (
-    512  # up to this K, a glance is a few dozen steps too small to be worth a GPU's launch
-)
+# Up to this K, a glance is a few dozen steps, each too small to be worth a GPU's launch.
+_HOST_DEPTH = 512
 # An element is *sensitive* if a lost term would visibly move it. Evidence needs this many, since
 # the term may be tiny in some, and this share of them, so that a sample holds some.
 _SENSITIVE_COUNT, _SENSITIVE_SHARE = 8, 1 / 16

@@ -24,9 +24,7 @@ _SIGMAS_AS_SEEN = 3  # fewer will do by their own scatter, since the expected le
 _LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a few
 _MOST_ZEROS, _MIN_ZEROS = 1 / 4, 16  # a share and a count; by chance, under 1 in 30 ends there
 _CANCELLED = 1 / 256  # of their scale; sums that end under it are near rounding's allowances
-_BIAS_SCATTER = (
-    1 / 2
-)  # of a bias; a truncation's size doubles wherever the sum passes a power of two
+_BIAS_SCATTER = 1 / 2  # of a bias; a truncation doubles wherever the sum passes a power of two
 _SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
 
 

@@ -19,7 +19,7 @@ import torch
 from parity.backends import Job
 from parity.core.config import BackendSpec
 from parity.numerics.product import Product
-from parity.numerics.tensors import bits, torch_dtype
+from parity.numerics.tensors import bits, same_bits, torch_dtype
 from parity.studies.explain.blas import blas_of
 from parity.studies.explain.fixes import Sides
 from parity.studies.explain.lab import Lab, OutOfTime, Trial
@@ -322,4 +322,4 @@ def _gives(
 
     with np.errstate(all="ignore"):
         ours = torch.from_numpy(evaluate(tree, rounding, factors, alpha)).to(wanted.dtype)
-    return bool(((bits(ours) == bits(wanted)) | (ours.isnan() & wanted.isnan())).all())
+    return bool(same_bits(ours, wanted).all())

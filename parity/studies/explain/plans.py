@@ -18,7 +18,7 @@ from parity.kernel.planner import as_called, simplest, workspace_needed
 from parity.numerics.activations import activate
 from parity.numerics.product import Part, Product, take
 from parity.numerics.reference import widen
-from parity.numerics.tensors import bits
+from parity.numerics.tensors import same_bits
 
 _MOST_SLICES = 300
 _FEW_ROWS = 16
@@ -151,8 +151,7 @@ def _on_cpu(product: Product, output: torch.Tensor, part: Part) -> tuple[Product
 
 
 def _fits(plan: Plan, product: Product, output: torch.Tensor, target: Target) -> bool:
-    ours = replay(product, plan, target)
-    return bool(((bits(ours) == bits(output)) | (ours.isnan() & output.isnan())).all())
+    return bool(same_bits(replay(product, plan, target), output).all())
 
 
 def _confirm(plans: list[Plan], product: Product, output: torch.Tensor, target: Target) -> Replay:

@@ -10,7 +10,7 @@ import torch
 
 from parity.backends import Job
 from parity.core.config import BackendSpec
-from parity.numerics.tensors import bits
+from parity.numerics.tensors import same_bits
 from parity.studies.explain.fixes import Sides
 from parity.studies.explain.lab import Lab, NoOutput, OutOfTime, Trial
 from parity.studies.explain.steps import (
@@ -135,5 +135,4 @@ class _Bench:
 
 
 def _differing(one: torch.Tensor, other: torch.Tensor) -> int:
-    one, other = one.flatten(), other.flatten()
-    return int(((bits(one) != bits(other)) & ~(one.isnan() & other.isnan())).sum())
+    return int((~same_bits(one.flatten(), other.flatten())).sum())

@@ -98,8 +98,7 @@ def found_config(config: Config, faults: Sequence[Fault]) -> str:
         if spec.plan:  # a config leaves out the parts that are not used
             settings["plan"] = {key: value for key, value in settings["plan"].items() if value}
         entry = f"  {one_line({spec.name: settings})[1:-1]}"
-        in_memory = spec.is_in_memory
-        lines.append(entry + "  # Name the function's file here." * in_memory)
+        lines.append(entry + "  # Name the function's file here." * spec.is_in_memory)
     lines.append("sweeps:" if faults else "sweeps: []  # It found none.")
     for fault in faults:
         unstable = "  # It fails only at times." * bool(fault.repeats)

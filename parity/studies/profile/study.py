@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import torch
 
+from parity.audit.loop import Track
 from parity.backends.recorded import this_source
 from parity.backends.target import why_no_gpu
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
@@ -21,7 +22,6 @@ from parity.cublas.profile import (
     Choice,
     Profile,
     encode_profile,
-    is_recordable,
     read_profile,
     recorded_as,
 )
@@ -31,7 +31,6 @@ from parity.studies.profile.checks import check_hash
 from parity.studies.profile.processes import real_choices
 from parity.sweep import load_config, shipped_configs
 
-Track = Callable[[Sequence[Case]], Iterable[Case]]
 # The hidden, head and MLP widths that open models most often have.
 WIDTHS = (
     *(128, 256, 512, 768, 896, 1024, 1536, 2048, 2304, 2560, 3072),
@@ -52,12 +51,12 @@ def standard_cases() -> list[Case]:
                 Case(tokens, fan_out, fan_in, BF16, BF16, layout="nn"),
                 Case(fan_out, fan_in, tokens, BF16, BF16, layout="tn"),
             ]
-    return list(filter(is_recordable, cases))
+    return [case for case in cases if case.is_plain]
 
 
 def record_profile(cases: Iterable[Case], out: Path, track: Track = iter) -> tuple[Profile, int]:
     """Adds the cases that `out` lacks. Also gives the count of those that did not fit in memory."""
-    if not (cases := [case for case in cases if is_recordable(case)]):
+    if not (cases := [case for case in cases if case.is_plain]):
         raise InputError(
             "none of these cases can be recorded. A profile holds fp64, fp32, fp16 and bf16 "
             "products, with no scales, groups or activation."
