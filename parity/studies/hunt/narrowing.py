@@ -19,6 +19,7 @@ _HOLDS = 0.9  # a rule is reported only if it is right about this share on eithe
 _NEARLY_ALWAYS = 0.97
 _FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have several causes
 _FEWEST_INSIDE = 5
+_BY_SLICES = 0.25  # of the neighbours of a split product; other steps seldom keep its remainder
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +107,7 @@ class _Fitting:
 
     def _try_neighbours(self, parents: Sequence[Sighting]) -> list[Sighting]:
         random, count = self.bench.random, _CASES_PER_FIT[self.bench.pool.target.device]
-        fresh = (_neighbour(random.choice(parents).case, self.guide, random) for _ in range(count))
+        fresh = (_neighbour(random.choice(parents), self.guide, random) for _ in range(count))
         cases = [case for case in fresh if case and case not in self.tried]
         self.tried.update(cases)
         # A case with another symptom says nothing about this one.
@@ -118,13 +119,23 @@ def _counts(tested: TestedRule) -> tuple[int, int, int, int]:
     return tested.failed_inside, tested.inside, tested.failed_outside, tested.outside
 
 
-def _neighbour(case: Case, guide: Guide, random: Random) -> Case | None:
-    """The case with one or two things changed, within what the hunt may draw."""
-    most_work = max(2 * guide.work(case), guide.most_work // 4)
-    other: Case | None = case
-    for _ in range(random.choice((1, 1, 2))):
-        other = other and _step(other, guide, random)
+def _neighbour(parent: Sighting, guide: Guide, random: Random) -> Case | None:
+    """Its case with one or two things changed, within what the hunt may draw."""
+    most_work = max(2 * guide.work(parent.case), guide.most_work // 4)
+    other: Case | None = parent.case
+    if parent.choice and parent.choice.slices > 1 and random.random() < _BY_SLICES:
+        other = _with_other_slices(parent.case, parent.choice.slices, guide, random)
+    else:
+        for _ in range(random.choice((1, 1, 2))):
+            other = other and _step(other, guide, random)
     return other if other and guide.work(other) <= most_work else None
+
+
+def _with_other_slices(case: Case, slices: int, guide: Guide, random: Random) -> Case | None:
+    """Each slice gets longer or shorter by the same amount, and the remainder may go."""
+    k = case.k + slices * random.choice((8, 16, 32, 64, 128)) * random.choice((-3, -1, 0, 1, 2))
+    k -= k % slices * (random.random() < 0.3)
+    return changed(case, k=k) if k > 0 and guide.space.allows("k", k) else None
 
 
 def _step(case: Case, guide: Guide, random: Random) -> Case | None:

@@ -82,7 +82,10 @@ def tabulate(sightings: Sequence[Sighting]) -> Table:
         table |= {f"{side} % {modulus}": table[side] % modulus for modulus in _MODULI}
     slices = np.maximum(table["slices"], 1)
     table["K % slices"] = table["K"] % slices
-    return table | {f"K // {block} % slices": table["K"] // block % slices for block in _BLOCKS}
+    for block in _BLOCKS:  # whether a slice is whole blocks, and whether blocks share out evenly
+        table[f"K // slices % {block}"] = table["K"] // slices % block
+        table[f"K // {block} % slices"] = table["K"] // block % slices
+    return table
 
 
 def _features(sighting: Sighting) -> dict[str, Any]:
@@ -154,7 +157,9 @@ def _conditions(table: Table, own: Mask) -> Iterator[Condition]:
             yield Condition(name, "is", first)
             yield from (Condition(name, "is not", str(x), 2) for x in np.unique(column[~own]))
         else:
-            yield from (Condition(name, "=", first), Condition(name, "!=", 0))
+            # A modulus is picked from many, so it fits by accident more easily.
+            cost = 1.75 if any(map(str.isdigit, name)) else 1.5
+            yield from (Condition(name, "=", first, cost), Condition(name, "!=", 0, cost))
             low, high = int(column[own].min()), int(column[own].max())
             yield from (Condition(name, ">=", low, 3.5), Condition(name, "<=", high, 3.5))
             if name.startswith("K % ") and name != "K % slices":
