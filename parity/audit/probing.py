@@ -53,6 +53,15 @@ class Prober:
             del self._known[next(iter(self._known))]
         return found
 
+    def glance(self, round: Round, name: str) -> Detail:
+        """What this one round shows the backend to get wrong, if anything."""
+        if round.sums.bytes > _DIAGNOSIS_BYTES[self.device]:
+            return NO_DETAIL
+        batch = make_batch([round], self.device)
+        answers = self.pool.submit_batch(batch, name)()
+        wrong = wrong_rounds(batch, [round], answers)
+        return diagnose([kept_result(batch, answers, 0)])[0] if wrong else NO_DETAIL
+
     def has_done(self, case: Case, names: Iterable[str]) -> bool:
         """Whether `probe` would answer without using any backend."""
         computing = filter(self._computes, names)

@@ -39,6 +39,9 @@ def lost_tail(a, b):
 def two_faults(a, b):
     return lost_tail(a, b) + (a.dtype == torch.float16 and a.stride(-2) == 1 < a.stride(-1))
 
+def nested_faults(a, b):
+    return lost_tail(a, b) + 1000 * (a.shape[-1] % 16 == 11 and min(a.shape[-2], b.shape[-1]) > 12)
+
 def fp8_tail(a, b, scale_a, scale_b, out_dtype):
     if scale_a.numel() > 1 or scale_b.numel() > 1:
         raise NotImplementedError
@@ -132,7 +135,7 @@ def test_a_loss_of_precision_passes_and_the_hunt_says_what_it_left_out(folder):
 
 def test_a_known_entry_does_not_hide_another_fault(folder):
     known = "known: [{case: '*', backend: NAME, label: dropped terms, reason: reported}]"
-    for name, status in (("lost_tail", 0), ("two_faults", 1)):
+    for name, status in (("lost_tail", 0), ("two_faults", 1), ("nested_faults", 1)):
         backends = f"backends: {{{name}: {{function: 'kernels.py:{name}'}}}}\n"
         (folder / "known.yaml").write_text(SMALL + backends + known.replace("NAME", name))
         arguments = "--seconds", 1, "--device", "cpu", "--out", folder / f"known-{name}"
@@ -249,8 +252,8 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
     """Only here is the choice of slices made up. The fault is the one that cuBLAS has."""
 
     def sighting(case):
-        slices = 9 if case.k < 30_000 else case.k // 1280
-        wrong = 0 < case.k % 64 < slices and case.k // 64 % slices == 0
+        slices = 9 if case.k < 30_000 else case.k // 640
+        wrong = case.k % slices and case.k // slices % 64 == 0
         choice = Choice("66", "64x8", slices, "compute_type")
         return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if wrong else "right", choice)
 
@@ -266,6 +269,8 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
     seed, *failures = (each for each in seen if each.failed)
     tested = generalise(bench, guide, seed, failures[::20])
     assert tested.hit_rate == 1 and inside(tested.rule, failures).all()
+    unseen = [sighting(Case(1, 8, k, BF16, BF16)) for k in range(8, 90_000, 56)]
+    assert inside(tested.rule, unseen).tolist() == [each.failed for each in unseen]
 
 
 def test_a_choice_is_read_from_a_real_log(pytestconfig):

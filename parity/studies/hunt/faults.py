@@ -1,5 +1,7 @@
 """Sorts one backend's failures into kinds, and gives each its smallest case and its audited row."""
 
+import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,8 +38,10 @@ class Fault:
     remedy: Remedy | None = None
 
 
-def sort_failures(auditor: Auditor, hunter: Hunter, seconds: float) -> Iterator[Fault]:
-    """Each kind is given before it is studied, so that Ctrl-C loses none. The rest comes last."""
+def sort_failures(
+    auditor: Auditor, hunter: Hunter, seconds: float, *, check_labels: bool = True
+) -> Iterator[Fault]:
+    """Each kind is given before it is studied, so that Ctrl-C loses none."""
     deadline = time.monotonic() + seconds
     groups: dict[object, list[Sighting]] = {}
     for each in sorted(hunter.failures, key=lambda each: size_of(each.case)):
@@ -45,19 +49,49 @@ def sort_failures(auditor: Auditor, hunter: Hunter, seconds: float) -> Iterator[
         known = _maybe_known(auditor, hunter.name, each.case)
         groups.setdefault((each.symptom, known), []).append(each)
     queue = sorted(groups.values(), key=lambda group: group[0].state != "wrong")
-    for _ in range(_MOST_KINDS):
-        if not queue or time.monotonic() > deadline:
-            break
+    for kinds in itertools.count():
+        if not queue:
+            return
         group = queue.pop(0)
         share = time.monotonic() + (deadline - time.monotonic()) / min(len(queue) + 2, 4)
         bench = Bench(auditor.pool, hunter.name, hunter.random, share)
         fault = Fault(hunter.name, group[0], group)
         yield fault
-        _study(fault, bench, hunter, auditor)
+        if kinds < _MOST_KINDS and bench.has_time:
+            _study(fault, bench, hunter, auditor)
+        if fault.smallest.state == "wrong" and not fault.repeats and check_labels:
+            _keep_alike(fault, auditor, deadline)
         kept = set(map(id, fault.members))
         if rest := [each for each in group if id(each) not in kept]:
             queue.append(rest)
-    yield from (Fault(hunter.name, group[0], group) for group in queue)
+
+
+def _keep_alike(fault: Fault, auditor: Auditor, deadline: float) -> None:
+    """Leaves out the members to which the probe gives another label than to the smallest case.
+
+    A rule that holds is reason enough to keep them together, unless a `known` entry might then
+    accept them all by that one label.
+    """
+    name, first = fault.backend, fault.members[0]
+    about = itertools.compress(auditor.config.known, _maybe_known(auditor, name, first.case))
+    if any(known.label for known in about):
+        deadline = math.inf
+    elif (fault.rule and fault.rule.holds) or time.monotonic() > deadline:
+        return
+
+    def label_of(sighting: Sighting) -> str:
+        return auditor.prober.probe(sighting.case, [name])[name].defect.label
+
+    def is_alike(sighting: Sighting) -> bool:
+        # One round mostly shows it, and is far quicker than the whole probe.
+        glance = auditor.prober.glance(sighting.round, name)
+        return glance.label == label or label_of(sighting) == label
+
+    label = label_of(first)
+    if label_of(fault.smallest) != label:
+        fault.smallest = first
+    rest = (each for each in fault.members[1:] if time.monotonic() > deadline or is_alike(each))
+    fault.members = [first, *rest]
 
 
 def _maybe_known(auditor: Auditor, name: str, case: Case) -> tuple[bool, ...]:

@@ -92,7 +92,7 @@ def hunt(
             notes.append(f"The GPU failed, so the hunt ended early: {str(error).split('. ')[0]}.")
         if interrupted or notes:
             announce("Stopped. Saving what was found")
-            faults += _unsorted(auditor, hunters, faults)
+            faults += _unsorted(auditor, hunters, faults, hurry=interrupted)
         run = _as_run(auditor, hunters, faults, notes)
     if options.save:
         run = save_run(run, options.out)
@@ -121,7 +121,9 @@ def _check(config: Config, options: Options) -> None:
         check_place(options.repro)
 
 
-def _unsorted(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault]) -> list[Fault]:
+def _unsorted(
+    auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault], *, hurry: bool
+) -> list[Fault]:
     """After an early end: the failures that no fault holds yet. The workers may be in mid-call."""
     specs = list(auditor.pool.specs.values())
     for spec in specs:
@@ -131,7 +133,7 @@ def _unsorted(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Faul
     rest = []
     for hunter in hunters:
         hunter.failures = [each for each in hunter.failures if id(each) not in held]
-        rest += list(sort_failures(auditor, hunter, seconds=-1))
+        rest += list(sort_failures(auditor, hunter, seconds=-1, check_labels=not hurry))
     return rest
 
 
