@@ -162,9 +162,10 @@ class FrameworkBackend:
         return reply
 
     def _cannot_start(self, why: str) -> SetupError:
+        sentence = why if why.endswith((".", "?")) else f"{why}."
         return SetupError(
             f"backend {self.spec.name!r} cannot start under {launch.interpreter(self.spec)}: "
-            f"{why.rstrip('.')}.\n{self.spec.traits.how_to_mend}, or leave it out with --backends."
+            f"{sentence}\n{self.spec.traits.how_to_mend}, or leave it out with --backends."
         )
 
     def _measure_settings(self) -> dict[str, Any]:

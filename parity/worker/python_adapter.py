@@ -6,6 +6,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -72,7 +73,9 @@ def _load(settings: Message) -> Function:
     function: Function | None = names["function"]
     if not callable(function):
         home, _, name = settings["function"].rpartition(":")
-        raise ImportError(f"{home} has no function named {name}")
+        offered = dir(names.get("module") or sys.modules[home])
+        hint = "".join(f". Did you mean {each}?" for each in get_close_matches(name, offered, 1))
+        raise ImportError(f"{home} has no function named {name}{hint}")
     return function
 
 

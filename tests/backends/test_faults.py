@@ -67,7 +67,11 @@ def test_each_fault_costs_one_row(tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("def other(): pass", "no function named matmul"), ("import nowhere", "nowhere")],
+    [
+        ("def other(): pass", r"no function named matmul\.\n"),
+        ("def mat_mul(a, b): pass", r"no function named matmul\. Did you mean mat_mul\?\n"),
+        ("import nowhere", "nowhere"),
+    ],
 )
 def test_a_function_that_cannot_load_is_a_broken_set_up(tmp_path, source, message):
     (tmp_path / "f.py").write_text(source)
