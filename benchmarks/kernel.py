@@ -201,6 +201,17 @@ def tune(cases, arch, path):
             )
 
 
+def once(cases, arch):
+    """For `ncu --profile-from-start off`: one call of ours, and then one of cuBLAS."""
+    for case in cases:
+        bench = Bench(case, arch)
+        bench.check()
+        print(label(case), bench.plan.splits(case.k), bench.tile)
+        with torch.cuda.profiler.profile():
+            bench.ours(bench.plan)(bench.products[-1])
+            bench.cublas(bench.products[-1])
+
+
 SETS = {
     "large": lambda: LARGE,
     "fused": lambda: FUSED,
@@ -214,12 +225,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tune", type=Path, metavar="FILE", help="time every tile, into a CSV")
     parser.add_argument("--only", choices=SETS, help="one set of cases")
+    parser.add_argument("--once", nargs="+", metavar="CASE", help="call these for a profiler")
     arguments = parser.parse_args()
     sets = {name: cases() for name, cases in SETS.items() if arguments.only in (None, name)}
     arch = parse_arch("sm{}{}".format(*torch.cuda.get_device_capability()))
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; above 1, ours is faster")
     with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        if arguments.tune:
+        if arguments.once:
+            once(map(Case.from_name, arguments.once), arch)
+        elif arguments.tune:
             cases = [case for cases in sets.values() for case in cases if case.dtype != FP16]
             tune(dict.fromkeys(cases), arch, arguments.tune)
         else:
