@@ -24,15 +24,18 @@ def trace(
 ) -> None:
     """Run a script, and judge every matmul that it makes."""
     from parity.core.errors import InputError
+    from parity.tracing.script import check_script, find_interpreter
 
     if out is None:
         raise InputError("name the trace's folder before the script: parity trace --out DIR SCRIPT")
+    check_script(script)
+    interpreter = find_interpreter(python)
 
     from parity.report import write_views
     from parity.report.terminal import make_console, show_run
     from parity.tracing.trace import trace_script, trace_status
 
-    run = trace_script(script, arguments or [], out, python)
+    run = trace_script(script, arguments or [], out, interpreter)
     write_views(run, fail_on=fail_on)
     show_run(run, make_console(), fail_on=fail_on)
     raise typer.Exit(trace_status(run, fail_on))

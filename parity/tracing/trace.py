@@ -1,12 +1,9 @@
 """Traces a script in a process of its own, or a block of code in this one."""
 
 import logging
-import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import parity.worker
-from parity.core.errors import InputError, Interrupted
+from parity.core.errors import Interrupted
 from parity.findings.marks import exit_status
 from parity.store import Run
 from parity.tracing.capture import alone
@@ -27,13 +24,8 @@ _SECONDS_TO_TIDY_UP = 30  # Ctrl-C reaches the script too, which may want to sav
 _log = logging.getLogger("parity")
 
 
-def trace_script(script: Path, arguments: Sequence[str], folder: Path, python: str | None) -> Run:
+def trace_script(script: Path, arguments: Sequence[str], folder: Path, interpreter: str) -> Run:
     """The script keeps this process's terminal, folder and environment."""
-    if not script.is_file():
-        raise InputError(f"{script} is not a file. Name the Python script to run, then its flags.")
-    if script.suffix == ".ipynb":  # its JSON would run as Python, and do nothing
-        raise InputError(f"{script} is a notebook. In its cell, use `with parity.trace(DIR):`.")
-    interpreter = sys.executable if python is None else _interpreter(python)
     with Collector(folder, script.name) as collector:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -53,17 +45,6 @@ def trace_script(script: Path, arguments: Sequence[str], folder: Path, python: s
         if status < 0:
             return collector.finish(f"died ({signal.strsignal(-status)})")
         return collector.finish(f"exited with status {status}" if status else "")
-
-
-def _interpreter(python: str) -> str:
-    if not (path := shutil.which(os.path.expanduser(python))):  # noqa: PTH111
-        raise InputError(f"--python: {python} is not a program. Name one like .venv/bin/python.")
-    asking = [path, "-c", "import sys, numpy; print(sys.version_info >= (3, 9))"]
-    with suppress(OSError):
-        answer = subprocess.run(asking, stdin=subprocess.DEVNULL, capture_output=True).stdout
-        if answer.strip().endswith(b"True"):
-            return path
-    raise InputError(f"--python: {python} is not Python 3.9 or later with NumPy. Name one that is.")
 
 
 @contextmanager

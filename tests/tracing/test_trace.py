@@ -1,5 +1,6 @@
 """Recording and judging a PyTorch program, in this process and through the command."""
 
+import re
 import subprocess
 import threading
 from contextlib import nullcontext
@@ -127,7 +128,22 @@ def test_one_bad_element_of_a_large_result_is_seen(tmp_path):
         library._destroy()
     assert rows(tmp_path)["verdict"].tolist() == ["rounding", "wrong", "rounding"]
     assert rows(tmp_path)["worst_index"][1] == "[613, 401]"
+    assert "rounding alone makes max ULP" not in (tmp_path / "summary.md").read_text()
     assert parity.align(tmp_path, tmp_path).exit_status() == 1
+
+
+@pytest.mark.parametrize("cancels", [True, False])
+def test_a_large_max_ulp_of_a_healthy_call_is_explained(tmp_path, cancels):
+    a, b = torch.rand(32, 4), torch.rand(4, 32)
+    if cancels:
+        a, b = torch.cat([a, -1.001 * a], 1), torch.cat([b, b])
+    with parity.trace(tmp_path):
+        a @ b
+    (largest,) = rows(tmp_path)["max_ulp"]
+    assert largest > 100 if cancels else 0 < largest < 5
+    output = call("report", tmp_path)
+    assert output.startswith("Nothing is wrong")
+    assert ("rounding alone makes max ULP" in output) == cancels
 
 
 def test_what_cannot_be_recorded_is_counted_with_the_way_to_expose_it(tmp_path):
@@ -232,10 +248,14 @@ def test_a_script_with_no_matmul_has_not_passed(tmp_path):
         (["--python", "./cells.ipynb", __file__], "is not Python"),
     ],
 )
-def test_bad_input(tmp_path, flags, message):
+def test_bad_input_is_refused_before_the_slow_imports(tmp_path, flags, message):
     (tmp_path / "cells.ipynb").write_text('{"cells": []}')
     (tmp_path / "cells.ipynb").chmod(0o755)
-    assert message in call("trace", "--out", "t", *flags, cwd=tmp_path, status=2)
+    listing_imports = {"env": {"PYTHONPROFILEIMPORTTIME": "1"}, "fresh": True}
+    output = call("trace", "--out", "t", *flags, cwd=tmp_path, status=2, **listing_imports)
+    assert message in output
+    imported = set(re.findall(r"\| (\w+)", output))
+    assert "typer" in imported and not imported & {"torch", "numpy", "pandas"}
     assert not (tmp_path / "t").exists()
 
 
