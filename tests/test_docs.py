@@ -1,5 +1,9 @@
-"""The manual's commands, configs and links are real, and its job pages run as they are written."""
+"""The manual's commands, configs and links are real, and its job pages run as they are written.
 
+test_install.py runs the README's commands, so a job page's copy of one is not run again here.
+"""
+
+import json
 import re
 import shlex
 import subprocess
@@ -11,6 +15,7 @@ import warm
 from markdown_it import MarkdownIt
 from program import ROOT, call, environment
 
+from parity import read_run
 from parity.cli import app
 from parity.core.errors import InputError
 from parity.sweep import load_config, shipped_configs
@@ -21,6 +26,7 @@ PROGRAM = typer.main.get_command(app)
 # syntax begins.
 COMMAND = re.compile(r"^\s*(?:\$ )?(?:\w+=(?:\$\(\(.*?\)\)|\S*) )*parity (?!=)(.*)", re.MULTILINE)
 SHELL_SYNTAX = ("&", "&&", "||", "|", ">", ";")
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 each_page = pytest.mark.parametrize("page", PAGES)
 
@@ -55,13 +61,16 @@ def parse(words):
         PROGRAM.commands[name].make_context(name, arguments)
 
 
+def typed_on(page):
+    """The commands in `sh` blocks, and those after a prompt in blocks of output."""
+    prompted = re.findall(r"^\$ .*", "".join(code_blocks(page, "")), re.MULTILINE)
+    return commands("\n".join([*code_blocks(page, "sh"), *prompted]))
+
+
 @each_page
 def test_each_command_in_a_block_parses(page):
-    typed = code_blocks(page, "sh")
-    # In a block of output, a command follows a prompt or `Next:`.
-    for block in code_blocks(page, ""):
-        typed += re.findall(r"^(?:\$|Next:) (.*)", block, re.MULTILINE)
-    for words in commands("\n".join(typed)):
+    advised = re.findall(r"^Next: (.*)", "".join(code_blocks(page, "")), re.MULTILINE)
+    for words in [*typed_on(page), *commands("\n".join(advised))]:
         parse(words)
 
 
@@ -125,23 +134,81 @@ def assert_shown(shown, output):
         assert words(excerpt) in words(output)
 
 
-def python(source, folder):
-    command = [warm.python("parity"), "-c", source]
-    return subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
+def python(*arguments, cwd):
+    command, env = [warm.python("parity"), *arguments], environment(**NO_GPU)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
 
 
-def test_the_page_on_a_missing_gpu_runs(tmp_path):
-    (session,) = [block for block in code_blocks("compare.md", "") if "--arch B200" in block]
-    output = call(*commands(session)[0], cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
-    # The lines before these depend on the installed releases.
-    assert_shown(session[session.index("No GPU and no profile") :], output)
+# Each test below unpacks all of its page's commands, so that a new one cannot go without a test.
+
+
+def test_the_page_on_aligning_frameworks_runs(tmp_path):
+    running, explaining = typed_on("explain.md")
+    (tmp_path / "mine.yaml").write_text(*code_blocks("explain.md", "yaml"))
+    assert "Nothing is wrong: 2 of 2" in call(*running, cwd=tmp_path, env=NO_GPU)
+    (verdict,) = read_run(tmp_path / "reports/mine").pairs["verdict"]
+    output = call(*explaining, cwd=tmp_path, env=NO_GPU)
+    # The CPU decides whether the two builds of MKL differ, and in what order each sums.
+    if verdict == "different":
+        assert "torch vs paddle: 1 tested Example matmul/16x16x256/fp32/nn" in output
+        assert "Fixed by" in output or output.count("Replaying that gives its bits") == 2
+    else:
+        assert output.startswith("No pair differs")
+
+
+def test_the_page_on_porting_a_model_runs(tmp_path):
+    *tracing, aligning = typed_on("trace.md")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for (name, *rest), framework in zip(tracing, ("torch", "paddle"), strict=True):
+        call(name, "--python", warm.python(framework), *rest, cwd=tmp_path, env=NO_GPU)
+    output = call(*aligning, cwd=tmp_path)
+    agreeing, _ = code_blocks("trace.md", "")  # tracing/test_port.py plants the second's fault
+    assert_shown(agreeing, output)
+    assert "111 of A's 111 calls match 147 of B's 147" in output
+    assert sum(path.stat().st_size for path in (tmp_path / "port").iterdir()) <= 147 * 256 * 1024
 
 
 def test_the_page_on_testing_a_kernel_runs(tmp_path):
+    (checking,) = typed_on("check.md")
     passing, saving = code_blocks("check.md", "python")
     message, session = code_blocks("check.md", "")
-    failing = python(f"{passing}print('passed')\n{saving}{passing.splitlines()[-1]}", tmp_path)
+    source = f"{passing}print('passed')\n{saving}{passing.splitlines()[-1]}"
+    failing = python("-c", source, cwd=tmp_path)
     assert failing.stdout == "passed\n"
     assert_shown(message, failing.stderr)
-    typed, shown = session.split("\n", 1)
-    assert_shown(shown, call(*commands(typed)[0], status=1, cwd=tmp_path))
+    assert_shown(session.split("\n", 1)[1], call(*checking, status=1, cwd=tmp_path))
+
+
+def test_the_page_on_accepting_a_gpu_runs(tmp_path):
+    of_frameworks, of_function = typed_on("hunt.md")
+    (tmp_path / "my_gemm.py").write_text(
+        "matmul = lambda a, b: (a.float() @ b.float()).to(a.dtype)"
+    )
+
+    def hunt(words, out):
+        ran = python("-m", "parity", *words, "--seconds", "0.3", "--out", out, cwd=tmp_path)
+        assert "Hunted for" in ran.stdout, ran.stderr
+        record = json.loads((tmp_path / out / "hunt.json").read_text())
+        tried = [name for name, counts in record["backends"].items() if counts["checked"]]
+        return ran, tried, record["faults"]
+
+    ran, tried, faults = hunt(of_frameworks, "frameworks")
+    assert tried == ["torch", "paddle"]
+    # Today's releases have real faults on a CPU, which a fast machine may reach even in this time.
+    assert ran.returncode == (1 if faults else 0)
+    assert (tmp_path / "bug.py").exists() != ("bug.py was not written" in ran.stderr)
+
+    ran, tried, faults = hunt(of_function, "function")
+    assert (ran.returncode, tried, faults) == (0, ["matmul"], [])
+
+
+def test_the_page_on_a_missing_gpu_runs(tmp_path):
+    on_gpu, replaying, for_blackwell = typed_on("compare.md")
+    # studies/test_compare.py checks the page's output of the replay.
+    assert on_gpu == replaying and replaying in typed_on("README.md")
+    measured, _, session = code_blocks("compare.md", "")
+    sample = call("report", ROOT / "reports/sample", "--out", tmp_path / "sample")
+    assert_shown(measured.split("\n", 1)[1], sample)
+    output = call(*for_blackwell, cwd=tmp_path, env=NO_GPU)
+    # The lines before these depend on the installed releases.
+    assert_shown(session[session.index("No GPU and no profile") :], output)

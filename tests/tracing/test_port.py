@@ -1,4 +1,7 @@
-"""GPT-2 in PyTorch against its port to Paddle, healthy and with planted faults."""
+"""A tiny GPT-2 in PyTorch against its port to Paddle, healthy and with planted faults.
+
+tests/test_docs.py traces the real distilgpt2.
+"""
 
 import subprocess
 import sys
@@ -13,25 +16,13 @@ import parity
 ALL_FAULTS = ports.FAULTS | ports.MORE_FAULTS | ports.BLIND_FAULTS
 
 
-def traced(folder, model, names):
-    command = [sys.executable, ports.__file__, folder, model, *names]
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ports")
+    command = [sys.executable, ports.__file__, folder, "tiny", *ports.VERSIONS]
     ran = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     return folder
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return traced(tmp_path_factory.mktemp("ports"), "tiny", ports.VERSIONS)
-
-
-def test_the_real_model_aligns_forward_and_backward(tmp_path):
-    traced(tmp_path, "distilbert/distilgpt2", ["original", "healthy"])
-    output = call("align", "original", "healthy", "--out", "both", cwd=tmp_path)
-    assert output.startswith("The traces agree: they differ only by rounding.")
-    assert "111 of A's 111 calls match 147 of B's 147" in output
-    size = sum(path.stat().st_size for path in (tmp_path / "healthy").iterdir())
-    assert size <= 147 * 256 * 1024
 
 
 def test_each_call_meets_its_own_layer(tiny):
