@@ -84,12 +84,12 @@ def main():
         hunted.append(draw.case)
         note(self, draw, *rest)
 
+    blind_loop(blind_cases(0), 5)  # so that neither waits for cuBLAS's kernels to come from disk
     guide.Guide.note = noting
     config = Config("hunt", (), (BackendSpec("torch", "torch"),), (), seed=options.seed)
     found = hunt(config, Options(seconds, save=False))
     tally = found.hunters[0].tally
     rate = tally.checked / found.seconds
-    blind_loop(blind_cases(0), 1)  # to load the kernels
     own_rate, curve, failures = blind_loop(blind_cases(options.seed), seconds)
     shapes = (Case(c.m, c.n, c.k, c.dtype, c.out_dtype, layout=c.layout) for c in hunted[::3])
     same_rate, _, _ = blind_loop(itertools.cycle(shapes), seconds / 4)

@@ -99,7 +99,7 @@ def ways_out(remedy: Remedy) -> list[Entry]:
     if remedy.ways:
         return [step("Avoided by", _way_out(way, remedy), "good") for way in remedy.ways]
     tried = "".join(f"{change.as_config()}; " for change in remedy.tried)
-    late = " The time ran out before other settings." if remedy.out_of_time else ""
+    late = " The time ran out before all were tried." if remedy.out_of_time else ""
     return [step("No way out", f"tried {tried}padding, other layouts and formats.{late}", "warn")]
 
 

@@ -1,7 +1,7 @@
 """A way out of a wrong result: the smallest change of settings, and of the call, that mends it."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -17,6 +17,9 @@ from parity.studies.explain.lab import Lab
 from parity.studies.resizing import changed, simplifications
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
+_LEAST_FOR_RESHAPING = 5  # seconds, since starting the settings' workers may take all the time
+# A change, and whether each case is right with it. A case is run only when it is asked about.
+_Experiment = tuple[Change | str, Iterator[bool]]
 
 
 class Way(NamedTuple):
@@ -52,44 +55,49 @@ def find_remedy(
         remedy.gone = True
         return remedy
 
-    def reshapings() -> Iterator[Way]:
-        variants = [dict(_reshapings(case)) for case in cases]
-        for phrase, first in variants[0].items():
-            if first != cases[0] and time.monotonic() < deadline:
-                yield Way(phrase, _mended(is_right, spec, [each.get(phrase) for each in variants]))
+    def has_time() -> bool:
+        late = time.monotonic() > deadline
+        remedy.out_of_time |= late
+        return not late
 
-    def settings() -> Iterator[Way]:
+    def settings() -> Iterator[_Experiment]:
         changes, room = list(_settings(lab, spec, cases[0])), lab.capacity - 1
         for start in range(0, len(changes), room):
-            if time.monotonic() > deadline:
-                remedy.out_of_time = True
+            if not has_time():
                 return
             lab.start([change.applied_to(spec) for change in changes[start : start + room]])
             for change in changes[start : start + room]:
                 remedy.tried.append(change)
-                yield Way(change, _mended(is_right, change.applied_to(spec), cases))
+                yield change, (is_right(change.applied_to(spec), case) for case in cases)
 
-    remedy.reshaping = _best(reshapings(), len(cases))
-    remedy.setting = _best(settings(), len(cases))
+    def reshapings() -> Iterator[_Experiment]:
+        variants = [dict(_reshapings(case)) for case in cases]
+        for phrase, first in variants[0].items():
+            if first != cases[0] and has_time():
+                yield phrase, (phrase in each and is_right(spec, each[phrase]) for each in variants)
+
+    # Settings come first, since they are few. A change of the call must then do as well.
+    remedy.setting = _best(settings(), len(cases), len(cases) // 2 + 1)
+    deadline = max(deadline, time.monotonic() + _LEAST_FOR_RESHAPING)
+    least = remedy.setting.mended if remedy.setting else len(cases) // 2 + 1
+    remedy.reshaping = _best(reshapings(), len(cases), least)
     return remedy
 
 
-def _best(ways: Iterable[Way], cases: int) -> Way | None:
-    """The first that mends every case, or else the one that mends the most, if that is most."""
+def _best(experiments: Iterable[_Experiment], cases: int, least: int) -> Way | None:
+    """The first of those that mend the most cases: the first case, and `least` or more in all."""
     best = None
-    for way in ways:
-        if way.mended == cases:
-            return way
-        if way.mended > (best.mended if best else cases / 2):
-            best = way
+    for change, outcomes in experiments:
+        misses = 0
+        for index, right in enumerate(outcomes):
+            misses += not right
+            if cases - misses < least or (misses and not index):
+                break
+        else:
+            best, least = Way(change, cases - misses), cases - misses + 1
+        if least > cases:
+            break
     return best
-
-
-def _mended(
-    is_right: Callable[[BackendSpec, Case], bool], spec: BackendSpec, cases: Sequence[Case | None]
-) -> int:
-    right = (case is not None and is_right(spec, case) for case in cases)
-    return 1 + sum(right) if next(right) else 0
 
 
 def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -> bool:

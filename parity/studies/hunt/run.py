@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ from parity.studies.hunt.space import Space
 from parity.worker.driver import DriverError
 
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
-_LEAST_STUDY = 15  # seconds for sorting the failures, and as many for the ways out
+_LEAST_STUDY = 15  # seconds for sorting a backend's failures, and as many for the ways out
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
 
 
@@ -149,19 +150,21 @@ def _as_run(
 
 
 def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
-    deadline = time.monotonic() + seconds
+    spent: dict[str, float] = defaultdict(float)  # each backend has the seconds to itself
     specs: dict[str, BackendSpec] = {spec.name: spec for spec in lab.config.backends}
     steady = [fault for fault in found.faults if not fault.repeats]
     steady.sort(
         key=lambda fault: (fault.smallest.state != "wrong", bool(fault.row and fault.row.known))
     )
     for fault in steady:
-        if fault.smallest.state == "wrong" and time.monotonic() < deadline:
+        if fault.smallest.state == "wrong" and (left := seconds - spent[fault.backend]) > 0:
             # Spread over the smaller half, because the large ones are slow to audit.
             members = fault.members[: len(fault.members) // 2 + 1]
             others = [each.case for each in members[:: len(members) // _REMEDY_CASES + 1]]
             cases = list(dict.fromkeys([fault.smallest.case, *others]))
-            fault.remedy = find_remedy(lab, specs[fault.backend], cases, deadline)
+            began = time.monotonic()
+            fault.remedy = find_remedy(lab, specs[fault.backend], cases, began + left)
+            spent[fault.backend] += time.monotonic() - began
     scriptable = [fault for fault in steady if specs[fault.backend].can_be_scripted]
     if repro and scriptable:
         first = next((each for each in scriptable if each.smallest.state != "timeout"), None)
