@@ -36,6 +36,9 @@ _FIDELITIES = {
     "supplied": "a saved result, computed elsewhere",
 }
 _MAXIMA = {"max_ulp": "max ULP", "max_abs": "max-abs", "max_rel": "rel-err"}
+# A reader expects rounding to cost a few ULP, and takes more than this for a fault.
+_ALARMING_ULP = 10
+_WHY_LARGE_ULP = "Where a sum nearly cancels, rounding alone makes max ULP and rel-err large."
 
 
 def summarize(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Summary:
@@ -187,7 +190,13 @@ def _error_table(run: Run) -> Table:
     # Half of this table would say little, and the verdicts above already sum it up.
     brief = len(rows) if len(order) <= 3 else 0
     title = "Against the exact result"
-    return Table(title, ["backend", "format"], [*_MAXIMA.values()], rows, brief=brief)
+    # Not beside a wrong result, whose large distance must not be explained away.
+    healthy = ran.loc[ran["verdict"] == "rounding", "max_ulp"]
+    alarming = (healthy > _ALARMING_ULP).any() and not (ran["verdict"] == "wrong").any()
+    caption = _WHY_LARGE_ULP * bool(alarming)
+    return Table(
+        title, ["backend", "format"], [*_MAXIMA.values()], rows, brief=brief, caption=caption
+    )
 
 
 def _pair_table(info: RunInfo, pairs: pd.DataFrame) -> Table:

@@ -5,13 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from parity.findings.diff import Diff
-from parity.report.parts import Entry, Section, Summary, Table, counted
+from parity.report.parts import Entry, Section, Summary, counted
 from parity.report.summary import summarize
 from parity.store import Run
-
-# A reader expects rounding to cost a few ULP, and takes more than this for a fault.
-_ALARMING_ULP = 10
-_WHY_LARGE_ULP = "Where a sum nearly cancels, rounding alone makes max ULP and rel-err large."
 
 
 def place_of(call: Any, layer: str) -> str:
@@ -61,17 +57,6 @@ def _of_trace(run: Run, summary: Summary) -> Summary:
         + info.machine.get("gpu", "the CPU"),
         conclusion=conclusion,
         tone=tone,
-        tables=[_with_ulp_explained(table, run) for table in summary.tables],
         sections=[*([Section("Wrong calls", wrong)] if wrong else []), *summary.sections],
         command="" if run.results.empty or tone == "bad" else command,
     )
-
-
-def _with_ulp_explained(table: Table, run: Run) -> Table:
-    """Not beside a wrong result, whose large distance must not be explained away."""
-    verdicts = run.results["verdict"]
-    healthy = run.results.loc[verdicts == "rounding", "max_ulp"]
-    alarming = (healthy > _ALARMING_ULP).any() and not (verdicts == "wrong").any()
-    if alarming and "max ULP" in table.figures:
-        return replace(table, caption=_WHY_LARGE_ULP)
-    return table
