@@ -56,6 +56,8 @@ def test_the_readmes_commands_work_in_order(installed, tmp_path):
             words = shlex.split(re.sub(r"--seconds \d+", "--seconds 1", command))
             if "--repro" in words:  # Paddle's real faults on a CPU would decide the status
                 words += ["--backends", "kernel"]
+            if words[0] == "explain":  # test_docs.py runs its experiments, which are slow
+                words += ["--budget", "0"]
             call(*words, cwd=tmp_path, env=env)
     for name, more in (("hopper", set()), ("compare-sm100", {"cublas"})):
         results = read_run(next(tmp_path.glob(f"reports/{name}-*"))).results
