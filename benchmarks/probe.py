@@ -1,9 +1,10 @@
 """What the probe catches, and what it costs.
 
 `faults` plants one fault in each of many small cases and counts the `wrong` verdicts. Only cases
-whose own result the fault changed are counted. `tails` needs a Hopper GPU: it holds the verdicts on
-the shapes where cuBLAS loses terms to an independent check. `cost` times `parity run hopper` with
-the probe and without it.
+whose own result the fault changed are counted. `subtle` does so for one stale scale and for the
+other form of GELU, in the CPU twin of Hopper's arithmetic. `tails` needs a Hopper GPU: it holds the
+verdicts on the shapes where cuBLAS loses terms to an independent check. `cost` times
+`parity run hopper` with the probe and without it.
 """
 
 import argparse
@@ -19,8 +20,16 @@ from pathlib import Path
 import torch
 
 import parity
+from parity.core.arch import ARCHS
+from parity.core.plan import Plan
+from parity.kernel import twin
+from parity.numerics import product as products
+from parity.numerics.scales import Scale, block_of
+from parity.numerics.tensors import format_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from trials.data import draw_k
+from trials.special import SCALES, draw_case, one_stale
 from trials.tails import survey
 
 FAMILIES = ("normal", "uniform", "positive", "integers", "cancelling")
@@ -157,15 +166,29 @@ def draw_sweep(draw):
     return sweep
 
 
-def faults(count, seed, out):
-    draw, here = random.Random(seed), Path(__file__).resolve()
+def run_both(sweeps, healthy, faulty, seed, out):
+    """The run of two functions of this file, and the rows in which the fault changed the result."""
     backends = {
-        name: {"kind": "python", "function": f"{here}:{name}"} for name in ("healthy", "faulty")
+        name: {"kind": "python", "function": f"{Path(__file__).resolve()}:{function}"}
+        for name, function in (("healthy", healthy), ("faulty", faulty))
     }
-    sweeps = [draw_sweep(draw) for _ in range(count)]
     run = parity.run({"seed": seed, "backends": backends, "sweeps": sweeps}, out)
-    changed = run.pairs.query("mismatched > 0")["case"]
-    rows = run.results[(run.results["backend"] == "faulty") & run.results["case"].isin(changed)]
+    changed = run.results["case"].isin(run.pairs.query("mismatched > 0")["case"])
+    return run, run.results[(run.results["backend"] == "faulty") & changed]
+
+
+def show_alarms(run, verdicts):
+    alarms = run.results[
+        (run.results["backend"] == "healthy") & run.results["verdict"].isin(verdicts)
+    ]
+    for row in alarms.itertuples():
+        print(f"False alarm: {row.case}: {row.detail}")
+    print(f"False alarms: {len(alarms)}. Not run: {(run.results['status'] != 'ok').sum()}.")
+
+
+def faults(count, seed, out):
+    draw = random.Random(seed)
+    run, rows = run_both([draw_sweep(draw) for _ in range(count)], "healthy", "faulty", seed, out)
     rows = rows.assign(
         fault=[fault_for(row.m, row.n, row.k).__name__ for row in rows.itertuples()],
         wrong=rows["verdict"] == "wrong",
@@ -178,11 +201,63 @@ def faults(count, seed, out):
     print()
     for row in rows[~rows["wrong"]].itertuples():
         print(f"Missed: {row.fault} in {row.case}: {row.verdict}, {row.evidence}")
-    alarms = run.results.query("backend == 'healthy' and verdict == 'wrong'")
-    for row in alarms.itertuples():
-        print(f"False alarm: {row.case}: {row.detail}")
-    unjudged = (run.results["status"] != "ok").sum()
-    print(f"Misses: {(~rows['wrong']).sum()}. False alarms: {len(alarms)}. Not run: {unjudged}.")
+    print(f"Misses: {(~rows['wrong']).sum()}.")
+    show_alarms(run, ["wrong"])
+
+
+def on_hopper(a, b, c=None, alpha=1.0, beta=1.0, out_dtype=None, **more):
+    scales = {
+        f"scale_{role}": Scale.of(
+            torch.atleast_2d(x)[None], block_of(x.shape, own.shape, role), role
+        )
+        for role, own in (("a", a), ("b", b))
+        if (x := more.pop(f"scale_{role}", None)) is not None
+    }
+    c = None if c is None else c.expand(1, len(a), b.shape[1])
+    out = format_of(a.new_empty(0, dtype=out_dtype))
+    product = products.Product(a[None], b[None], out, c, alpha, beta, **scales, **more)
+    return twin.gemm(product, Plan(), ARCHS["sm90"].tensor_core)[0]
+
+
+def subtly_faulty(a, b, c=None, alpha=1.0, beta=1.0, out_dtype=None, **more):
+    """Which scale is stale, and by what factor, depends on K alone, so the probe meets the same."""
+    if "activation" in more:
+        more["activation"] = "gelu_tanh"
+    else:
+        draw = random.Random(f"stale {a.shape[1]}")
+        role = draw.choice(("scale_a", "scale_b"))
+        more[role] = one_stale(draw, more[role])
+    return on_hopper(a, b, c, alpha, beta, out_dtype, **more)
+
+
+def draw_subtle_sweep(draw, gelu):
+    """The kinds of case that `verdicts.py subtle-faults` draws, all of them 16x16."""
+    case = draw_case(
+        draw, "gelu" if gelu else draw.choice(SCALES), 16, 16, draw_k(draw, 128, 16_384)
+    )
+    sweep = {"op": case.op, "shapes": f"16x16x{case.k}", "dtype": str(case.dtype), "layout": "nt"}
+    if gelu:
+        return sweep | {"bias": True, "activation": "gelu"}
+    formats = {"b_dtype": str(case.roles["b"].format), "out_dtype": str(case.out_dtype)}
+    return sweep | formats | {"scales": case.scales, "bias": case.addend is not None}
+
+
+def subtle(count, seed, out):
+    draw = random.Random(seed)
+    sweeps = [draw_subtle_sweep(draw, number % 2) for number in range(count)]
+    run, changed = run_both(sweeps, "on_hopper", "subtly_faulty", seed, out)
+    print(f"{'':<16}{'cases':>8}{'changed':>8}{'found':>8}{'by probe':>10}")
+    faulty = run.results.query("backend == 'faulty'")
+    for name, op in (("one stale scale", "scaled_mm"), ("other GELU", "linear")):
+        rows = changed[changed["op"] == op]
+        found = rows["verdict"] == "wrong" if op == "scaled_mm" else rows["label"] == "other GELU"
+        by_probe = rows["detail"].str.contains("probe").sum()
+        print(
+            f"{name:<16}{(faulty['op'] == op).sum():>8}{len(rows):>8}{found.sum():>8}{by_probe:>10}"
+        )
+        for row in rows[~found].itertuples():
+            print(f"Missed: {row.case}: {row.verdict}, {row.detail}")
+    show_alarms(run, ["wrong", "reduced"])
 
 
 def tails():
@@ -219,13 +294,15 @@ def cost():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("faults", "tails", "cost"))
+    parser.add_argument("part", choices=("faults", "subtle", "tails", "cost"))
     parser.add_argument("--cases", type=int, default=4000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", help="keep the run folder of `faults` here")
+    parser.add_argument("--out", help="keep the run folder of `faults` or `subtle` here")
     args = parser.parse_args()
     if args.part == "faults":
         faults(args.cases, args.seed, args.out)
+    elif args.part == "subtle":
+        subtle(args.cases, args.seed, args.out)
     elif args.part == "tails":
         tails()
     else:

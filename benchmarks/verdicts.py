@@ -25,14 +25,17 @@ import torch
 from parity.backends import Job, find_target
 from parity.backends.calls import describe_call
 from parity.backends.own_kernel import replay
-from parity.numerics.reference import reference
+from parity.numerics.activations import activate
+from parity.numerics.operands import to_product
+from parity.numerics.reference import reference, widen
+from parity.verdict.sample import step_of
 from parity.worker.adapter import Unsupported
 from parity.worker.torch_adapter import TorchAdapter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from trials.data import FORMATS, INPUTS, Trial, draw_k, make_product
 from trials.faults import FAULTS, faulty_trial, gemm
-from trials.gross import gross_trial, lost_term_trial
+from trials.gross import EDITS, GROSS, draw_product, gross_trial, lost_term_trial, typical
 from trials.healthy import healthy_trial, split, torch_gemm
 from trials.merges import merge_trial
 from trials.special import SIDES as SPECIAL_SIDES
@@ -40,6 +43,8 @@ from trials.special import SPECIAL_FAULTS, fast_trial, special_fault_trial, spec
 
 SIDES = (1, 4, 16, 64)
 VERDICTS = ("exact", "rounding", "reduced", "wrong")
+SUBTLE_FAULTS = ("one stale scale", "other GELU")
+ROUGH_GELU = 2.0**-18  # of the argument
 RECORDED = {}  # a trained model's operands, by name
 
 
@@ -81,6 +86,17 @@ def normal_trial(number):
     return Trial(name, "normal inputs", product, gemm(random, product))
 
 
+def cancelled_trial(number):
+    """Gross faults where they hide best: in long sums that climb and then cancel."""
+    random = Random(f"cancelled {number}")
+    name, product = draw_product(random, ("cancelling", "centred arange")[number % 2], (), 3000)
+    healthy, fault = gemm(random, product)[0], random.choice(list(EDITS))
+    result = EDITS[fault](random, product, healthy.double()).to(healthy.dtype)
+    if ((result.double() - healthy.double()).abs() <= GROSS * typical(healthy)).all():
+        return None
+    return Trial(name, fault, product, result[None])
+
+
 def tf32_trial(number):
     return faulty_trial("TF32", number, SIDES[number % 4], INPUTS[number % len(INPUTS)])
 
@@ -104,12 +120,41 @@ def torch_call(case, operands):
         return None
 
 
+def marked_if_faint(fault, number, gemm, device):
+    """A planted fault. A faint one is judged like the others, but is counted in its own row."""
+    computed = []
+
+    def recording(case, operands):
+        computed.append(to_product(case, operands).select((slice(None), slice(16), slice(16))))
+        return gemm(case, operands)
+
+    trial = special_fault_trial(fault, number, recording, device)
+    if trial and fault in SUBTLE_FAULTS and is_faint(trial.product, *computed):
+        return replace(trial, source=f"{fault}, faint")
+    return trial
+
+
+def is_faint(asked, computed):
+    """Whether the fault moves no exact value by more than the output's rounding may.
+
+    Under a GELU, the error of cuBLAS's own GELU is added to that.
+    """
+    sums = [
+        each.a @ each.b + (0 if each.c is None else each.c)
+        for each in map(widen, (asked, computed))
+    ]
+    right, faulty = activate(asked.activation, sums[0]), activate(computed.activation, sums[1])
+    rounding = torch.from_numpy(step_of(right.cpu().numpy(), asked.out_dtype)).to(right) / 2
+    rough = ROUGH_GELU * sums[0].abs() * bool(asked.activation)
+    return bool(((faulty - right).abs() <= rounding + rough).all())
+
+
 def special_studies(prefix, gemm, device, sides):
     """FP8, int8, groups and activations, as `gemm` computes them."""
     source = {"gemm": gemm, "device": device}
 
-    def planted(number):
-        return special_fault_trial(SPECIAL_FAULTS[number % len(SPECIAL_FAULTS)], number, **source)
+    def planted(number, faults=SPECIAL_FAULTS):
+        return marked_if_faint(faults[number % len(faults)], number, **source)
 
     def is_found(judgement):
         return is_wrong(judgement) or judgement.detail.label == "other GELU"
@@ -118,6 +163,7 @@ def special_studies(prefix, gemm, device, sides):
     studies = {
         "special": (5000, functools.partial(special_trial, sides=sides, **source), is_healthy),
         "special-faults": (200 * len(SPECIAL_FAULTS), planted, is_found),
+        "subtle-faults": (2000, functools.partial(planted, faults=SUBTLE_FAULTS), is_found),
         "fast": (400, fast, lambda j: j.detail.label == "fast accumulation"),
         "odd-fast": (400, functools.partial(fast, every_input=True), is_not_wrong),
     }
@@ -145,6 +191,7 @@ STUDIES = {
         500, lambda n: merge_trial(n, Random(n).choice(["uneven", "atomic"])), is_not_wrong
     ),
     "gross": Study(2500, lambda number: gross_trial(number, RECORDED), is_wrong),
+    "cancelled": Study(500, cancelled_trial, is_wrong),
     "lost-term": Study(
         2500,
         lambda number: lost_term_trial(number, RECORDED),

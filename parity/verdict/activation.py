@@ -32,6 +32,9 @@ _CAREFUL = 8  # unit roundoffs of the argument, by which a careful GELU may err
 _ROUGH_BITS = {FP32: 17, FP64: 31}
 _NEWTON_STEPS = 8
 _ODDS = 10  # e^10 is over 20,000 to 1: needed to prefer a form that was not asked for
+_FEW = 2**14  # elements; in more, enough lie where the two forms of GELU differ for a cheaper test
+_NOISE_LEVELS = 24  # each is twice the last, from that of healthy sums up to a sum's whole size
+_FLAT = 2.0**-12  # a smaller slope counts as this, since the curve bends within the sum's error
 _LOOSE = 1 / 8  # of a sum's size; no named loss errs by more
 _MIN_TO_SHOW_LOSS = 16  # elements
 _FAR = 1e300  # stands for infinity, whose GELU may be NaN
@@ -78,6 +81,7 @@ class Undone:
     past_rounding: torch.Tensor  # hidden elements that full-width sums cannot give
     past_any_loss: torch.Tensor
     surprise: float = 0.0  # minus the logarithm of the result's chance, up to a constant
+    surprise_by_noise: torch.Tensor | float = 0.0  # the same, for each level of noise in the sums
 
     @staticmethod
     def of(form: Form, result: torch.Tensor) -> "Undone":
@@ -104,6 +108,8 @@ class Undone:
             nearer = torch.fmin(distance, (result - unfused).abs())
             widest = _slack(result, truth, _forms_of(block.source)[-1].error, block.source)
             self.surprise += float((nearer / widest)[finite].clamp_(min=1).log().sum())
+            if self.result.numel() <= _FEW:
+                self.surprise_by_noise += _surprise_by_noise(name, block, result, widest)
         # Infinities and NaN pass through for the scan to judge, unless they are as they should be.
         right = round_once(expected, format).double()
         same = (result == right) | (result.isnan() & right.isnan())
@@ -118,6 +124,11 @@ class Undone:
             lowest, highest = _range_of(name, truth, doubt)
             outside = (result < lowest - slack) | (result > highest + slack)
             marks[block.part] = (hidden & outside) | (result == -math.inf) & ~same
+
+    def lead_over(self, other: "Undone") -> float:
+        """How much less surprising the result is under this form, by the keener of two tests."""
+        own, rival = (float(torch.as_tensor(x.surprise_by_noise).min()) for x in (self, other))
+        return max(other.surprise - self.surprise, rival - own)
 
     def with_form(self, beneath: Detail) -> Detail:
         """The finding on the sums, together with the loss that this form is."""
@@ -148,8 +159,40 @@ def undo(
 
     truth = reference(product, add)
     for forms in undone:
-        forms.sort(key=lambda each: each.surprise + _ODDS * (each.form.name != product.activation))
+        if forms[-1].lead_over(forms[0]) > _ODDS:
+            forms.insert(0, forms.pop())
     return truth, undone
+
+
+def _surprise_by_noise(
+    name: str, block: ExactBlock, result: torch.Tensor, slack: torch.Tensor
+) -> torch.Tensor:
+    """As `Sample.surprise`, but the noise is in the arguments, and has each size in turn.
+
+    The steep elements show how small that noise is. One element in GELU's tail that needs far
+    more of it is then enough to tell the two forms apart.
+    """
+    product, truth = block.source, block.argument
+    slope = _slope(truth.clamp(-_STRAIGHT_FROM, _STRAIGHT_FROM)).abs().clamp_(min=_FLAT)
+
+    def needed(argument: torch.Tensor) -> torch.Tensor:
+        return ((result - activate(name, argument)).abs() - slack).clamp_(min=0) / slope
+
+    # The argument may have been stored in the output format first, on either side of the truth.
+    gaps, half_step = needed(truth), _half_step(truth, product.out_dtype)
+    below = (truth / (2 * half_step)).floor() * (2 * half_step)
+    for stored in (below, below + 2 * half_step):
+        gaps = torch.fmin(gaps, ((truth - stored).abs() - half_step).clamp_(min=0) + needed(stored))
+    size = torch.maximum(term_sizes(block.wide, product.dtype).spread, truth.abs())
+    usable = gaps.isfinite() & (size > 0)
+    healthy = product.arithmetic.accumulator.unit_roundoff * math.sqrt(product.k + 1)
+    levels = healthy * 2.0 ** torch.arange(_NOISE_LEVELS).to(size)
+    noise = levels[:, None] * size[usable]
+    each = (noise * (slope / slack)[usable]).log1p() + gaps[usable] / noise
+    # Repeated rows and columns repeat their errors, which is no further evidence.
+    _, owners, repeats = truth[usable].unique(return_inverse=True, return_counts=True)
+    surprises: torch.Tensor = (each / repeats[owners]).sum(1)
+    return surprises
 
 
 def _doubts_of(block: ExactBlock) -> tuple[torch.Tensor, torch.Tensor]:
@@ -206,10 +249,15 @@ def _invert(name: str, target: torch.Tensor) -> torch.Tensor:
     """By Newton's method, on the steep side of GELU."""
     argument = torch.minimum(2 * target, target + 0.17)  # GELU is x / 2 near 0, and then nearly x
     for _ in range(_NEWTON_STEPS):
-        density = torch.exp(argument.square() / -2) / math.sqrt(2 * math.pi)
-        slope = torch.special.ndtr(argument) + argument * density
-        argument = argument - (activate(name, argument) - target) / slope
+        argument = argument - (activate(name, argument) - target) / _slope(argument)
     return argument
+
+
+def _slope(argument: torch.Tensor) -> torch.Tensor:
+    """Of GELU. Its two forms have nearly the same."""
+    density = torch.exp(argument.square() / -2) / math.sqrt(2 * math.pi)
+    slope: torch.Tensor = torch.special.ndtr(argument) + argument * density
+    return slope
 
 
 def _range_of(

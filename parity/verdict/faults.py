@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from parity.core.labels import Detail, Label
-from parity.verdict.rounding import CLIMBING, Inquiry
+from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Sample, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
@@ -22,9 +22,6 @@ _MIN_INEXACT = 4  # of them; some run always explains one or two that were tippe
 _GAIN_PER_ELEMENT = 0.1
 # The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
 _OWN_SCATTER = 0.05
-_MOST = 0.7  # of the elements; about those within one standard deviation
-_STANDS_OUT = 6  # times that, which no normal error in a sample reaches
-_REPLAYED = 8  # elements
 
 
 class _Run(NamedTuple):
@@ -60,7 +57,10 @@ def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:
     hopeless = plain.noise < _TOO_QUIET * typical or sample.distinct < _MIN_TO_ACCUSE
     if not sample.wide.k or (plain.healthy and hopeless):
         return None
-    tried = {run: sample.truth + _sum_of(sample, run) for run in _likeliest_runs(inquiry)}
+    tried = {
+        run: sample.truth + run.sign * sample.sum_over(run.start, run.stop)
+        for run in _likeliest_runs(inquiry)
+    }
     gains = {run: _gain(inquiry, tried[run]) - _odds_against(run, sample.wide.k) for run in tried}
     run = max(gains, key=lambda each: gains[each])
     if gains[run] <= _ODDS or not _is_believable(inquiry, tried[run], gains[run]):
@@ -69,32 +69,6 @@ def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:
     if run.sign < 0:
         return Detail(Label.DROPPED_TERMS, f"the sum lacks k {span} {run.stop - 1}")
     return Detail(Label.REPEATED_TERMS, f"the sum counts k {span} {run.stop - 1} twice")
-
-
-def lone_errors(inquiry: Inquiry) -> Detail | None:
-    """Rule: a few sums that climb have overshot, by far more than the rest err.
-
-    Rounding's worst case is wide for such sums, but only truncation and like terms come near it.
-    The first never overshoots, and a replay shows the second.
-    """
-    sample, plain = inquiry.sample, inquiry.plain
-    if sample.wanders or sample.distinct < MIN_FOR_STATISTICS or not plain.healthy:
-        return None
-    # What most elements stay under. An error under the output's step may hide in any of them.
-    usual = np.quantile(plain.gaps, _MOST) + sample.half_step
-    least = np.maximum(_STANDS_OUT * usual, 2 * inquiry.walk + inquiry.second_rounding)
-    least += inquiry.promoted.most
-    overshoot = np.minimum(plain.gaps, plain.residuals * np.sign(sample.ramp))
-    climbs = sample.spread < CLIMBING * sample.scale
-    if not (lone := np.flatnonzero(climbs & (overshoot > least))).size:
-        return None
-    elements = np.concatenate([lone[:_REPLAYED], sample.evenly(_REPLAYED)])
-    terms = sample.terms_of(elements).cpu().numpy()
-    in_order = np.add.accumulate(terms.astype(sample.accumulator.long_name), 1)[:, -1]
-    errors = np.abs((in_order - terms.sum(1)) * sample.wide.alpha) / sample.scale[elements]
-    if overshoot[lone].max() <= _STANDS_OUT * errors.max():
-        return None
-    return Detail(Label.LARGE_ERRORS, "a few elements err far more than the rest")
 
 
 def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
@@ -178,9 +152,3 @@ def _likeliest_middles(inquiry: Inquiry) -> Iterator[_Run]:
         totals = np.concatenate([[0], np.nan_to_num(2 * sign * overlap - energy).cumsum()])
         stop = 1 + int(np.argmax(totals[1:] - np.minimum.accumulate(totals[:-1])))
         yield _Run(sign, int(np.argmin(totals[:stop])), stop)
-
-
-def _sum_of(sample: Sample, run: _Run) -> Array:
-    wide = sample.wide
-    sums = torch.bmm(wide.a[:, :, run.start : run.stop], wide.b[:, run.start : run.stop])
-    return sample.pick(sums) * (run.sign * wide.alpha)

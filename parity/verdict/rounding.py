@@ -25,6 +25,7 @@ _LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a f
 _MOST_ZEROS, _MIN_ZEROS = 1 / 4, 16  # a share and a count; by chance, under 1 in 30 ends there
 _CANCELLED = 1 / 256  # of their scale; sums that end under it are near rounding's allowances
 _BIAS_SCATTER = 1 / 2  # of a bias; a truncation doubles wherever the sum passes a power of two
+_TERMS_PER_UNIT = 4  # a tensor core's truncation shrinks a sum by at most a unit for so many
 _SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
 
 
@@ -218,6 +219,12 @@ def truncated_sums(inquiry: Inquiry) -> Detail | None:
     errors = sample.scaled(sample.result - sample.truth)[elements]
     beyond = np.maximum(down - errors, errors - up)
     return NO_DETAIL if (beyond <= (sample.half_step + slack)[elements]).all() else None
+
+
+def tensor_core_truncation(sample: Sample) -> Array:
+    """The most by which it shrinks each sum, in units of the scale."""
+    most: Array = sample.unit * sample.terms / _TERMS_PER_UNIT
+    return most
 
 
 def _worst_case(sample: Sample) -> Array:

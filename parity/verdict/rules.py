@@ -10,7 +10,17 @@ from parity.core.formats import FP32, FP64, Format
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
-from parity.verdict import accumulation, faults, losses, merges, rounding, scaling, sums
+from parity.verdict import (
+    accumulation,
+    faults,
+    losses,
+    merges,
+    one_scale,
+    patterns,
+    rounding,
+    scaling,
+    sums,
+)
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Sample, round_to
 
@@ -50,7 +60,9 @@ RULES: Sequence[Rule] = (
     scaling.misapplied_scale,
     faults.dropped_addend,
     faults.lost_or_repeated_terms,
-    faults.lone_errors,
+    one_scale.one_wrong_scale,
+    patterns.common_factor,
+    patterns.lone_errors,
     rounding.full_width_sums,
     # From here on the errors are too large for rounding, and only evidence can excuse them.
     losses.flushed_sums,
@@ -58,6 +70,7 @@ RULES: Sequence[Rule] = (
     rounding.sorted_sum,
     narrower_call,
     sums.merge_of_this_size,
+    patterns.lone_truncation,
     rounding.truncated_sums,
 )
 _RULES_IN_NARROWER_CALL: Sequence[Rule] = (

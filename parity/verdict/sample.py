@@ -182,6 +182,11 @@ class Sample:
         terms = torch.nn.functional.pad(self.terms_of(elements), (1, 0))
         return terms.cumsum_(1).cpu().numpy()
 
+    def sum_over(self, start: int, stop: int) -> Array:
+        """What these values of k give to each element, with alpha."""
+        wide = self.wide
+        return self.pick(torch.bmm(wide.a[:, :, start:stop], wide.b[:, start:stop])) * wide.alpha
+
     def evaluate(self, product: Product) -> Array:
         """The exact values of another product, on the same elements."""
         if self.format != FP64:

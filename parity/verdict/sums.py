@@ -15,7 +15,7 @@ import torch
 from parity.core.formats import BF16, FP16, Format
 from parity.core.labels import Detail, Label
 from parity.verdict.merges import MOST_SLICES
-from parity.verdict.rounding import Inquiry
+from parity.verdict.rounding import Inquiry, tensor_core_truncation
 from parity.verdict.sample import Array, Indices, Sample, rms, round_to, step_of
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
@@ -30,7 +30,6 @@ _SPARE_BITS = 4  # that the sum of a few narrow slices has, beyond the format's 
 _EXACT_MARGIN = 0.2  # how much larger the share of exact elements may be than predicted
 _SIGMAS = 5
 _IN_STEP = 0.1  # the share of the squared error that may follow the sums themselves
-_TERMS_PER_UNIT = 4  # a tensor core's truncation shrinks a sum by at most a unit for so many
 _SWAMPED = 0.25  # errors this large beside the truth would hide any other result as well
 _RIVAL_ODDS = 8  # e^8 is 3,000 to 1
 
@@ -129,7 +128,7 @@ def _has_size(inquiry: Inquiry, model: _Model, elements: Indices, even: Indices)
     sample, plain = inquiry.sample, inquiry.plain
     # What the sums may add without any merge: a second rounding and truncation, each usually a
     # quarter of its most.
-    others = inquiry.second_rounding**2 + _truncation(sample) ** 2
+    others = inquiry.second_rounding**2 + tensor_core_truncation(sample) ** 2
     variance = model.variance + others[elements] / 4**2
     if inquiry.probed and not sample.wanders:  # like slices are all rounded the same way
         variance = np.maximum(variance, (model.worst / 3) ** 2)
@@ -184,9 +183,4 @@ def _looks_random(inquiry: Inquiry) -> bool:
     followed = trends @ np.linalg.lstsq(trends, errors, rcond=1e-9)[0]
     by_chance = (math.sqrt(trends.shape[1]) + _SIGMAS) ** 2 / sample.distinct
     share = math.sqrt(max(_IN_STEP, by_chance))
-    return rms(followed) <= share * rms(errors) + rms(_truncation(sample))
-
-
-def _truncation(sample: Sample) -> Array:
-    most: Array = sample.unit * sample.terms / _TERMS_PER_UNIT
-    return most
+    return rms(followed) <= share * rms(errors) + rms(tensor_core_truncation(sample))

@@ -8,7 +8,7 @@ import torch
 from trials.data import FORMATS, INPUTS, Trial, make_product
 from trials.faults import NARROW_OUTPUTS, running_total
 from trials.gross import EDITS, cut_to_bits, gross_trial, lost_term_trial, noise
-from trials.healthy import finish, split
+from trials.healthy import finish, simulate, split
 from trials.merges import CUTS, in_place, merge_trial, merged, slice_sums
 
 from parity.core.arch import ARCHS
@@ -65,6 +65,34 @@ def test_an_output_of_zeros_is_not_rounding_even_where_the_sums_cancel(device):
 def test_a_shift_is_wrong_even_where_the_sums_cancel(device):
     product = made(32, 24, 8548, inputs="cancelling")
     assert judged(product, reference(product).roll(1, 2), device).verdict == "wrong"
+
+
+def test_a_shift_within_truncations_worst_case_is_wrong(device):
+    product = made(100, 100, 10_140, (FP16, FP32), "centred arange")
+    assert judged(product, reference(product).roll(1, 2), device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("arch", ["sm70", "sm80", "sm90"])
+def test_a_tensor_core_may_split_k_in_only_some_tiles(device, arch):
+    product, core = made(16, 8, 11_737, (FP16, FP32), "nearly one"), ARCHS[arch].tensor_core
+    result = twin.gemm(product, split(product.k, 64), core)
+    result[:, :2] = twin.gemm(product, Plan(), core)[:, :2]
+    assert judged(product, result, device).verdict == "rounding"
+
+
+@pytest.mark.parametrize("factor", [-1, 0.9])
+def test_a_common_factor_is_wrong_even_where_the_sums_cancel(device, factor):
+    product = made(16, 16, 8192, inputs="cancelling")
+    assert judged(product, simulate(product, truncated=True), device).verdict == "rounding"
+    detail = judged(product, reference(product) * factor, device).detail
+    assert detail.text == f"the product is {factor} times what it should be"
+
+
+def test_a_zeroed_edge_is_not_truncation_even_where_the_sums_cancel(device):
+    product = made(16, 16, 8048, (FP16, FP32), "cancelling")
+    result = reference(product)
+    result[:, -1] = 0
+    assert judged(product, result, device).verdict == "wrong"
 
 
 def test_a_lost_term_is_wrong_or_the_evidence_is_weak(device):

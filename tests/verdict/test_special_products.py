@@ -133,10 +133,35 @@ def test_planted_faults_are_wrong(device, fault):
         assert trial.judge(device).verdict == "wrong", trial.name
 
 
-@pytest.mark.parametrize("number", [14_000_018, 14_000_082, 14_000_722])
+@pytest.mark.parametrize("number", [14_000_018, 14_000_082, 14_000_722, 21_000_554, 21_000_618])
 def test_a_slightly_stale_scale_is_not_excused_as_a_loss(device, number):
     trial = special_fault_trial("one stale scale", number)
     assert trial.judge(device).verdict == "wrong", trial.name
+
+
+@pytest.mark.parametrize("out", [FP32, FP16], ids=str)
+@pytest.mark.parametrize("scales", ["1x128", "1x128:128x128"])
+def test_one_scale_that_errs_less_than_fp8_is_named(device, scales, out):
+    product = scaled(8192, out, scales)
+    values = product.scale_b.values.clone()
+    values[0, 5, 0] *= 1.01
+    stale = replace(product, scale_b=replace(product.scale_b, values=values))
+    for plan in (Plan(), Plan(promote=32)):
+        text = said(product, twin.gemm(stale, plan, HOPPER), device)
+        assert text.startswith("misapplied scale: as if one of B's, for k = 640 to 767, were 1.0")
+
+
+@pytest.mark.parametrize("inputs", ["row sums", "all alike", "duplicate rows"])
+def test_cuts_that_repeat_along_a_line_accuse_no_scale(device, inputs):
+    product = scaled(512, scales="1x128", inputs=inputs)
+    for core, plan in ((ADA, Plan()), (HOPPER, Plan(96))):
+        assert said(product, twin.gemm(product, plan, core), device) == "rounding"
+
+
+@pytest.mark.parametrize("number", [21_000_007, 21_000_015, 21_000_463])
+def test_the_other_gelu_shows_in_a_few_elements(device, number):
+    trial = special_fault_trial("other GELU", number)
+    assert trial.judge(device).detail.label == "other GELU", trial.name
 
 
 def test_a_tail_lost_under_promotion_is_named(device):
