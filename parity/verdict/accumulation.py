@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from parity.core.labels import NO_DETAIL, Detail, Label
+from parity.verdict.one_scale import one_wrong_scale
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Indices, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
@@ -88,7 +89,8 @@ def accumulation_of_this_size(inquiry: Inquiry) -> Detail | None:
         if (plain.gaps[elements] <= most).all() and (not many or _is_alike(inquiry, cuts, even)):
             bits = -math.log2(max(plain.noise, sample.unit))
             text = f"about {bits:.0f} bits were kept, as by sums that are seldom promoted"
-            return Detail(Label.FAST_ACCUMULATION, text)
+            # Under a 16-bit output, one wrong scale can give errors of this size too.
+            return one_wrong_scale(inquiry) or Detail(Label.FAST_ACCUMULATION, text)
         width = width // 2 // _GRAINS[0] * _GRAINS[0]
     return None
 

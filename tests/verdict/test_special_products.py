@@ -133,7 +133,9 @@ def test_planted_faults_are_wrong(device, fault):
         assert trial.judge(device).verdict == "wrong", trial.name
 
 
-@pytest.mark.parametrize("number", [14_000_018, 14_000_082, 14_000_722, 21_000_554, 21_000_618])
+@pytest.mark.parametrize(
+    "number", [14_000_018, 14_000_082, 14_000_722, 21_000_554, 21_000_618, 31_000_104]
+)
 def test_a_slightly_stale_scale_is_not_excused_as_a_loss(device, number):
     trial = special_fault_trial("one stale scale", number)
     assert trial.judge(device).verdict == "wrong", trial.name
