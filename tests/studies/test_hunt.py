@@ -1,6 +1,7 @@
 """The hunt, through the real program, on functions with planted faults."""
 
 import json
+import math
 import re
 import signal
 import subprocess
@@ -261,6 +262,8 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
     bench = SimpleNamespace(
         random=random,
         has_time=True,
+        deadline=math.inf,
+        for_at_most=lambda seconds: bench,
         pool=SimpleNamespace(target=SimpleNamespace(device="cpu")),
         try_cases=lambda cases: list(map(sighting, cases)),
     )

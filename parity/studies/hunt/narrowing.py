@@ -1,6 +1,7 @@
 """From one failure to its kind: the rule that it follows, and its smallest case."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -68,6 +69,8 @@ class _Fitting:
         self.bench, self.guide, self.symptom = bench, guide, sure[0].symptom
         self.seen, self.own = [*sure, *doubtful], [True] * len(sure) + [False] * len(doubtful)
         self.tried = {each.case for each in self.seen}
+        # Slow cases must leave time for a rule to be fitted, and then tested.
+        self.seconds_per_fit = (bench.deadline - time.monotonic()) / 3
 
     def refine(self, patience: int) -> TestedRule:
         """Tries neighbours of the failures and fits a rule, until new cases agree with it.
@@ -111,7 +114,7 @@ class _Fitting:
         cases = [case for case in fresh if case and case not in self.tried]
         self.tried.update(cases)
         # A case with another symptom says nothing about this one.
-        seen = self.bench.try_cases(cases)
+        seen = self.bench.for_at_most(self.seconds_per_fit).try_cases(cases)
         return [each for each in seen if each.state == "right" or each.symptom == self.symptom]
 
 

@@ -77,6 +77,10 @@ class Bench:
     def has_time(self) -> bool:
         return time.monotonic() < self.deadline
 
+    def for_at_most(self, seconds: float) -> "Bench":
+        deadline = min(self.deadline, time.monotonic() + seconds)
+        return Bench(self.pool, self.name, self.random, deadline)
+
     def run(self, rounds: Sequence[Round], *, until_failure: bool = False) -> list[Sighting]:
         """Rounds that were lost with a worker are run again. Those past the time are missing."""
         device = self.pool.target.device
