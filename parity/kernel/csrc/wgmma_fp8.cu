@@ -102,55 +102,74 @@ class Consumer {
 
   // The caller releases the last stage.
   DEVICE void multiply(Sums& sums, int blocks) {
-    if constexpr (S::n <= widest_run) {
-      if (scales_each_element(gemm_)) {
-        // This loop is long, so one copy of it serves all formats.
-        return promote<true>(sums, blocks, [&](auto body) INLINED { with_formats(body); });
-      }
-    }
     with_formats([&](auto a_format, auto b_format) INLINED {
-      if (gemm_.promote || scales_runs(gemm_)) {
-        return promote<false>(sums, blocks, [&](auto body) INLINED { body(a_format, b_format); });
+      if constexpr (S::n <= widest_run) {
+        if (scales_each_element(gemm_)) return promote_by_element(a_format, b_format, sums, blocks);
       }
+      if (gemm_.promote || scales_runs(gemm_)) return promote(a_format, b_format, sums, blocks);
       accumulate(job_, ring_, warp_, lane_, sums, blocks,
                  [&](uint32_t a, uint32_t b) { issue(a_format, b_format, sums, a, b); });
     });
   }
 
-  // Of this thread's two rows, and of its pairs of columns or of a whole run.
-  template <bool ByElement>
-  struct Scales {
-    float2 a = {1, 1};
-    float2 b[ByElement ? run_columns / 8 : 1] = {{1, 1}};
-  };
-
-  template <bool ByElement>
-  DEVICE Scales<ByElement> read_scales(Ring<S> stage, int column) const {
-    Scales<ByElement> scales;
-    if constexpr (ByElement) {
-      scales.a = scales_of_rows(stage);
-#pragma unroll
-      for (int j = 0; j < run_columns; j += 8) scales.b[j / 8] = scales_of_pair(stage, column + j);
-    } else if (scales_runs(gemm_)) {
-      scales.a = scales_of_rows(stage);
-      scales.b[0].x = load_float(stage.scales() + (S::m + column) * sizeof(float));
+  // With a scale for each element, adding a run takes longer than the other warpgroup's turn. So
+  // a turn starts two runs, and the first is added while the second is summed. As with `promote`,
+  // the caller releases the last stage.
+  template <class A, class B>
+  DEVICE void promote_by_element(A a_format, B b_format, Sums& totals, int blocks) {
+    Run first = {}, second = {};
+    const auto start = [&](Run& into) INLINED {
+      const Ring<S> stage = ring_;
+      ring_.advance();
+      wait(stage.full(), stage.parity);
+      start_run<false>(a_format, b_format, into, stage, 0);
+      return stage;
+    };
+    const auto add = [&](Run& run, Ring<S> stage) INLINED {
+      pin(run);
+      scale<true>(totals, run, scales_of_rows(stage),
+                  [&](int column) { return scales_of_pair(stage, column); });
+      if (--blocks > 0) give_back(stage);
+    };
+#pragma unroll 1
+    while (blocks > 1) {
+      if (takes_turns) wait_for_turn(warp_ / 4);
+      const Ring<S> earlier = start(first), later = start(second);
+      if (takes_turns) pass_turn(warp_ / 4);
+      wait_for_wgmmas<1>();
+      add(first, earlier);
+      wait_for_wgmmas<0>();
+      add(second, later);
     }
-    return scales;
+    if (blocks == 0) return;
+    const Ring<S> last = start(first);
+    wait_for_wgmmas<0>();
+    add(first, last);
   }
 
-  // `formats(body)` calls the body with the formats of A and B.
-  template <bool ByElement, class Formats>
-  DEVICE void promote(Sums& totals, int blocks, Formats formats) {
+  // Of this thread's two rows, and of a whole run's columns.
+  struct Scales {
+    float2 a = {1, 1};
+    float b = 1;
+  };
+
+  DEVICE Scales read_scales(Ring<S> stage, int column) const {
+    if (!scales_runs(gemm_)) return {};
+    return {scales_of_rows(stage), load_float(stage.scales() + (S::m + column) * sizeof(float))};
+  }
+
+  template <class A, class B>
+  DEVICE void promote(A a_format, B b_format, Sums& totals, int blocks) {
     constexpr int last_column = S::n - run_columns;
     Run run = {};
     // Reads of shared memory queue behind the tensor cores', so scales are read well ahead.
     const auto start = [&](Run& into, Ring<S> stage, int column) INLINED {
-      const auto scales = read_scales<ByElement>(stage, column);
-      formats([&](auto a, auto b) INLINED { start_run(a, b, into, stage, column); });
+      const Scales scales = read_scales(stage, column);
+      start_run<takes_turns>(a_format, b_format, into, stage, column);
       return scales;
     };
     // A lone warpgroup has no other to keep the tensor cores busy, so it starts two runs at once.
-    if constexpr (!takes_turns && !ByElement) {
+    if constexpr (!takes_turns) {
       static_assert(last_column == 0);
       Run second = {};
 #pragma unroll 1
@@ -187,36 +206,32 @@ class Consumer {
 
   // Left alone, two warpgroups share the tensor cores evenly, finish their runs together, and
   // leave them idle while both promote. So they take turns.
-  template <bool A, bool B>
+  template <bool InTurn, bool A, bool B>
   DEVICE void start_run(Flag<A>, Flag<B>, Run& run, Ring<S> stage, int column) const {
     const uint32_t a = stage.stage() + warp_ / 4 * square_bytes;
     const uint32_t b = stage.stage() + S::a_bytes + column * box_bytes;
-    if (takes_turns) wait_for_turn(warp_ / 4);
+    if (InTurn) wait_for_turn(warp_ / 4);
     pin(run);
     begin_wgmmas();
 #pragma unroll
     for (int k = 0; k < box_elements; k += wgmma_k) {
       wgmma_fp8<A, B>(run, describe_tile<true>(a, k), describe_tile<true>(b, k), k > 0);
       // One instruction early, which hides the time that the other takes to wake.
-      if (takes_turns && k == box_elements - 2 * wgmma_k) pass_turn(warp_ / 4);
+      if (InTurn && k == box_elements - 2 * wgmma_k) pass_turn(warp_ / 4);
     }
     commit_wgmmas();
   }
 
   // Waits for a run, after which `Later` more were started, and adds it to the totals.
-  template <int Later, bool ByElement>
-  DEVICE void add_run(Sums& totals, Run& run, const Scales<ByElement>& scales, int column) const {
+  template <int Later>
+  DEVICE void add_run(Sums& totals, Run& run, Scales scales, int column) const {
     float* own = totals + column / 2;
-    const float2 factors = {scales.a.x * scales.b[0].x, scales.a.y * scales.b[0].x};
+    const float2 factors = {scales.a.x * scales.b, scales.a.y * scales.b};
     wait_for_wgmmas<Later>();
     pin(run);
-    if constexpr (ByElement) {
-      scale<true>(own, run, scales.a, [&](int first) { return scales.b[first / 8]; });
-    } else {
 #pragma unroll
-      for (int i = 0; i < run_columns / 2; ++i) {
-        own[i] = fused(run[i], i / 2 % 2 ? factors.y : factors.x, own[i]);
-      }
+    for (int i = 0; i < run_columns / 2; ++i) {
+      own[i] = fused(run[i], i / 2 % 2 ? factors.y : factors.x, own[i]);
     }
   }
 
