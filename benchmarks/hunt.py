@@ -22,7 +22,7 @@ from parity.core.config import BackendSpec, Config  # noqa: E402
 from parity.core.formats import BF16, FP16, FP32  # noqa: E402
 from parity.cublas.choice import read_choice  # noqa: E402
 from parity.numerics.tensors import torch_dtype  # noqa: E402
-from parity.studies.hunt import guide, rules  # noqa: E402
+from parity.studies.hunt import guide, rules, run  # noqa: E402
 from parity.studies.hunt.run import Options, hunt  # noqa: E402
 from parity.studies.hunt.trials import Sighting  # noqa: E402
 from parity.verdict.probe import Round, Sums  # noqa: E402
@@ -86,6 +86,7 @@ def main():
 
     blind_loop(blind_cases(0), 5)  # so that neither waits for cuBLAS's kernels to come from disk
     guide.Guide.note = noting
+    run._mend = lambda *_: None  # no way out is sought
     config = Config("hunt", (), (BackendSpec("torch", "torch"),), (), seed=options.seed)
     found = hunt(config, Options(seconds, save=False))
     tally = found.hunters[0].tally

@@ -27,7 +27,8 @@ from parity.studies.hunt.space import Space
 from parity.worker.driver import DriverError
 
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
-_LEAST_STUDY = 15  # seconds for sorting a backend's failures, and as many for the ways out
+# Seconds for sorting a backend's failures, and as many for the ways out. A GPU's cases are larger.
+_LEAST_STUDY = {"cpu": 15, "cuda": 30}
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
 
 
@@ -67,7 +68,7 @@ def hunt(
     # A hang must not take the whole hunt, and a case that the search ran must not be skipped.
     timeout = min(config.timeout, max(_LEAST_TIMEOUT, options.seconds / 6))
     config = replace(config, probe=True, timeout=timeout, cpu_budget=max(config.cpu_budget, 2**33))
-    seconds = max(_LEAST_STUDY, options.seconds / 3)
+    seconds = max(_LEAST_STUDY[target.device], options.seconds / 3)
     faults: list[Fault] = []
     with auditing(config, target) as auditor:
         hunters = [Hunter(auditor.pool, name, space, config.seed) for name, space in spaces.items()]

@@ -23,6 +23,9 @@ from parity.verdict.probe import Round, Sums, covering_rounds, probe_case
 
 _ROUNDS = 2  # for a case whose output is too small to make every k live in one
 _BATCH_SECONDS = 0.5  # a slow backend hands back the rest, so that it does not hold up the others
+# Each worker loads each of cuBLAS's kernels at its first use. In one long first batch they all do
+# so at the same time, where in short ones the search would wait for each of them in turn.
+_FIRST_BATCH_SECONDS = 4
 _BATCH_BYTES = {"cpu": 2**25, "cuda": 7 * 2**27}
 _LARGEST_BATCH = 300  # cases
 _MOST_WORKERS, _WORKER_BYTES = 8, 2**32  # for all backends together, and the GPU memory for each
@@ -65,7 +68,7 @@ class Hunter:
         self.failures: list[Sighting] = []
         # What some wrong rounds really gave, by their keys: a fault may never show itself again.
         self.witnesses: dict[int, tuple[Product, torch.Tensor]] = {}
-        self._size = 8
+        self._size, self._long_batches = 8, 0
         self.workers = [name]  # in the pool, all set up alike
         self._running: deque[_Pending] = deque()
         self._drawn: dict[int, Draw] = {}
@@ -90,6 +93,8 @@ class Hunter:
         for _ in self.workers:
             self.step()
         self.finish()
+        if len(self.workers) > 1:
+            self._size, self._long_batches = _LARGEST_BATCH, len(self.workers)
 
     def finish(self) -> None:
         while self._running:
@@ -120,7 +125,9 @@ class Hunter:
         draws = {
             key: self._drawn.pop(key) for key in dict.fromkeys(id(each.sums) for each in rounds)
         }
-        return _Pending(draws, rounds, make_batch(rounds, device, _BATCH_SECONDS))
+        seconds = _FIRST_BATCH_SECONDS if self._long_batches > 0 else _BATCH_SECONDS
+        self._long_batches -= 1
+        return _Pending(draws, rounds, make_batch(rounds, device, seconds))
 
     def _collect(self) -> list[tuple[Draw, Sighting]]:
         pending = self._running.popleft()
