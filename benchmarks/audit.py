@@ -87,7 +87,9 @@ def start_up():
 
 
 def sweeps():
-    for dtypes, probe in (([FP32, FP16, BF16], False), ([FP32], False), ([FP32, FP16, BF16], True)):
+    # Once unmeasured, since the verdicts build their libraries when a case first needs them.
+    through_the_run_loop(small_cases(1440, [FP32, FP16, BF16]), 160)
+    for dtypes, probe in (([FP32, FP16, BF16], False), ([FP32, FP16, BF16], True), ([FP32], False)):
         rate = 1280 / through_the_run_loop(small_cases(1440, dtypes), 160, probe)[-1][0]
         formats = ", ".join(map(str, dtypes))
         print(f"sweep of {formats}, sides up to 256, {probe=}: {rate:.0f} cases/s")
