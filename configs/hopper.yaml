@@ -51,7 +51,7 @@ known:
     finding: wrong
     label: dropped terms
     cublas: "13.1"
-    reason: cuBLAS 13.1 can leave out the last K % 64 terms when it splits K.
+    reason: cuBLAS 13.1 can leave out the last few terms when it splits K.
   - {<<: *lost-tail, backend: paddle}
   - {<<: *lost-tail, backend: paddle-8m}
   - {<<: *lost-tail, case: "matmul/*x23048/*"}

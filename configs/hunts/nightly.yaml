@@ -7,7 +7,7 @@ known:
     finding: wrong
     label: dropped terms
     cublas: "13.1"
-    reason: cuBLAS 13.1 can leave out the last K % 64 terms when it splits K.
+    reason: cuBLAS 13.1 can leave out the last few terms when it splits K.
   - {<<: *lost-tail, backend: paddle}
   - case: "baddbmm/*/bf16/*alpha=0/*"
     backend: torch
@@ -18,6 +18,10 @@ known:
     finding: wrong
     label: NaN or infinity
     reason: On CPUs with AMX, PyTorch 2.13 reads past the rows of a padded bf16 operand if K is odd.
+  - case: "linear*[/x]0[/x]*activation=*"
+    backend: paddle
+    finding: error
+    reason: On a GPU, Paddle 2.6.2's fused_linear_activation raises when a dimension is 0.
   - case: "bmm/*x0/*"
     backend: paddle
     finding: wrong

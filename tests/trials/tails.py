@@ -1,4 +1,4 @@
-"""The shapes on which cuBLAS 13.1 can lose the last K % 64 terms, and their neighbours.
+"""The shapes on which cuBLAS 13.1 can lose the last terms of K, and their neighbours.
 
 Whether a call loses them depends on the GPU and the layout. It is settled here by plain
 arithmetic, with no use of the probe or the verdicts.
