@@ -165,7 +165,8 @@ def _decide(
     undone: activation.Undone | None = None,
 ) -> _Finding:
     if scan.bad_nonfinite:
-        return _Finding(nonfinite.disagreement(scan.bad_nonfinite), scan)
+        tipped = None if undone else _tipped_by_a_loss(product, result, truth, probed)
+        return tipped or _Finding(nonfinite.disagreement(scan.bad_nonfinite), scan)
     detail, distinct = NO_DETAIL, 0
     if scan.worst and (not scan.quiet or losses.may_hide_narrowed_scalar(product, scan.inexact)):
         # A sample leaves out the elements that are not finite.
@@ -178,6 +179,19 @@ def _decide(
     if (scan.narrow_overflows or scan.order_overflows) and detail.verdict != "wrong":
         detail = nonfinite.judge_overflows(product, result, truth, scan, detail)
     return _Finding(detail, scan, distinct)
+
+
+def _tipped_by_a_loss(
+    product: Product, result: torch.Tensor, truth: torch.Tensor, probed: bool
+) -> _Finding | None:
+    """A loss that the finite elements show may carry a sum just past the largest number."""
+    if (finite := nonfinite.pulled_back(product, result, truth)) is None:
+        return None
+    _, (scan,) = scan_results(product, [finite])
+    if scan.bad_nonfinite:
+        return None
+    finding = _decide(product, finite, truth, scan, probed)
+    return finding if finding.detail.verdict == "reduced" else None
 
 
 def _look_closely(

@@ -11,12 +11,24 @@ from parity.verdict.scan import MIN_FOR_STATISTICS, Scan
 
 _REPLAYED = 64  # elements
 _LONE = 1 / 16  # of the elements
+_PAST_THE_REST = 4  # the sum that overflows is the largest of all, so it may err the most
 _TILE = 8  # rows and columns
 _NOT_EVERYWHERE = 0.75  # if this share overflows at random, a whole tile does once in 10^8
 
 
 def disagreement(count: int) -> Detail:
     return Detail(Label.NOT_FINITE, f"the result and the truth disagree in {elements(count)}")
+
+
+def pulled_back(product: Product, result: torch.Tensor, truth: torch.Tensor) -> torch.Tensor | None:
+    """With the largest finite number in place of each infinity that a small error could cause.
+
+    An error is small if the finite elements have one nearly as large. Else this gives None.
+    """
+    values, exact, largest = result.double(), truth.double(), product.out_dtype.largest
+    small = _PAST_THE_REST * (values - exact).abs().nan_to_num(0, 0).max()
+    tipped = values.isinf() & exact.isfinite() & (largest - exact * values.sign() <= small)
+    return torch.where(tipped, result.sign() * largest, result) if tipped.any() else None
 
 
 def judge_overflows(

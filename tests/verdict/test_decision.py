@@ -172,6 +172,25 @@ def test_overflow_may_depend_on_the_order(device, format):
     assert outcome(product, simulate(product, "falling k"), device) == ("exact", "")
 
 
+def test_a_loss_may_tip_a_sum_over_the_limit_but_only_from_nearby(device):
+    product = made(32, 32, 8, inputs="huge")
+    product.a[0, 0], product.b[0, :, 0] = 0, 1
+    product.a[0, 0, :2] = 2.0**127 * (1 - 2**-14)  # TF32 rounds these up, to a sum of 2^128
+    product.b[0, :2, 1:] = 0.5
+    product.a[0, 1:] *= 2.0**124 / product.a[0, 1:].abs().max()
+    product.b[0, 2:] /= product.b[0, 2:].abs().max()
+    result = twin.gemm(product, Plan(tf32="even"), HOPPER)
+    assert result.isinf().nonzero().tolist() == [[0, 0, 0]] and reference(product).isfinite().all()
+    assert outcome(product, result, device) == ("reduced", "TF32")
+    wrong = "wrong", "NaN or infinity"
+    assert outcome(product, torch.where(result.isinf(), -result, result), device) == wrong
+    assert (
+        outcome(product, torch.where(result.isinf(), result, reference(product)), device) == wrong
+    )
+    result[0, 0, 1] = math.inf  # its true value is half of the limit
+    assert outcome(product, result, device) == wrong
+
+
 @pytest.mark.parametrize("inputs", ["positive", "arange"])
 def test_a_long_truncated_climb_is_no_dropped_tail(device, inputs):
     product = made(16, 33, 50_967, (FP16, FP16), inputs)
