@@ -1,5 +1,6 @@
 """Steers one backend's draws: toward what has not been seen, and away from what it cannot run."""
 
+import math
 import statistics
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -116,7 +117,7 @@ class Guide:
             self.most_work = min(self.most_work * 5 // 4, self.space.limits.work)
 
     def work(self, case: Case) -> int:
-        batch = case.multiply_adds // max(case.m * case.n * case.k, 1)
+        batch = math.prod(case.batch)
         return work_of(case.m, case.n, case.k, batch, self.space.limits)
 
     def _values(self, trait: str, count: int) -> list[Any]:
