@@ -167,6 +167,8 @@ def exit_status(run: Run, fail_on: str = "wrong") -> int:
         return 1
     if fail_on == "different" and not was_compared(marked.pairs).any():
         return 3
+    if scope(run.info).cut_short:
+        return 3
     return 0 if (run.results["status"] == "ok").any() or hunted(run.info) else 3
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from parity.report.explain import script_section, step, ways_out
 from parity.report.parts import Entry, Section, Summary, counted, listed, name_of
 from parity.report.views import write_views
+from parity.store.info import scope
 from parity.studies.hunt.faults import Fault
 from parity.studies.hunt.guide import RESIDUES
 from parity.studies.hunt.record import CONFIG, coverage
@@ -23,6 +24,8 @@ def summarize_hunt(found: Hunt) -> Summary:
     conclusion = [_outcome(found, hunter) for hunter in found.hunters]
     if found.interrupted:
         conclusion.append("Stopped by Ctrl-C. What was found so far is kept.")
+    elif scope(info).cut_short:
+        conclusion.append("The GPU failed before the hunt was over, so it does not pass.")
     sections = [_fault_section(found, fault) for fault in sorted(found.faults, key=_is_known)]
     sections += [script_section(found.repro)] if found.repro else []
     covered = [entry for hunter in found.hunters for entry in _coverage(found, hunter)]

@@ -13,6 +13,7 @@ from parity.findings.marks import Finding, failing_kinds, hunted, mark
 from parity.report.parts import counted, entries_of, name_of, printable
 from parity.report.summary import unfinished
 from parity.store import Run
+from parity.store.info import scope
 
 
 def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
@@ -29,6 +30,8 @@ def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
 
     if checked := hunted(run.info):
         _test(suite, "hunt", "searched", "system-out", counted(checked, "case"))
+    if scope(run.info).cut_short:
+        _test(suite, "hunt", "finished", "error", "it ended before its time")
 
     # Against a baseline only news fails, so the run's own findings are there to be read.
     failing = () if diff else failing_kinds(fail_on)

@@ -26,6 +26,7 @@ class Scope:
     known: list[Known] = field(default_factory=list)
     only: str | None = None  # the glob of --only
     hunted: int = 0  # the cases that a hunt checked
+    cut_short: bool = False  # the hunt ended before its time, so it cannot pass
     # In a shard: where each of its cases, in the order run, comes in the whole run.
     positions: list[int] | None = None
 

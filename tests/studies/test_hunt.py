@@ -18,7 +18,7 @@ import parity
 from parity.core.case import Case
 from parity.core.formats import BF16, E4M3, INT8
 from parity.cublas.choice import Choice, read_choice
-from parity.studies.hunt.guide import Guide
+from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.narrowing import generalise
 from parity.studies.hunt.rules import fit_rule, inside
 from parity.studies.hunt.search import Hunter
@@ -217,6 +217,20 @@ def test_a_config_narrows_the_draws():
         assert 8 <= case.m <= 100 and 16 <= case.n <= 200 and 32 <= case.k <= 300
 
 
+def test_draws_stay_within_memory_however_often_they_are_varied():
+    """An empty output does no work, but its operands are still made."""
+    guide = Guide(Space((), (), "cuda", every_call=True), Random(0))
+    (traits,) = (draw.traits for draw in guide.fresh(20)[:1])
+    guide.note(
+        Draw(Case(15, 0, 64, BF16, BF16, b_batch=(32769,), a_batch=(2, 1)), traits), True, 0, None
+    )
+    for _ in range(30):
+        for draw in guide.draws(30):
+            case = draw.case
+            assert math.prod(case.batch) * (case.m + case.n) * case.k < 2**30
+            guide.note(draw, case.n == 0, 0, None)
+
+
 def test_draws_move_away_from_what_a_backend_declines():
     guide, shares = Guide(Space((), (), "cpu", every_call=False), Random(0)), []
     for _ in range(12):
@@ -294,7 +308,7 @@ def test_a_closure_is_hunted_from_python():
     assert run.results[["backend", "verdict", "m"]].to_numpy().tolist() == [["lambda", "wrong", 5]]
 
 
-def test_running_out_of_memory_keeps_what_was_found_and_is_no_pass(monkeypatch):
+def test_running_out_of_memory_keeps_what_was_found_and_is_no_pass(monkeypatch, tmp_path):
     def run_out(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4 GiB")
 
@@ -303,5 +317,11 @@ def test_running_out_of_memory_keeps_what_was_found_and_is_no_pass(monkeypatch):
     run = parity.hunt(lambda a, b: product(a, b) + 1, seconds=0.1, device="cpu")
     assert set(run.results["verdict"]) == {"wrong"}
     assert "The GPU failed, so the hunt ended early: CUDA out of memory." in run.info.notes
+    known = [{"case": "*", "backend": "mine", "reason": "reported"}]
+    config = {"backends": {"mine": lambda a, b: product(a, b) + 1}, "known": known}
+    run = parity.hunt(config, seconds=0.1, out=tmp_path / "run", device="cpu")
+    assert set(run.results["known"]) == {"reported"}
+    assert not run.ok and not parity.read_run(run.folder).ok
+    assert 'errors="1"' in (run.folder / "junit.xml").read_text()
     with pytest.raises(RuntimeError, match="out of memory"):
         parity.hunt(product, seconds=0.1, device="cpu")

@@ -92,15 +92,15 @@ def hunt(
             if not any(hunter.failures for hunter in hunters):
                 raise
             notes.append(f"The GPU failed, so the hunt ended early: {str(error).split('. ')[0]}.")
-        if interrupted or notes:
+        if cut_short := interrupted or bool(notes):
             announce("Stopped. Saving what was found")
-            faults += _unsorted(auditor, hunters, faults, hurry=interrupted)
-        run = _as_run(auditor, hunters, faults, notes)
+            faults += _unsorted(auditor, hunters, faults)
+        run = _as_run(auditor, hunters, faults, notes, cut_short=cut_short)
     if options.save:
         run = save_run(run, options.out)
     found = Hunt(run, hunters, faults, taken or time.monotonic() - start, interrupted)
     try:
-        if faults and not (interrupted or notes):
+        if faults and not cut_short:
             announce("Looking for a way out")
             with Pool(target, config.timeout) as pool:
                 _mend(found, Lab(replace(config, known=()), pool), seconds, options.repro)
@@ -123,9 +123,7 @@ def _check(config: Config, options: Options) -> None:
         check_place(options.repro)
 
 
-def _unsorted(
-    auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault], *, hurry: bool
-) -> list[Fault]:
+def _unsorted(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault]) -> list[Fault]:
     """After an early end: the failures that no fault holds yet. The workers may be in mid-call."""
     specs = list(auditor.pool.specs.values())
     for spec in specs:
@@ -135,18 +133,23 @@ def _unsorted(
     rest = []
     for hunter in hunters:
         hunter.failures = [each for each in hunter.failures if id(each) not in held]
-        rest += list(sort_failures(auditor, hunter, seconds=-1, check_labels=not hurry))
+        rest += list(sort_failures(auditor, hunter, seconds=-1, check_labels=False))
     return rest
 
 
 def _as_run(
-    auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault], notes: list[str]
+    auditor: Auditor,
+    hunters: Sequence[Hunter],
+    faults: Sequence[Fault],
+    notes: list[str],
+    *,
+    cut_short: bool,
 ) -> Run:
     results, pairs = audit_faults(auditor, hunters, faults)
     audited = replace(auditor.config, cases=tuple(dict.fromkeys(row.case for row in results)))
     info = describe_run("hunt", audited, auditor.pool)
-    hunted = sum(hunter.tally.checked for hunter in hunters)
-    info = replace(info, config=info.config | {"hunted": hunted}, notes=[*info.notes, *notes])
+    scope = {"hunted": sum(hunter.tally.checked for hunter in hunters), "cut_short": cut_short}
+    info = replace(info, config=info.config | scope, notes=[*info.notes, *notes])
     return Run.from_rows(info, results, pairs)
 
 
