@@ -31,7 +31,7 @@ _MIN_TO_AVERAGE = 16  # elements; fewer can all be rounded toward zero by chance
 _CLOSELY = 1 / 8  # the share of the noise that a close match leaves
 _LEFT_OVER = 0.8  # the largest share of the residuals that a better account may leave
 _VOTE_SIGMAS = 5  # a dozen accounts are tried on each of millions of results
-_SCALAR_ODDS = 9  # e^9 is about 10,000 to 1, and few scalars are tried
+_ODDS = 9  # e^9 is about 10,000 to 1, and few accounts are put to this test
 # A format whose range wipes out this share of the sums has not merely lost precision.
 _WIPED_OUT = 0.25
 
@@ -106,7 +106,7 @@ def narrowed_scalar(inquiry: Inquiry) -> Detail | None:
         if sample.narrow_output and (sample.wanders or not inquiry.rounded_once):
             # A second rounding or truncation errs as much, but would not tip just these elements.
             exact = inquiry.mismatches(values) <= _CLOSELY * inquiry.mismatches(sample.truth)
-            if exact and sample.surprise(sample.truth) - sample.surprise(values) > _SCALAR_ODDS:
+            if exact and sample.surprise(sample.truth) - sample.surprise(values) > _ODDS:
                 return detail
             if (
                 sample.wanders
@@ -151,7 +151,10 @@ def flushed_sums(inquiry: Inquiry) -> Detail | None:
     scaled = max(1.0, abs(sample.wide.alpha))  # what was lost before alpha grows with it
     # An addend may join after the product was flushed, and leave a subnormal.
     vanished = (sample.result == 0) | (sample.result == round_to(sample.addend, sample.format))
-    lost = np.minimum((sums + vanished * least) * scaled, sample.magnitude + np.abs(sample.addend))
+    # An output that is flushed keeps no subnormal. Beside those, zeros were simply not written.
+    flushes_output = sample.wide.has_epilogue or (vanished | (np.abs(sample.result) >= least)).all()
+    lost = (sums + flushes_output * vanished * least) * scaled
+    lost = np.minimum(lost, sample.magnitude + np.abs(sample.addend))
     if not sample.wide.has_epilogue:
         lost *= vanished | (np.abs(sample.result) >= least)
     lost = sample.scaled(lost)
@@ -206,7 +209,13 @@ def _operand_accounts(inquiry: Inquiry) -> Iterator[Account]:
         values = sample.evaluate(product)
         if not is_wiped_out(sample, values):
             yield Account(detail, values)
-    yield Account(_FLUSHED, sample.evaluate(flush(sample.product)))
+    flushed = sample.evaluate(flush(sample.product))
+    if inquiry.plain.healthy and not sample.wanders:
+        # Truncation too shrinks sums that climb, but all alike. Flushing must fit far better.
+        truncated = sample.truth + sample.scaled(flushed - sample.truth).mean() * sample.scale
+        if sample.surprise(truncated) - sample.surprise(flushed) <= _ODDS:
+            return
+    yield Account(_FLUSHED, flushed)
 
 
 def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Product]]:

@@ -207,6 +207,18 @@ def test_an_operand_scaled_into_subnormals_is_rounding(device):
     assert judged(product, (product.a * 0.1) @ product.b, device).verdict == "rounding"
 
 
+def test_zeros_are_flushed_only_where_no_subnormal_is_left(device):
+    product = made(32, 32, 64, (FP16, FP16))
+    product = replace(product, a=product.a * 2**-8, b=product.b * 2**-8)
+    product.b[product.b.abs() < FP16.smallest_normal] = 0
+    product.a[product.a.abs() < FP16.smallest_normal] = 0
+    result = reference(product)
+    small = result.abs() < FP16.smallest_normal
+    assert outcome(product, result * ~small, device) == ("reduced", "flushed subnormals")
+    result[0, -1] *= ~small[0, -1]
+    assert outcome(product, result, device)[0] == "wrong"
+
+
 def test_flushing_before_the_bias_is_reduced(device):
     product = made(16, 16, 64, (BF16, BF16), "subnormal", addend=(16,))
     a = product.a.masked_fill(product.a.abs() < BF16.smallest_normal, 0)

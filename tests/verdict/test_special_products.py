@@ -248,3 +248,9 @@ def test_an_activation_that_hides_every_sum_gives_weak_evidence(device):
     product = replace(product, c=product.c - 100)
     judgement = judged(product, applied("relu", product), device)
     assert (judgement.verdict, judgement.evidence) == ("exact", "weak")
+
+
+def test_truncation_of_climbing_sums_is_not_taken_for_flushing(device):
+    trial = special_trial(52000414)
+    assert "fp16/nt/inputs=positive" in trial.name
+    assert trial.judge(device).verdict == "rounding"
