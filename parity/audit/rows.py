@@ -119,6 +119,9 @@ def _pair(a: Result, b: Result, distance: Callable[[str, str], Metrics]) -> Pair
         return Pair(*who, "not_compared")
     if not (a.output_hash and b.output_hash):
         return Pair(*who, "different", Detail("another shape or format"))
+    if a.output_hash == b.output_hash and a.metrics and a.metrics.all_finite:
+        count = a.metrics.compared
+        return Pair(*who, "identical", metrics=Metrics(count, 0, 0, 0, 0, 0.0, 0.0, str(count)))
     metrics = distance(a.output_hash, b.output_hash)
     if metrics.mismatched:
         return Pair(*who, "different", _observed_cause(a, b), metrics)

@@ -30,6 +30,10 @@ class Metrics:
     # Counts of finite elements that are 0, 1, 2-3, 4-7, ... ULP apart, separated by spaces.
     ulp_histogram: str
 
+    @property
+    def all_finite(self) -> bool:
+        return sum(map(int, self.ulp_histogram.split())) == self.compared
+
 
 @dataclass(frozen=True, slots=True)
 class Result:

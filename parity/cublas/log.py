@@ -53,7 +53,7 @@ def read_workspace_limit(log: str) -> int | None:
 
 def _read_line(line: str) -> Observed:
     # Reversed, so that `type`, `rows` and `cols` are those of the first matrix, A.
-    fields = dict(reversed(re.findall(r"(\w+)=([\w.+-]+)", line)))
+    fields = dict(reversed(re.findall(r"\b(\w+)=([\w.+-]+)", line)))
     merge = _MERGES[fields.get("reductionScheme", "NONE").removeprefix("REDUCTION_SCHEME_")]
     asked, k = (
         int(fields.get("numSplitsK", 1)),
