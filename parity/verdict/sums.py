@@ -28,6 +28,7 @@ _LEAST_SHARE, _MOST_SHARE = 0.3, 2.0  # of the predicted squared error
 _MILD_SLICES = 8  # their errors are about one step of the output, so they excuse little
 _SPARE_BITS = 4  # that the sum of a few narrow slices has, beyond the format's own
 _EXACT_MARGIN = 0.2  # how much larger the share of exact elements may be than predicted
+_RESULTS_PER_SUM = 8  # tiles may cut K in a few ways, and each gives equal sums one result
 _SIGMAS = 5
 _IN_STEP = 0.1  # the share of the squared error that may follow the sums themselves
 _SWAMPED = 0.25  # errors this large beside the truth would hide any other result as well
@@ -49,6 +50,8 @@ def merge_of_this_size(inquiry: Inquiry) -> Detail | None:
     formats = [sample.format] if sample.narrow_output else _coarse_formats(sample)
     if sample.wide.k < 2 or not formats or not (inquiry.probed or _looks_random(inquiry)):
         return None
+    if _scatters_in_one_place(inquiry):
+        return None
     even = sample.evenly(min(max(_TERMS // sample.wide.k, _FEWEST_ELEMENTS), _MOST_ELEMENTS))
     elements = np.concatenate([even, np.argsort(-plain.gaps)[:_WORST]])
     running = sample.running_sums(elements)
@@ -61,6 +64,14 @@ def merge_of_this_size(inquiry: Inquiry) -> Detail | None:
                 text = f"about {bits:.0f} bits were kept, as by partial sums in {format}"
                 return Detail(Label.NARROW_SUMS, text)
     return None
+
+
+def _scatters_in_one_place(inquiry: Inquiry) -> bool:
+    """Equal sums get many results only from additions in any order, which leave few exact."""
+    sample = inquiry.sample
+    sums = len(np.unique(sample.ramp + sample.addend))
+    many = len(np.unique(sample.result)) > _RESULTS_PER_SUM * sums
+    return many and bool(np.median(inquiry.plain.gaps) <= sample.unit)
 
 
 def _coarse_formats(sample: Sample) -> list[Format]:

@@ -233,3 +233,10 @@ def test_an_infinity_is_narrow_sums_only_where_a_slice_overflows(device):
     product = replace(product, a=product.a * 16, b=product.b * 16)
     result = twin.gemm(product, split(4096, 2, merge="narrow"), HOPPER)
     assert outcome(product, result, device) == ("reduced", "narrow sums")
+
+
+def test_a_stale_tile_among_equal_sums_is_no_merge(device):
+    """The sums cancel, so the tile errs no more than a merge could."""
+    trial = gross_trial(61000120, dict.fromkeys(range(7)))
+    assert trial.source == "stale tile" and trial.name.endswith("as all alike")
+    assert trial.judge(device).verdict == "wrong"
