@@ -27,16 +27,17 @@ def misapplied_scale(inquiry: Inquiry) -> Detail | None:
     sample, plain = inquiry.sample, inquiry.plain
     if not sample.product.scale_a or sample.distinct < _MIN_TO_FIT:
         return None
+    # Beside a far larger truth, any tiny account is near any tiny result. So an account must also
+    # be near for the result's own size.
+    size = rms(sample.scaled(sample.result - sample.addend))
     if not plain.healthy:
         accounts = *_other_powers(sample), *_fitted_factors(sample)
         noises = {text: inquiry.fit(values).noise for text, values in accounts}
-        if (least := min(noises.values())) < (
-            _MOSTLY if sample.wanders else _CLOSELY
-        ) * plain.noise:
+        least = min(noises.values())
+        if least < min((_MOSTLY if sample.wanders else _CLOSELY) * plain.noise, _MOSTLY * size):
             # They come simplest first, and more free factors always fit a little better.
-            text = next(
-                text for text, noise in noises.items() if noise <= 2 * least + rms(inquiry.usual)
-            )
+            enough = 2 * least + rms(inquiry.usual) * min(size, 1)
+            text = next(text for text, noise in noises.items() if noise <= enough)
             return Detail(Label.MISAPPLIED_SCALE, text)
     # A factor near 1 can pass as the bias of truncated sums, of which promoted ones have little.
     text, values = next(_fitted_factors(sample))
@@ -45,7 +46,8 @@ def misapplied_scale(inquiry: Inquiry) -> Detail | None:
     if change <= innocent or not fit.healthy or change <= innocent + 2 * _even_loss(inquiry):
         return None
     sure = sample.surprise(sample.truth) - sample.surprise(values) > _ODDS
-    return Detail(Label.MISAPPLIED_SCALE, text) if sure and fit.noise < plain.noise / 2 else None
+    near = fit.noise < plain.noise / 2 and fit.noise <= _MOSTLY * size
+    return Detail(Label.MISAPPLIED_SCALE, text) if sure and near else None
 
 
 def _even_loss(inquiry: Inquiry) -> float:

@@ -32,7 +32,8 @@ def diagnose(rounds: Sequence[tuple[Product, torch.Tensor]]) -> tuple[Detail, Pl
     bad = marks.any(0)
     share = f"{int(marks.sum()):,} of {marks.numel():,}"
     if not all(each.isfinite().all() for each in errors):
-        return Detail(Label.NOT_FINITE, "the probe's result has some, and needs none"), locate(bad)
+        text = "the probe's result is not finite, though its operands are small integers"
+        return Detail(Label.NOT_FINITE, text), locate(bad)
     if not bad.any():
         return Detail(Label.LARGE_ERRORS, "the probe failed once, and then passed"), Place()
     if _lacks_addend(products, errors, marks):

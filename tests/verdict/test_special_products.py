@@ -254,3 +254,13 @@ def test_truncation_of_climbing_sums_is_not_taken_for_flushing(device):
     trial = special_trial(52000414)
     assert "fp16/nt/inputs=positive" in trial.name
     assert trial.judge(device).verdict == "rounding"
+
+
+def test_a_scale_is_blamed_only_if_that_gives_the_result_at_its_own_size(device):
+    product = special_fault_trial("inverted scale", 0).product
+    small = replace(product.scale_b, values=product.scale_b.values * 2**-12)
+    result = reference(replace(product, scale_b=small))
+    given = replace(product, scale_b=replace(small, values=1 / small.values))
+    assert said(given, result, device) == "misapplied scale: B's was inverted"
+    assert said(given, torch.zeros_like(result), device).endswith("the product is zero")
+    assert said(given, result.flip(1), device).startswith(("large errors", "dropped terms"))
