@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from parity.audit.auditor import Auditor
@@ -42,7 +42,6 @@ def sort_failures(
     auditor: Auditor, hunter: Hunter, seconds: float, *, check_labels: bool = True
 ) -> Iterator[Fault]:
     """Each kind is given before it is studied, so that Ctrl-C loses none."""
-    deadline = time.monotonic() + seconds
     groups: dict[object, list[Sighting]] = {}
     for each in sorted(hunter.failures, key=lambda each: size_of(each.case)):
         # A known finding must not hide another that merely looks like it.
@@ -53,45 +52,75 @@ def sort_failures(
         if not queue:
             return
         group = queue.pop(0)
-        share = time.monotonic() + (deadline - time.monotonic()) / min(len(queue) + 2, 4)
-        bench = Bench(auditor.pool, hunter.name, hunter.random, share)
         fault = Fault(hunter.name, group[0], group)
         yield fault
-        if kinds < _MOST_KINDS and bench.has_time:
-            _study(fault, bench, hunter, auditor)
-        if fault.smallest.state == "wrong" and not fault.repeats and check_labels:
-            _keep_alike(fault, auditor, deadline)
+        began, share = time.monotonic(), seconds / min(len(queue) + 2, 4) * (kinds < _MOST_KINDS)
+        bench = Bench(auditor.pool, hunter.name, hunter.random)
+        has_labels = check_labels and group[0].state == "wrong"
+        if has_labels and _is_known_by_label(auditor, fault):
+            _study_by_label(fault, bench, share, hunter, auditor)
+            seconds -= min(share, time.monotonic() - began)  # checking labels takes from no other
+        elif share > 0:
+            _study(fault, bench.for_at_most(share), hunter, auditor)
+            if has_labels and not (fault.repeats or (fault.rule and fault.rule.holds)):
+                _keep_alike(fault, auditor, began + seconds)
+            seconds -= time.monotonic() - began
         kept = set(map(id, fault.members))
         if rest := [each for each in group if id(each) not in kept]:
             queue.append(rest)
 
 
+def _is_known_by_label(auditor: Auditor, fault: Fault) -> bool:
+    about = _maybe_known(auditor, fault.backend, fault.smallest.case)
+    return any(known.label for known in itertools.compress(auditor.config.known, about))
+
+
+def _study_by_label(
+    fault: Fault, bench: Bench, seconds: float, hunter: Hunter, auditor: Auditor
+) -> None:
+    """An entry would accept all members by the smallest case's label, so each one is checked."""
+    name, first = fault.backend, fault.smallest
+    _keep_alike(fault, auditor, math.inf)
+    if seconds > 0:
+        bench.relabel = _setting_apart(auditor, name, first)
+        _study(fault, bench.for_at_most(seconds), hunter, auditor)
+    if not fault.repeats and _label_of(auditor, name, fault.smallest) != _label_of(
+        auditor, name, first
+    ):
+        fault.smallest = first
+
+
+def _label_of(auditor: Auditor, name: str, sighting: Sighting) -> str:
+    return auditor.prober.probe(sighting.case, [name])[name].defect.label
+
+
 def _keep_alike(fault: Fault, auditor: Auditor, deadline: float) -> None:
-    """Leaves out the members to which the probe gives another label than to the smallest case.
-
-    A rule that holds is reason enough to keep them together, unless a `known` entry might then
-    accept them all by that one label.
-    """
-    name, first = fault.backend, fault.members[0]
-    about = itertools.compress(auditor.config.known, _maybe_known(auditor, name, first.case))
-    if any(known.label for known in about):
-        deadline = math.inf
-    elif (fault.rule and fault.rule.holds) or time.monotonic() > deadline:
-        return
-
-    def label_of(sighting: Sighting) -> str:
-        return auditor.prober.probe(sighting.case, [name])[name].defect.label
+    """Leaves out the members to which the probe gives another label than to the first."""
+    name, (first, *rest) = fault.backend, fault.members
+    label = _label_of(auditor, name, first)
 
     def is_alike(sighting: Sighting) -> bool:
         # One round mostly shows it, and is far quicker than the whole probe.
         glance = auditor.prober.glance(sighting.round, name)
-        return glance.label == label or label_of(sighting) == label
+        return glance.label == label or _label_of(auditor, name, sighting) == label
 
-    label = label_of(first)
-    if label_of(fault.smallest) != label:
-        fault.smallest = first
-    rest = (each for each in fault.members[1:] if time.monotonic() > deadline or is_alike(each))
-    fault.members = [first, *rest]
+    fault.members = [first, *(x for x in rest if time.monotonic() > deadline or is_alike(x))]
+
+
+def _setting_apart(auditor: Auditor, name: str, first: Sighting) -> Callable[[Sighting], Sighting]:
+    """Keeps failures with another label out of this fault's rule, and out of its shrinking."""
+    label = _label_of(auditor, name, first)
+    is_known = auditor.reason_for(first.case, [name], "wrong", Detail(label))
+
+    def relabel(sighting: Sighting) -> Sighting:
+        if sighting.state != "wrong" or sighting.detail:
+            return sighting
+        if (seen := auditor.prober.glance(sighting.round, name)).label == label:
+            return sighting
+        # A new fault may cover a known one. But where the known one shows, the new one is absent.
+        return replace(sighting, detail=seen) if is_known else replace(sighting, state="right")
+
+    return relabel
 
 
 def _maybe_known(auditor: Auditor, name: str, case: Case) -> tuple[bool, ...]:

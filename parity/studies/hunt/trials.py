@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from random import Random
 
 from parity.audit.probing import BATCH_BYTES, in_batches, make_batch, wrong_rounds
@@ -67,19 +67,22 @@ def _state(outcome: Outcome) -> str:
     return outcome.status if outcome.status in FAULTS else "declined"
 
 
+@dataclass(slots=True)
 class Bench:
     """Experiments on one backend. No batch starts after `deadline`."""
 
-    def __init__(self, pool: Pool, name: str, random: Random, deadline: float = math.inf) -> None:
-        self.pool, self.name, self.random, self.deadline = pool, name, random, deadline
+    pool: Pool
+    name: str
+    random: Random
+    deadline: float = math.inf
+    relabel: Callable[[Sighting], Sighting] | None = None  # sees each failure of `try_cases`
 
     @property
     def has_time(self) -> bool:
         return time.monotonic() < self.deadline
 
     def for_at_most(self, seconds: float) -> "Bench":
-        deadline = min(self.deadline, time.monotonic() + seconds)
-        return Bench(self.pool, self.name, self.random, deadline)
+        return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
     def run(self, rounds: Sequence[Round], *, until_failure: bool = False) -> list[Sighting]:
         """Rounds that were lost with a worker are run again. Those past the time are missing."""
@@ -110,7 +113,7 @@ class Bench:
         found = []
         for rounds, seen in zip(planned, by_case.values(), strict=True):
             if failure := next((each for each in seen if each.failed), None):
-                found.append(failure)
+                found.append(self.relabel(failure) if self.relabel else failure)
             elif len(seen) == len(rounds):
                 found.append(seen[0])
         return found
