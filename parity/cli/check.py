@@ -30,7 +30,10 @@ def check(
     ] = None,
     scale_b: Annotated[str | None, typer.Option(metavar="FILE", help="Those of B.")] = None,
     offsets: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Where each group of A's rows ends.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Where each group of A's rows ends, or a list: 16,40,64."
+        ),
     ] = None,
     activation: Annotated[
         str | None, typer.Option(metavar="NAME", help="Applied last: relu, gelu or gelu_tanh.")
@@ -67,7 +70,7 @@ def check(
     from parity.report.terminal import make_console, show_summary
     from parity.store import save_run
     from parity.store.files import HTML, INFO, refuse_overwriting
-    from parity.store.tensors import read_as_stored, read_number_or_file
+    from parity.store.tensors import read_as_stored, read_list_or_file, read_number_or_file
     from parity.studies import check as audit
     from parity.studies.given import Given
 
@@ -86,7 +89,7 @@ def check(
         b_dtype=formats[2],
         scale_a=None if scale_a is None else read_number_or_file(scale_a),
         scale_b=None if scale_b is None else read_number_or_file(scale_b),
-        offsets=None if offsets is None else read_as_stored(offsets),
+        offsets=None if offsets is None else read_list_or_file(offsets),
         activation=(activation or "").lower(),
     )
     request = audit.Request(given, target, explain, device, split_names(backends), budget)

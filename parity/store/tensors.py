@@ -4,6 +4,7 @@ Where a library lacks a format, people store its bits as integers. Such a tensor
 held as int16 or uint8 until `from_bits` is told which format it is.
 """
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,13 @@ def read_tensor(source: str, bits_of: Format | None = None) -> torch.Tensor:
 
 def read_as_stored(source: str) -> torch.Tensor:
     return as_tensor(read_file(*split_source(source)), source)
+
+
+def read_list_or_file(text: str) -> torch.Tensor:
+    """Integers typed as `16,40,64`, or a tensor file."""
+    if re.fullmatch(r"\[?\s*-?\d{1,18}([,\s]+-?\d{1,18})*[,\s]*\]?", text.strip()):
+        return torch.tensor([int(each) for each in re.findall(r"-?\d+", text)])
+    return read_as_stored(text)
 
 
 def read_number_or_file(source: str) -> torch.Tensor:

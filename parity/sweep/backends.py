@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -198,6 +199,8 @@ def _parse_label(text: str, finding: str | None) -> str:
     labels = {each.lower(): str(each) for each in Label if finding in (None, each.verdict)}
     if labels and finding and typed.lower() not in labels:
         raise bad_choice(f"label of a {finding} result", text, labels.values())
+    if typed.lower() not in labels and get_close_matches(typed.lower(), labels, cutoff=0.85):
+        raise bad_choice("label", text, labels.values())
     return labels.get(typed.lower(), typed)
 
 

@@ -92,6 +92,14 @@ def test_a_row_in_the_wrong_group_is_wrong():
     assert verdicts(run) == ["rounding", "wrong"] and "row 5" in run.results["region"][1]
 
 
+def test_offsets_may_be_typed_as_a_list(tmp_path):
+    a, b = draw((M, K), "f"), draw((3, K, N), "f")
+    np.savez(tmp_path / "t.npz", a=a, b=b, c=np.concatenate([a[:5] @ b[0], a[5:] @ b[2]]))
+    arguments = "check", "t.npz:a", "t.npz:b", "t.npz:c", "--offsets"
+    assert "rounding" in call(*arguments, f"[5, 5, {M}]", cwd=tmp_path)
+    assert "must not fall" in call(*arguments, f"9,5,{M}", cwd=tmp_path, status=2)
+
+
 def test_int8_is_exact_or_wrong():
     a, b = ((15 * draw(shape, float)).astype("i1") for shape in ((M, K), (K, N)))
     right = a.astype(int) @ b.astype(int)

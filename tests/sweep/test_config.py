@@ -191,6 +191,10 @@ BAD = [
         SWEEP + "known: [{case: x, reason: y, backend: torch, finding: wrong, label: dropped}]",
         "Did you mean 'dropped terms'?",
     ),
+    (
+        SWEEP + "known: [{case: x, reason: y, backend: torch, label: dropped term}]",
+        "Did you mean 'dropped terms'?",
+    ),
     (SWEEP + "known: [{case: x, reason: y}]", "a backend or to a pair"),
     (SWEEP + "known: [{case: x, reason: y, backend: torch, finding: different}]", "a pair can"),
     (SWEEP + "known:\n  - case: */fp32/*", "Put quotes around"),
