@@ -25,6 +25,9 @@ _LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a f
 _MOST_ZEROS, _MIN_ZEROS = 1 / 4, 16  # a share and a count; by chance, under 1 in 30 ends there
 _CANCELLED = 1 / 256  # of their scale; sums that end under it are near rounding's allowances
 _BIAS_SCATTER = 1 / 2  # of a bias; a truncation doubles wherever the sum passes a power of two
+# A sum that climbs and comes back has a known path, and healthy ones err by under 1/7 of `walk`.
+_WALK_OF_A_CLIMB = 1 / 3
+_PAST_REPLAY = 3  # times the errors of a sum in order; other orders and truncation scatter more
 _TERMS_PER_UNIT = 4  # a tensor core's truncation shrinks a sum by at most a unit for so many
 _SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
 
@@ -132,14 +135,14 @@ class Inquiry:
         path = sample.features[1:].T  # the first is the truth
         bias = path @ np.linalg.lstsq(path, fit.errors, rcond=1e-9)[0]
         left = np.minimum(np.abs(fit.errors - bias), fit.gaps)
-        allowed = rms(self.walk + self.second_rounding + self.promoted.most + sample.half_step)
+        allowed = rms(self.second_rounding + self.promoted.most + sample.half_step)
         allowed += _BIAS_SCATTER * rms(bias)
-        if rms(left) <= allowed:
+        if rms(left) <= allowed + rms(self.walk) * (1 if sample.wanders else _WALK_OF_A_CLIMB):
             return False
         elements = sample.telling(left)
         terms = sample.terms_of(elements).cpu().numpy()
         in_order = np.add.accumulate(terms.astype(np.float32), 1)[:, -1] - terms.sum(1)
-        return rms(left) > allowed + 2 * rms(in_order * sample.wide.alpha / sample.scale[elements])
+        return rms(left) > allowed + _PAST_REPLAY * rms(in_order * sample.wide.alpha / sample.scale[elements])
 
     def _has_vanished(self) -> bool:
         """Sums that cancel can err by more than is left of them, but seldom end at exactly zero."""

@@ -240,3 +240,10 @@ def test_a_stale_tile_among_equal_sums_is_no_merge(device):
     trial = gross_trial(61000120, dict.fromkeys(range(7)))
     assert trial.source == "stale tile" and trial.name.endswith("as all alike")
     assert trial.judge(device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("number", [31000442, 62001174])
+def test_noise_on_sums_that_cancel_is_not_rounding(device, number):
+    trial = gross_trial(number, dict.fromkeys(range(7)))
+    assert "noise" in trial.source and "inputs=cancelling" in trial.name
+    assert trial.judge(device).verdict == "wrong"
