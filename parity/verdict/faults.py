@@ -76,6 +76,12 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
     if plain.healthy:  # the result passes without it, so it must be beyond doubt
         if np.count_nonzero(plain.errors) < _MIN_INEXACT:
             return False
+        # A few elements get a bias only in step with their sums. Where those cancel, it is in step
+        # with their paths.
+        path = sample.scaled(sample.ramp)
+        scatter = plain.errors - path * (path @ plain.errors) / max(path @ path, 1e-300)
+        if rms(fit.residuals) >= rms(scatter):
+            return False
         change = sample.scaled(values - sample.truth)
         own = rms(change - sample.bias(change)) > _OWN_SCATTER * rms(change)
         return own and fit.healthy and rms(fit.residuals) < rms(plain.residuals) / 2

@@ -224,3 +224,9 @@ def test_flushing_before_the_bias_is_reduced(device):
     a = product.a.masked_fill(product.a.abs() < BF16.smallest_normal, 0)
     result = finish(product, reference(replace(product, a=a, c=None)))
     assert outcome(product, result, device) == ("reduced", "flushed subnormals")
+
+
+def test_the_bias_of_a_few_cancelled_sums_is_no_repeated_run(device):
+    trial = healthy_trial(62003993)
+    assert "4x2x32768/fp32/tn/inputs=cancelling" in trial.name and "truncated=True" in trial.name
+    assert trial.judge(device).verdict == "rounding"
