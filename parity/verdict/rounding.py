@@ -142,7 +142,8 @@ class Inquiry:
         elements = sample.telling(left)
         terms = sample.terms_of(elements).cpu().numpy()
         in_order = np.add.accumulate(terms.astype(np.float32), 1)[:, -1] - terms.sum(1)
-        return rms(left) > allowed + _PAST_REPLAY * rms(in_order * sample.wide.alpha / sample.scale[elements])
+        replayed = rms(in_order * sample.wide.alpha / sample.scale[elements])
+        return rms(left) > allowed + _PAST_REPLAY * replayed
 
     def _has_vanished(self) -> bool:
         """Sums that cancel can err by more than is left of them, but seldom end at exactly zero."""
