@@ -165,7 +165,7 @@ class FrameworkBackend:
         sentence = why if why.endswith((".", "?")) else f"{why}."
         return SetupError(
             f"backend {self.spec.name!r} cannot start under {launch.interpreter(self.spec)}: "
-            f"{sentence}\n{self.spec.traits.how_to_mend}, or leave it out with --backends."
+            f"{sentence}\n{self.spec.traits.how_to_mend}."
         )
 
     def _measure_settings(self) -> dict[str, Any]:

@@ -45,7 +45,7 @@ KINDS = {
             _TORCH_SETTINGS,
             in_worker=True,
             is_framework=True,
-            how_to_mend="Install PyTorch for that interpreter",
+            how_to_mend="Install PyTorch for that interpreter, or leave it out with --backends",
         ),
         BackendKind(
             "paddle",
@@ -57,7 +57,8 @@ KINDS = {
             without_tf32={"NVIDIA_TF32_OVERRIDE": "0"},  # the one switch that every release obeys
             python_variable="PARITY_PADDLE_PYTHON",
             how_to_mend="Install Paddle (`make setup`, or `pip install paddlepaddle` for a CPU), "
-            "or point PARITY_PADDLE_PYTHON at an interpreter that has it",
+            "point PARITY_PADDLE_PYTHON at an interpreter that has it, or leave it out with "
+            "--backends",
         ),
         BackendKind(
             "cublas",
@@ -73,7 +74,7 @@ KINDS = {
             (*_TORCH_SETTINGS, "function", "arrays"),
             required=("function",),
             in_worker=True,
-            how_to_mend="Correct its `function`",
+            how_to_mend="Correct the function, or the FILE:NAME that leads to it",
         ),
     )
 }
