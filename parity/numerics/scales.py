@@ -64,9 +64,12 @@ def block_of(scale: Sequence[int], operand: Sequence[int], role: str) -> Block:
     down, across = map(_side, scale[-2:], operand[-2:])
     if down is None or across is None:
         turned = None not in map(_side, reversed(scale[-2:]), operand[-2:])
+        hint = (
+            "It looks transposed: turn it as its operand is." if turned else _usual(operand, role)
+        )
         raise InputError(
             f"{name} {shapes}. Along each side it has one entry, or one for each block of a "
-            f"power-of-two size.{' It looks transposed: turn it as its operand is.' * turned}"
+            f"power-of-two size. {hint}"
         )
     lines, depth = (down, across) if role == "a" else (across, down)
     line_count = operand[-2 if role == "a" else -1]
@@ -86,6 +89,12 @@ def scales_of(
     if (left, right) == (ROW, TENSOR) and b[-1] == 1:
         right = ROW
     return spell_scales(left, right)
+
+
+def _usual(operand: Sequence[int], role: str) -> str:
+    blocks = ROW, Block(1, _USUAL_SIDE), Block(_USUAL_SIDE, _USUAL_SIDE)
+    shapes = (f"{list(block.counts(role, *operand[-2:]))} for {block} scales" for block in blocks)
+    return f"Its last sizes are usually {', '.join(shapes)}."
 
 
 def _side(count: int, size: int) -> int | None:

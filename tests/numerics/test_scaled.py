@@ -217,7 +217,12 @@ def test_a_block_is_found_from_any_shape_that_it_gives():
 
 @pytest.mark.parametrize(
     ("scale", "said"),
-    [((8,), r"\[8, 1\]"), ((8, 7), "power-of-two"), ((3, 8), "transposed"), ((0, 1), "power")],
+    [
+        ((8,), r"\[8, 1\]"),
+        ((8, 7), r"\[8, 1\] for row scales, \[8, 3\] for 1x128 scales, \[1, 3\] for 128x128"),
+        ((3, 8), "transposed"),
+        ((0, 1), "power"),
+    ],
 )
 def test_an_impossible_scale_is_refused(scale, said):
     with pytest.raises(InputError, match=said):
