@@ -84,8 +84,9 @@ def summarize_explanation(explanation: Explanation) -> Summary:
 
 def script_section(repro: Repro) -> Section:
     verdict = "it shows the finding" if repro.shown else "it did NOT show the finding"
-    lines = [f"{repro.path} has {repro.case.name}. Ran it: {verdict}.", *repro.output.split("\n")]
-    return Section("Script", [Entry(line) for line in lines if line])
+    printed = [Entry(line, "printed") for line in repro.output.split("\n") if line]
+    ran = Entry(f"{repro.path} has {repro.case.name}. Ran it: {verdict}.")
+    return Section("Script", [ran, *printed])
 
 
 def step(tag: str, text: str, tone: str = "plain") -> Entry:

@@ -27,6 +27,13 @@ def wrong_calls(run: Run, side: str = "") -> list[Entry]:
     ]
 
 
+def _weak_calls(run: Run) -> list[Entry]:
+    return [
+        Entry(place_of(row["call"], row["layer"]), "weak", "warn", row["case"])
+        for row in run.results[run.results["evidence"] == "weak"].to_dict("records")
+    ]
+
+
 def summarize_any(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Summary:
     """Of a run folder, whether it holds a trace or not."""
     summary = summarize(run, diff, fail_on)
@@ -49,7 +56,7 @@ def _of_trace(run: Run, summary: Summary) -> Summary:
         tone = "warn" if tone == "good" else tone
     if failure:
         conclusion, tone = [f"The program {failure}. Up to there:", *conclusion], "bad"
-    wrong = wrong_calls(run)
+    calls = {"Wrong calls": wrong_calls(run), "Calls with weak evidence": _weak_calls(run)}
     command = f"parity align {shlex.quote(str(run.folder))} OTHER_TRACE"
     return replace(
         summary,
@@ -57,6 +64,6 @@ def _of_trace(run: Run, summary: Summary) -> Summary:
         + info.machine.get("gpu", "the CPU"),
         conclusion=conclusion,
         tone=tone,
-        sections=[*([Section("Wrong calls", wrong)] if wrong else []), *summary.sections],
+        sections=[*(Section(*each) for each in calls.items() if each[1]), *summary.sections],
         command="" if run.results.empty or tone == "bad" else command,
     )

@@ -146,6 +146,15 @@ def test_a_large_max_ulp_of_a_healthy_call_is_explained(tmp_path, cancels):
     assert ("rounding alone makes max ULP" in output) == cancels
 
 
+def test_a_call_with_weak_evidence_is_named(tmp_path):
+    with parity.trace(tmp_path):
+        torch.randn(32, 32) @ torch.randn(32, 32)
+        torch.ones(4, 2048).bfloat16() @ torch.ones(2048, 4).bfloat16()
+    assert rows(tmp_path)["evidence"].tolist() == ["statistical", "weak"]
+    weak = rows(tmp_path)["call"][1]
+    assert re.findall(r"weak +call (\d+)", call("report", tmp_path)) == [str(weak)]
+
+
 def test_what_cannot_be_recorded_is_counted_with_the_way_to_expose_it(tmp_path):
     q = torch.randn(1, 2, 4, 8)
     math_only = nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)
