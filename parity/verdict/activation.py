@@ -139,11 +139,24 @@ class Undone:
 
     def stray(self, beneath: Detail) -> Detail | None:
         """The fault in the hidden elements, if any. `beneath` is the finding on the others."""
-        # With too few others, a named loss could not have been recognised.
-        lossy = beneath.verdict == "reduced" or int((~self.hidden).sum()) < _MIN_TO_SHOW_LOSS
-        if count := int((self.past_any_loss if lossy else self.past_rounding).sum()):
+        if count := int(self._strays(beneath).sum()):
             return Detail(Label.LARGE_ERRORS, f"the activation is off in {elements(count)}")
         return None
+
+    def worst(self, truth: torch.Tensor, beneath: Detail) -> tuple[int, int, int]:
+        """The element that best shows a stray, or else the form: large sums would drown both."""
+        strays = self._strays(beneath)
+        telling = strays if strays.any() else truth < CURVED_TO
+        rounding = truth.abs() * torch.finfo(truth.dtype).eps
+        errors = ((self.result - truth).abs() - rounding).nan_to_num(0)
+        flat = errors.masked_fill_(~telling, -math.inf).argmax()
+        matrix, row, column = map(int, torch.unravel_index(flat, truth.shape))
+        return matrix, row, column
+
+    def _strays(self, beneath: Detail) -> torch.Tensor:
+        # With too few others, a named loss could not have been recognised.
+        lossy = beneath.verdict == "reduced" or int((~self.hidden).sum()) < _MIN_TO_SHOW_LOSS
+        return self.past_any_loss if lossy else self.past_rounding
 
 
 def undo(

@@ -149,7 +149,10 @@ def _examine_undone(
     scan.sensitive -= round(scan.sensitive * hidden / max(result.numel(), 1))
     detail, _, sampled = _decide(bare, undone.argument, arguments, scan, probed, undone)
     if detail.verdict != "wrong":
-        detail = undone.stray(detail) or undone.with_form(detail)
+        stray, in_sums = undone.stray(detail), detail
+        detail = stray or undone.with_form(in_sums)
+        if stray or detail.label != in_sums.label:  # the finding is the activation's
+            scan.worst = undone.worst(truth, in_sums)
     scan.inexact = int((~torch.isclose(result, truth, 0, 0, equal_nan=True)).sum())
     if scan.worst:
         scan.worst_value, scan.worst_exact = float(result[scan.worst]), float(truth[scan.worst])

@@ -213,6 +213,24 @@ def test_only_the_activation_that_was_asked_for_is_healthy(device, format, asked
             assert judgement.verdict == "wrong", used
 
 
+@pytest.mark.parametrize("format", [FP32, FP16, BF16], ids=str)
+def test_the_worst_element_of_the_other_gelu_lies_where_the_forms_differ(device, format):
+    product = layer("gelu", format)
+    judgement = judged(product, applied("gelu_tanh", product), device)
+    gaps = (applied("gelu_tanh", product) - applied("gelu", product)).abs().flatten()
+    assert gaps[judgement.worst] > 4e-4  # the forms are at most 4.7e-4 apart, near -2.7 and 2.7
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_the_worst_element_is_the_one_that_the_activation_let_through(device, activation):
+    product = layer(activation)
+    result = applied(activation, product)
+    flat = int(applied("none", product).argmin())
+    result.view(-1)[flat] = -0.5
+    judgement = judged(product, result, device)
+    assert (judgement.verdict, judgement.worst, judgement.worst_value) == ("wrong", flat, -0.5)
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 def test_losses_and_faults_are_seen_through_an_activation(device, activation):
     product = layer(activation)
