@@ -209,6 +209,8 @@ def test_the_page_on_a_missing_gpu_runs(tmp_path):
     measured, _, session = code_blocks("compare.md", "")
     sample = call("report", ROOT / "reports/sample", "--out", tmp_path / "sample")
     assert_shown(measured.split("\n", 1)[1], sample)
+    written = (tmp_path / "sample/summary.md").read_text().replace(str(tmp_path), "reports")
+    assert written == (ROOT / "reports/sample/summary.md").read_text()
     output = call(*for_blackwell, cwd=tmp_path, env=NO_GPU)
     # The lines before these depend on the installed releases.
     assert_shown(session[session.index("No GPU and no profile") :], output)
