@@ -79,7 +79,7 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
         # A few elements get a bias only in step with their sums. Where those cancel, it is in step
         # with their paths.
         path = sample.scaled(sample.ramp)
-        scatter = plain.errors - path * (path @ plain.errors) / max(path @ path, 1e-300)
+        scatter = plain.errors - path * (path @ plain.errors) / max(float(path @ path), 1e-300)
         if rms(fit.residuals) >= rms(scatter):
             return False
         change = sample.scaled(values - sample.truth)
