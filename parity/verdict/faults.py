@@ -22,6 +22,7 @@ _MIN_INEXACT = 4  # of them; some run always explains one or two that were tippe
 _GAIN_PER_ELEMENT = 0.1
 # The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
 _OWN_SCATTER = 0.05
+_ALIKE = 1 / 500  # sums that differ by a smaller share, as in a ramp, are truncated alike
 
 
 class _Run(NamedTuple):
@@ -83,12 +84,21 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
         if rms(fit.residuals) >= rms(scatter):
             return False
         change = sample.scaled(values - sample.truth)
+        if gain * _share_unalike(sample, values) <= _ODDS:
+            return False
         own = rms(change - sample.bias(change)) > _OWN_SCATTER * rms(change)
         return own and fit.healthy and rms(fit.residuals) < rms(plain.residuals) / 2
     if fit.healthy:
         return True
     many = sample.distinct >= MIN_FOR_STATISTICS
     return many and not inquiry.probed and gain > _ODDS + _GAIN_PER_ELEMENT * sample.distinct
+
+
+def _share_unalike(sample: Sample, values: Array) -> float:
+    """The share of elements left, if those alike in their sum and in its change count once."""
+    fractions, exponents = np.frexp([sample.truth, values - sample.truth])
+    kinds = np.unique(np.vstack([np.round(fractions / _ALIKE), exponents]), axis=1).shape[1]
+    return min(1.0, int(kinds) / sample.distinct)
 
 
 def _gain(inquiry: Inquiry, values: Array) -> float:

@@ -230,3 +230,9 @@ def test_the_bias_of_a_few_cancelled_sums_is_no_repeated_run(device):
     trial = healthy_trial(62003993)
     assert "4x2x32768/fp32/tn/inputs=cancelling" in trial.name and "truncated=True" in trial.name
     assert trial.judge(device).verdict == "rounding"
+
+
+def test_sums_that_nearly_repeat_are_no_evidence_for_a_repeated_run(device):
+    trial = healthy_trial(63003914)
+    assert "2x3x11103" in trial.name and "as arange" in trial.name
+    assert trial.judge(device).verdict == "rounding"
