@@ -17,7 +17,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch  # noqa: E402
 
-from parity.core.case import LAYOUTS, Case  # noqa: E402
+from parity.core.case import Case  # noqa: E402
+from parity.core.choices import LAYOUTS  # noqa: E402
 from parity.core.config import BackendSpec, Config  # noqa: E402
 from parity.core.formats import BF16, FP16, FP32  # noqa: E402
 from parity.cublas.choice import read_choice  # noqa: E402

@@ -28,7 +28,8 @@ from parity.backends.calls import describe_call
 from parity.backends.own_kernel import replay
 from parity.backends.recorded import RecordedBackend
 from parity.core.arch import ARCHS
-from parity.core.case import LAYOUTS, Case
+from parity.core.case import Case
+from parity.core.choices import LAYOUTS
 from parity.core.config import BackendSpec, Config
 from parity.core.formats import BF16, FP16, FP32
 from parity.core.labels import NO_DETAIL

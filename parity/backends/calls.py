@@ -2,7 +2,8 @@
 
 import math
 
-from parity.core.case import OPS, Case
+from parity.core.case import Case
+from parity.core.choices import OPS
 from parity.worker.spelling import Message
 
 _ALIGNMENT = 256  # bytes; each tensor starts at a multiple of it in the shared buffer

@@ -1,60 +1,19 @@
 """One call to audit: its op, shapes, formats, inputs and memory form."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
-from itertools import accumulate, pairwise, zip_longest
+from itertools import accumulate, pairwise
 from typing import Any
 
 from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.blocks import parse_scales, spell_scales
-from parity.core.errors import InputError, bad_choice
-from parity.core.formats import E2M1, FP8, FP32, SCALED_FORMATS, Format, parse_format
-from parity.core.operand import Operand, Shape
+from parity.core.errors import InputError
+from parity.core.formats import FP32, Format, parse_format
+from parity.core.operand import Operand, Shape, broadcast, spell_shape
+from parity.core.validation import validate
 
-
-@dataclass(frozen=True, slots=True)
-class Op:
-    """Which parts of `alpha * a @ b + beta * c` a call takes."""
-
-    a_batch_rank: int | None  # None: any
-    b_batch_rank: int | None
-    addend: str = "never"  # never, optional or always
-    scalars: bool = False
-    vectors: tuple[str, ...] = ()
-    scales: str = "never"  # as `addend`
-    grouped: bool = False
-
-
-OPS = {
-    "matmul": Op(None, None, vectors=("a", "b", "ab")),
-    "bmm": Op(1, 1),
-    "addmm": Op(0, 0, addend="always", scalars=True),
-    "baddbmm": Op(1, 1, addend="always", scalars=True),
-    "linear": Op(None, 0, addend="optional", vectors=("a",)),
-    "scaled_mm": Op(None, None, addend="optional", scalars=True, scales="always"),
-    "grouped_mm": Op(0, 0, scales="optional", grouped=True),
-}
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
-LAYOUTS = ("nn", "nt", "tn", "tt")
-TRANSPOSES = ("flag", "view", "copy")
-# In the order of `Family` in numerics/csrc/generate.h.
-FAMILIES = (
-    "normal",
-    "uniform",
-    "positive",
-    "integers",
-    "cancelling",
-    "wide",
-    "outliers",
-    "subnormal",
-    "huge",
-    "nonfinite",
-)
-MAX_ELEMENTS = 2**62
-MAX_GROUPS = 4096
 # The parts of a memory form that a and b each have. `pad` stands for `a_pad` and `b_pad` together.
 FORM_KEYS = ("pad", "step", "offset")
 
@@ -106,12 +65,7 @@ class Case:
             object.__setattr__(self, "b_dtype", None)
         if self.scales:
             object.__setattr__(self, "scales", spell_scales(*parse_scales(self.scales)))
-        self._check_choices()
-        self._check_sizes()
-        self._check_op()
-        if not self.is_plain or self.b_dtype or self.fast_accum:
-            self._check_formats()
-            self._check_groups()
+        validate(self)
 
     @cached_property
     def name(self) -> str:
@@ -224,113 +178,6 @@ class Case:
         elements = sum(map(math.prod, shapes))
         return self.multiply_adds * (2 if self.grad else 1) + 1000 * elements + 10**8
 
-    def _check_choices(self) -> None:
-        for what, given, choices in (
-            ("op", self.op, OPS),
-            ("layout", self.layout, LAYOUTS),
-            ("input family", self.inputs, FAMILIES),
-            ("transpose", self.transpose or "flag", TRANSPOSES),
-            ("grad", self.grad or "a", ("a", "b", "c")),
-            ("vector", self.vector or "a", ("a", "b", "ab")),
-            ("expand", self.expand or "a", ("a", "b", "ab")),
-        ):
-            if given not in choices:
-                raise bad_choice(what, given, choices)
-        if self.out_dtype not in (outputs := self.arithmetic.outputs):
-            raise InputError(
-                f"{self.dtype} operands cannot give {self.out_dtype} results. "
-                f"Their out_dtype is {' or '.join(map(str, outputs))}."
-            )
-        if self.activation and self.activation not in ACTIVATIONS:
-            raise bad_choice("activation", self.activation, ACTIVATIONS)
-        if self.operands and not re.fullmatch(r"[\w.-]*", self.operands):
-            raise InputError("stored operands are named with letters, digits, `.`, `_` and `-`.")
-        if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
-            raise InputError("alpha and beta must be finite.")
-
-    def _check_sizes(self) -> None:
-        sizes = (self.m, self.n, self.k, *self.a_batch, *self.b_batch, *(self.addend or ()))
-        gaps = self.a_pad, self.b_pad, self.a_offset, self.b_offset, self.addend_offset
-        if min(*sizes, *gaps, self.a_step - 1, self.b_step - 1) < 0:
-            raise InputError("sizes, pad and offsets must be 0 or more, and step 1 or more.")
-        if max(sizes) ** len(sizes) <= MAX_ELEMENTS and self.a_batch == self.b_batch:
-            return
-        for shape in (self.a_shape, self.b_shape, self.out_shape):
-            if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
-                raise InputError(f"a tensor of {_spell(shape)} is past 2^62 elements. Shrink it.")
-
-    def _check_op(self) -> None:
-        op = OPS[self.op]
-        for role, batch, rank, side, order in (
-            ("a", self.a_batch, op.a_batch_rank, self.m, self.layout[0]),
-            ("b", self.b_batch, op.b_batch_rank, self.n, self.layout[1]),
-        ):
-            if rank not in (None, len(batch)):
-                wanted = "one batch dimension: add `batch: 8`" if rank else "no batch: remove it"
-                raise InputError(f"{self.op}'s operand {role} takes {wanted}.")
-            if role in self.vector and (batch or side != 1 or order == "t"):
-                raise InputError(
-                    f"as a vector, {role} has no batch and no `t` layout, and "
-                    f"{'M' if role == 'a' else 'N'} must be 1."
-                )
-            if role in self.expand and not batch:
-                raise InputError(f"expand needs a batch on {role}. Add `batch: 8`.")
-        if op.a_batch_rank == 1 and self.a_batch != self.b_batch:
-            raise InputError(f"{self.op} needs equal batches. Use matmul to broadcast.")
-        if self.vector and self.vector not in op.vectors:
-            raise InputError(f"{self.op} does not take `vector: {self.vector}`. Use matmul.")
-        if not op.scalars and (self.alpha, self.beta) != (1, 1):
-            raise InputError(f"{self.op} takes no alpha or beta. Use addmm or baddbmm.")
-        if op.scales == ("never" if self.scales else "always"):
-            fix = "takes no scales. Use scaled_mm" if self.scales else "needs scales, such as `row`"
-            raise InputError(f"{self.op} {fix}.")
-        if op.grouped != bool(self.groups):
-            fix = "takes no groups. Use grouped_mm" if self.groups else "needs groups, like 16+0+48"
-            raise InputError(f"{self.op} {fix}.")
-        if self.grad and not self.is_plain:
-            raise InputError("no gradient is audited with int8, scales, groups or an activation.")
-        if self.grad and (self.out or self.out_dtype != self.dtype):
-            raise InputError("autograd works with neither out= nor out_dtype. Remove one.")
-        if self.addend is None:
-            if op.addend == "always" or self.grad == "c" or self.addend_offset:
-                raise InputError(f"this {self.op} case needs an addend.")
-            if self.activation:
-                raise InputError("an activation follows an addend. Use linear with `bias: true`.")
-        elif op.addend == "never":
-            raise InputError(f"{self.op} takes no addend. Use addmm, baddbmm or linear.")
-        elif broadcast(self.addend, self.out_shape) != self.out_shape:
-            raise InputError(
-                f"an addend of {_spell(self.addend)} is larger than the output, "
-                f"{_spell(self.out_shape)}."
-            )
-
-    def _check_formats(self) -> None:
-        if self.b_dtype and not {self.dtype, self.b_dtype} <= set(SCALED_FORMATS):
-            raise InputError(
-                f"{self.dtype} cannot be multiplied by {self.b_dtype}. Only FP8 and FP4 mix."
-            )
-        if self.dtype in SCALED_FORMATS and not self.scales:
-            raise InputError(f"{self.dtype} operands need scales. Use scaled_mm, with `scales`.")
-        if self.scales and self.dtype not in SCALED_FORMATS:
-            raise InputError(f"{self.dtype} operands take no scales. Use e4m3 or e5m2.")
-        if E2M1 in (self.dtype, self.b_dtype) and not self.operands:
-            raise InputError("e2m1 operands are never generated. Give your own to `parity check`.")
-        if self.fast_accum and self.dtype not in FP8:
-            raise InputError(f"fast_accum is for e4m3 and e5m2, not for {self.dtype}.")
-        if self.dtype.is_integer and self.addend is not None:
-            raise InputError("int8 operands take no addend, alpha or activation. Use matmul.")
-        if self.dtype.is_integer and self.inputs in ("subnormal", "nonfinite"):
-            raise InputError(f"int8 has no {self.inputs} values. Choose other inputs.")
-
-    def _check_groups(self) -> None:
-        if len(self.groups) > MAX_GROUPS:
-            raise InputError(f"{len(self.groups):,} groups are past the limit of {MAX_GROUPS:,}.")
-        if self.groups and (min(self.groups) < 0 or sum(self.groups) != self.m):
-            raise InputError(
-                f"the groups have {sum(self.groups):,} rows, and M is {self.m:,}. "
-                "Each group has 0 rows or more, and together they have all of A's."
-            )
-
 
 def refit_groups(groups: tuple[int, ...], m: int) -> tuple[int, ...]:
     """As many groups, with the same shares of `m` rows."""
@@ -348,25 +195,9 @@ def split_forms(settings: dict[str, Any]) -> dict[str, Any]:
     return shared | {key: value for key, value in settings.items() if key not in FORM_KEYS}
 
 
-def broadcast(left: Shape, right: Shape) -> Shape:
-    if left == right:
-        return left
-    pairs = list(zip_longest(reversed(left), reversed(right), fillvalue=1))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        raise InputError(
-            f"{_spell(left)} and {_spell(right)} do not broadcast. "
-            "Each pair of sizes must be equal, or one of them 1."
-        )
-    return tuple(y if x == 1 else x for x, y in reversed(pairs))
-
-
 def spell_option(key: str, value: Any) -> str:
-    return "+".join(map(str, value)) if key == "groups" else _spell(value)
-
-
-def _spell(value: object) -> str:
     if isinstance(value, tuple):
-        return "x".join(map(str, value)) or "scalar"
+        return "+".join(map(str, value)) if key == "groups" else spell_shape(value)
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     return "yes" if value is True else str(value)

@@ -1,8 +1,10 @@
 """One tensor that goes into a call: its format, its shape and where its elements lie in memory."""
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from parity.core.blocks import TENSOR, Block
+from parity.core.errors import InputError
 from parity.core.formats import Format
 
 Shape = tuple[int, ...]
@@ -47,3 +49,19 @@ class Operand:
         if self.scale == TENSOR and not batch:
             return ()
         return (*batch, *self.scale.counts(role, rows, columns))
+
+
+def broadcast(left: Shape, right: Shape) -> Shape:
+    if left == right:
+        return left
+    pairs = list(zip_longest(reversed(left), reversed(right), fillvalue=1))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise InputError(
+            f"{spell_shape(left)} and {spell_shape(right)} do not broadcast. "
+            "Each pair of sizes must be equal, or one of them 1."
+        )
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
+
+
+def spell_shape(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from parity.core.case import ACTIVATIONS
+from parity.core.choices import ACTIVATIONS
 from parity.core.formats import FP8, FP32
 from parity.core.plan import MERGES, SCALINGS, Plan
 from parity.numerics.product import Product

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from parity.core.case import FAMILIES, Case
+from parity.core.case import Case
+from parity.core.choices import FAMILIES
 from parity.core.formats import E2M1
 from parity.numerics.passes import run_pass
 from parity.numerics.product import Product

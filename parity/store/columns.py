@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from parity.core.case import LAYOUTS, Case
+from parity.core.case import Case
+from parity.core.choices import LAYOUTS
 from parity.core.rows import EVIDENCES, FIDELITIES, PAIR_VERDICTS, STATUSES, VERDICTS, Pair, Result
 
 TEXT, COUNT, ULP, FLOAT = "str", "Int64", "UInt64", "float64"  # as pandas spells them

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parity.core.case import LAYOUTS
+from parity.core.choices import LAYOUTS
 from parity.core.errors import InputError
 from parity.core.rows import Pair, Result
 from parity.store.columns import COUNT, FLOAT, LATER, TEXT, Table, lines, to_csv, unescape

@@ -5,19 +5,11 @@ from typing import Any
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.blocks import parse_scales, spell_scales
-from parity.core.case import (
-    ACTIVATIONS,
-    FAMILIES,
-    LAYOUTS,
-    OPS,
-    TRANSPOSES,
-    Case,
-    broadcast,
-    split_forms,
-)
+from parity.core.case import Case, split_forms
+from parity.core.choices import ACTIVATIONS, FAMILIES, LAYOUTS, OPS, TRANSPOSES
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import E2M1, E4M3, FP32, SCALED_FORMATS, Format, parse_format
-from parity.core.operand import Shape
+from parity.core.operand import Shape, broadcast
 from parity.sweep.values import (
     choice,
     parse_count,

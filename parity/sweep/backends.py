@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from parity.core.case import TRANSPOSES
+from parity.core.choices import TRANSPOSES
 from parity.core.config import BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Known
 from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind

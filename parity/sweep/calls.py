@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from parity.core.case import LAYOUTS
+from parity.core.choices import LAYOUTS
 from parity.core.errors import InputError
 from parity.core.formats import FORMATS, FP32, Format
 from parity.core.operand import Operand, Shape

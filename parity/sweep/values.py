@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Callable, Collection
 from decimal import Decimal
 
-from parity.core.case import MAX_GROUPS
 from parity.core.errors import InputError, bad_choice
 from parity.core.operand import Shape
+from parity.core.validation import MAX_GROUPS
 
 MAX_INTEGER = 2**63 - 1
 MAX_RANK = 8

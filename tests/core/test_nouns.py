@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from parity.core.arch import ARCHS, parse_arch
-from parity.core.case import FAMILIES, LAYOUTS, OPS, Case, split_forms
+from parity.core.case import Case, split_forms
+from parity.core.choices import FAMILIES, LAYOUTS, OPS
 from parity.core.errors import InputError
 from parity.core.formats import BF16, FORMATS, FP32, FP64, parse_format
 from parity.core.sizes import parse_size, show_size

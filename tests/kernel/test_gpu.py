@@ -11,7 +11,7 @@ import torch
 from parity.core.arch import parse_arch
 from parity.core.arithmetic import arithmetic_of
 from parity.core.blocks import parse_scales
-from parity.core.case import ACTIVATIONS, LAYOUTS
+from parity.core.choices import ACTIVATIONS, LAYOUTS
 from parity.core.formats import BF16, E4M3, FP8, FP16, FP32, FP64, INT8, INT32, Format
 from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan
 from parity.kernel import gpu, twin

@@ -17,7 +17,7 @@ import torch
 from parity.core.arch import ARCHS, parse_arch
 from parity.core.arithmetic import arithmetic_of
 from parity.core.blocks import parse_scales
-from parity.core.case import ACTIVATIONS
+from parity.core.choices import ACTIVATIONS
 from parity.core.formats import BF16, E4M3, E5M2, FP8, FP16, FP32, FP64, INT32
 from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan
 from parity.kernel import twin

@@ -5,7 +5,8 @@ import pytest
 import torch
 from exact import same_bits
 
-from parity.core.case import FAMILIES, LAYOUTS, Case, split_forms
+from parity.core.case import Case, split_forms
+from parity.core.choices import FAMILIES, LAYOUTS
 from parity.core.formats import FORMATS, FP32, FP64
 from parity.numerics import forms
 from parity.numerics.metrics import tensor_hash

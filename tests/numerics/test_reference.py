@@ -7,7 +7,8 @@ import torch
 from exact import as_tensor, awkward, exact_product, same_bits
 from torch.nn.functional import pad
 
-from parity.core.case import FAMILIES, Case
+from parity.core.case import Case
+from parity.core.choices import FAMILIES
 from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.numerics import reference as module
 from parity.numerics.operands import make_operands, to_product

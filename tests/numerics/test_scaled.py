@@ -10,7 +10,8 @@ import torch
 from exact import as_tensor, awkward, round_once, same_bits
 
 from parity.core.blocks import Block, parse_scales
-from parity.core.case import FAMILIES, Case
+from parity.core.case import Case
+from parity.core.choices import FAMILIES
 from parity.core.errors import InputError
 from parity.core.formats import BF16, E2M1, E4M3, E5M2, FP8, FP16, FP32, INT8, INT32
 from parity.numerics import reference as module

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from parity.core.case import OPS
+from parity.core.choices import OPS
 from parity.core.config import BackendSpec, Known
 from parity.core.errors import InputError
 from parity.core.plan import Plan

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from parity.core.case import FAMILIES, Case
+from parity.core.case import Case
+from parity.core.choices import FAMILIES
 from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.numerics.operands import make_operands, to_product
 from parity.numerics.product import Product

@@ -9,7 +9,7 @@ from random import Random
 import torch
 
 from parity.core.arch import ARCHS
-from parity.core.case import FAMILIES
+from parity.core.choices import FAMILIES
 from parity.core.plan import Plan
 from parity.kernel import twin
 from parity.native.build import load

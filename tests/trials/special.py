@@ -8,7 +8,8 @@ from dataclasses import replace
 from random import Random
 
 from parity.core.arch import ARCHS
-from parity.core.case import FAMILIES, Case
+from parity.core.case import Case
+from parity.core.choices import FAMILIES
 from parity.core.formats import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32
 from parity.core.plan import Plan
 from parity.kernel import twin

@@ -8,7 +8,7 @@ namespace parity {
 // In the order of `MERGES` and `SCALINGS` in core/plan.py.
 enum class Merge : int32_t { wide, narrow, serial };
 enum class Scaling : int16_t { joint, a_first, b_first };
-// After `none`, in the order of `ACTIVATIONS` in core/case.py.
+// After `none`, in the order of `ACTIVATIONS` in core/choices.py.
 enum class Activation : int16_t { none, relu, gelu, gelu_tanh };
 
 // A stack of matrices. Strides count elements, and may be 0.

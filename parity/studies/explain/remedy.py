@@ -8,7 +8,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
-from parity.core.case import LAYOUTS, Case
+from parity.core.case import Case
+from parity.core.choices import LAYOUTS
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
 from parity.core.formats import FP32, FP64

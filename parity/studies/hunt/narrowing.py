@@ -9,7 +9,8 @@ from random import Random
 
 import numpy as np
 
-from parity.core.case import LAYOUTS, Case
+from parity.core.case import Case
+from parity.core.choices import LAYOUTS
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.rules import Rule, fit_rule, inside
 from parity.studies.hunt.trials import Bench, Sighting

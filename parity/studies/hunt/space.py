@@ -8,7 +8,8 @@ from random import Random
 from typing import Any
 
 from parity.core.arithmetic import arithmetic_of
-from parity.core.case import ACTIVATIONS, LAYOUTS, OPS, Case
+from parity.core.case import Case
+from parity.core.choices import ACTIVATIONS, LAYOUTS, OPS
 from parity.core.errors import InputError
 from parity.core.formats import E2M1, FORMATS, FP8, Format
 from parity.studies.resizing import changed

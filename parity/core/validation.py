@@ -1,0 +1,137 @@
+"""Refuses a case whose call cannot be made, and says what to change."""
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+from parity.core.choices import ACTIVATIONS, FAMILIES, LAYOUTS, OPS, TRANSPOSES
+from parity.core.errors import InputError, bad_choice
+from parity.core.formats import E2M1, FP8, SCALED_FORMATS
+from parity.core.operand import broadcast, spell_shape
+
+if TYPE_CHECKING:
+    from parity.core.case import Case
+
+MAX_ELEMENTS = 2**62
+MAX_GROUPS = 4096
+
+
+def validate(case: "Case") -> None:
+    _check_choices(case)
+    _check_sizes(case)
+    _check_op(case)
+    if not case.is_plain or case.b_dtype or case.fast_accum:
+        _check_formats(case)
+        _check_groups(case)
+
+
+def _check_choices(case: "Case") -> None:
+    for what, given, choices in (
+        ("op", case.op, OPS),
+        ("layout", case.layout, LAYOUTS),
+        ("input family", case.inputs, FAMILIES),
+        ("transpose", case.transpose or "flag", TRANSPOSES),
+        ("grad", case.grad or "a", ("a", "b", "c")),
+        ("vector", case.vector or "a", ("a", "b", "ab")),
+        ("expand", case.expand or "a", ("a", "b", "ab")),
+    ):
+        if given not in choices:
+            raise bad_choice(what, given, choices)
+    if case.out_dtype not in (outputs := case.arithmetic.outputs):
+        raise InputError(
+            f"{case.dtype} operands cannot give {case.out_dtype} results. "
+            f"Their out_dtype is {' or '.join(map(str, outputs))}."
+        )
+    if case.activation and case.activation not in ACTIVATIONS:
+        raise bad_choice("activation", case.activation, ACTIVATIONS)
+    if case.operands and not re.fullmatch(r"[\w.-]*", case.operands):
+        raise InputError("stored operands are named with letters, digits, `.`, `_` and `-`.")
+    if not (math.isfinite(case.alpha) and math.isfinite(case.beta)):
+        raise InputError("alpha and beta must be finite.")
+
+
+def _check_sizes(case: "Case") -> None:
+    sizes = (case.m, case.n, case.k, *case.a_batch, *case.b_batch, *(case.addend or ()))
+    gaps = case.a_pad, case.b_pad, case.a_offset, case.b_offset, case.addend_offset
+    if min(*sizes, *gaps, case.a_step - 1, case.b_step - 1) < 0:
+        raise InputError("sizes, pad and offsets must be 0 or more, and step 1 or more.")
+    if max(sizes) ** len(sizes) <= MAX_ELEMENTS and case.a_batch == case.b_batch:
+        return
+    for shape in (case.a_shape, case.b_shape, case.out_shape):
+        if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+            raise InputError(f"a tensor of {spell_shape(shape)} is past 2^62 elements. Shrink it.")
+
+
+def _check_op(case: "Case") -> None:
+    op = OPS[case.op]
+    for role, batch, rank, side, order in (
+        ("a", case.a_batch, op.a_batch_rank, case.m, case.layout[0]),
+        ("b", case.b_batch, op.b_batch_rank, case.n, case.layout[1]),
+    ):
+        if rank not in (None, len(batch)):
+            wanted = "one batch dimension: add `batch: 8`" if rank else "no batch: remove it"
+            raise InputError(f"{case.op}'s operand {role} takes {wanted}.")
+        if role in case.vector and (batch or side != 1 or order == "t"):
+            raise InputError(
+                f"as a vector, {role} has no batch and no `t` layout, and "
+                f"{'M' if role == 'a' else 'N'} must be 1."
+            )
+        if role in case.expand and not batch:
+            raise InputError(f"expand needs a batch on {role}. Add `batch: 8`.")
+    if op.a_batch_rank == 1 and case.a_batch != case.b_batch:
+        raise InputError(f"{case.op} needs equal batches. Use matmul to broadcast.")
+    if case.vector and case.vector not in op.vectors:
+        raise InputError(f"{case.op} does not take `vector: {case.vector}`. Use matmul.")
+    if not op.scalars and (case.alpha, case.beta) != (1, 1):
+        raise InputError(f"{case.op} takes no alpha or beta. Use addmm or baddbmm.")
+    if op.scales == ("never" if case.scales else "always"):
+        fix = "takes no scales. Use scaled_mm" if case.scales else "needs scales, such as `row`"
+        raise InputError(f"{case.op} {fix}.")
+    if op.grouped != bool(case.groups):
+        fix = "takes no groups. Use grouped_mm" if case.groups else "needs groups, like 16+0+48"
+        raise InputError(f"{case.op} {fix}.")
+    if case.grad and not case.is_plain:
+        raise InputError("no gradient is audited with int8, scales, groups or an activation.")
+    if case.grad and (case.out or case.out_dtype != case.dtype):
+        raise InputError("autograd works with neither out= nor out_dtype. Remove one.")
+    if case.addend is None:
+        if op.addend == "always" or case.grad == "c" or case.addend_offset:
+            raise InputError(f"this {case.op} case needs an addend.")
+        if case.activation:
+            raise InputError("an activation follows an addend. Use linear with `bias: true`.")
+    elif op.addend == "never":
+        raise InputError(f"{case.op} takes no addend. Use addmm, baddbmm or linear.")
+    elif broadcast(case.addend, case.out_shape) != case.out_shape:
+        raise InputError(
+            f"an addend of {spell_shape(case.addend)} is larger than the output, "
+            f"{spell_shape(case.out_shape)}."
+        )
+
+
+def _check_formats(case: "Case") -> None:
+    if case.b_dtype and not {case.dtype, case.b_dtype} <= set(SCALED_FORMATS):
+        raise InputError(
+            f"{case.dtype} cannot be multiplied by {case.b_dtype}. Only FP8 and FP4 mix."
+        )
+    if case.dtype in SCALED_FORMATS and not case.scales:
+        raise InputError(f"{case.dtype} operands need scales. Use scaled_mm, with `scales`.")
+    if case.scales and case.dtype not in SCALED_FORMATS:
+        raise InputError(f"{case.dtype} operands take no scales. Use e4m3 or e5m2.")
+    if E2M1 in (case.dtype, case.b_dtype) and not case.operands:
+        raise InputError("e2m1 operands are never generated. Give your own to `parity check`.")
+    if case.fast_accum and case.dtype not in FP8:
+        raise InputError(f"fast_accum is for e4m3 and e5m2, not for {case.dtype}.")
+    if case.dtype.is_integer and case.addend is not None:
+        raise InputError("int8 operands take no addend, alpha or activation. Use matmul.")
+    if case.dtype.is_integer and case.inputs in ("subnormal", "nonfinite"):
+        raise InputError(f"int8 has no {case.inputs} values. Choose other inputs.")
+
+
+def _check_groups(case: "Case") -> None:
+    if len(case.groups) > MAX_GROUPS:
+        raise InputError(f"{len(case.groups):,} groups are past the limit of {MAX_GROUPS:,}.")
+    if case.groups and (min(case.groups) < 0 or sum(case.groups) != case.m):
+        raise InputError(
+            f"the groups have {sum(case.groups):,} rows, and M is {case.m:,}. "
+            "Each group has 0 rows or more, and together they have all of A's."
+        )
