@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,8 +18,15 @@ from parity.core.validation import validate
 FORM_KEYS = ("pad", "step", "offset")
 
 
-@dataclass(frozen=True)
-class Case:
+class _Caching:
+    """Gives a class with slots the dictionary that its cached properties need."""
+
+    def drop_cache(self) -> None:
+        vars(self).clear()
+
+
+@dataclass(frozen=True, slots=True)
+class Case(_Caching):
     """Shapes are logical: `a` is M x K and `b` is K x N, however they are stored.
 
     Raises InputError for a call that cannot be made.
@@ -58,6 +65,8 @@ class Case:
     fast_accum: bool = False  # FP8 sums may stay in the tensor core for all of K
     groups: tuple[int, ...] = ()  # the rows of A that each matrix of B multiplies
     activation: str = ""  # applied last
+    # A run names all of its cases at the start, and a slot is far smaller than a dictionary.
+    _name: str = field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Equal calls must get equal names.
@@ -67,9 +76,14 @@ class Case:
             object.__setattr__(self, "scales", spell_scales(*parse_scales(self.scales)))
         validate(self)
 
-    @cached_property
+    @property
     def name(self) -> str:
         """It never changes, and is safe in a shell: `addmm/8x8x8/fp64/nn/addend=8/alpha=0.1`."""
+        if not self._name:
+            object.__setattr__(self, "_name", self._spell_name())
+        return self._name
+
+    def _spell_name(self) -> str:
         formats = self.dtype.name + (f":{self.out_dtype}" if self.out_dtype != self.dtype else "")
         options = [f"{key}={spell_option(key, value)}" for key, value in self.options.items()]
         return "/".join([self.op, f"{self.m}x{self.n}x{self.k}", formats, self.layout, *options])
@@ -231,4 +245,4 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
     "operands": str,
     "call": int,
 }
-_DEFAULTS = {field.name: field.default for field in fields(Case) if field.default is not MISSING}
+_DEFAULTS = {each.name: each.default for each in fields(Case) if each.default is not MISSING}

@@ -8,7 +8,7 @@ from typing import Any
 from parity.core.case import FORM_KEYS, Case, refit_groups
 from parity.core.errors import InputError
 
-_FIELDS = [field.name for field in dataclasses.fields(Case)]
+_FIELDS = [field.name for field in dataclasses.fields(Case) if field.init]
 _values = attrgetter(*_FIELDS)
 _PLAIN_FORM = {"pad": 0, "step": 1, "offset": 0}
 
