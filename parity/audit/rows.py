@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import torch
 
 from parity.audit.probing import Probed
 from parity.backends import Job, Outcome, Partial, Pool
@@ -19,6 +20,7 @@ Outcomes = dict[str, Outcome]
 Pairs = Sequence[tuple[str, str]]
 
 
+@torch.inference_mode()  # each of the many small steps then starts sooner
 def make_rows(
     pool: Pool, job: Job | Partial, outcomes: Outcomes, probes: Mapping[str, Probed], pairs: Pairs
 ) -> Rows:

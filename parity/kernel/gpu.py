@@ -14,6 +14,7 @@ from parity.kernel.descriptor import SOURCES, describe, prepare
 from parity.kernel.planner import scale_depth, workspace_needed
 from parity.kernel.tiles import PATHS, WIDEST, Tile, choose_tile
 from parity.native import build
+from parity.numerics.passes import stream_of
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
 
@@ -138,7 +139,7 @@ def _launch(
             *_hardware(device.index),
             overlap,
             beside,
-            torch.cuda.current_stream(device.index).cuda_stream,
+            stream_of(device),
         )
     return error
 

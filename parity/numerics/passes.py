@@ -33,13 +33,15 @@ def run_pass(name: str, over: torch.Tensor, *arguments: object) -> None:
 
 def launch(name: str, device: torch.device, *arguments: object) -> None:
     """Calls `parity_<name>` in csrc/entry_points.h."""
-    context = _Context(torch.get_num_threads(), _stream(device) if device.type == "cuda" else None)
+    context = _Context(
+        torch.get_num_threads(), stream_of(device) if device.type == "cuda" else None
+    )
     getattr(library(device.type), f"parity_{name}")(*map(_to_c, (context, *arguments)))
     if context.error:
         raise RuntimeError(f"CUDA error in the {name} pass: {context.error.decode()}")
 
 
-def _stream(device: torch.device) -> int:
+def stream_of(device: torch.device) -> int:
     # torch.cuda.current_stream takes longer than the launch itself. Triton asks in this way too.
     index = torch.cuda.current_device() if device.index is None else device.index
     return torch._C._cuda_getCurrentRawStream(index)
@@ -52,8 +54,10 @@ def address(tensor: torch.Tensor | None) -> int | None:
 def _to_c(value: object) -> object:
     if isinstance(value, int):
         return ctypes.c_int64(value)
-    if isinstance(value, _BY_REFERENCE):
-        return ctypes.byref(value)
     if isinstance(value, torch.Tensor):
         return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, _BY_REFERENCE):
+        return ctypes.byref(value)
+    if isinstance(value, float):
+        return ctypes.c_double(value)
     return value

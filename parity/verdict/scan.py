@@ -10,7 +10,7 @@ import torch
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import FP32, FP64, SCALED_FORMATS, Format
-from parity.numerics.passes import address, run_pass
+from parity.numerics.passes import address, launch, run_pass
 from parity.numerics.product import Product
 from parity.numerics.reference import ExactBlock, reference
 
@@ -153,9 +153,10 @@ def term_sizes(wide: Product, dtype: Format) -> TermSizes:
         least /= abs(wide.alpha)
 
     def sizes(operand: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        size = operand.abs().nan_to_num_(0.0, 0.0)
-        live = size.sign()
-        return size.clamp_(min=least).mul_(live), live
+        # `widen` leaves no gaps, so all three have their elements in one order.
+        size, live = torch.empty_like(operand), torch.empty_like(operand)
+        launch("sizes", operand.device, operand.numel(), operand, least, size, live)
+        return size, live
 
     (a, a_live), (b, b_live) = sizes(wide.a), sizes(wide.b)
     magnitude = torch.bmm(a, b)

@@ -8,6 +8,7 @@
 #include "round.h"
 #include "scan.h"
 #include "settle.h"
+#include "sizes.h"
 
 namespace parity {
 
@@ -60,6 +61,11 @@ void parity_round_exactly(Context* context, int64_t format, int64_t, const Block
     }
     run(*context, block->strips, Settle<F>{{}, *block, as_bits(f, rounded)});
   });
+}
+
+void parity_sizes(Context* context, int64_t count, const double* values, double least,
+                  double* sizes, double* live) {
+  run(*context, count, Sizes{{}, values, least, sizes, live});
 }
 
 void parity_scan(Context* context, int64_t format, int64_t count, const Yardstick* stick,

@@ -1,6 +1,8 @@
 // Runs passes as CUDA kernels.
 #include <cuda_runtime.h>
 
+#include <cstring>
+
 #include "entry_points.h"
 
 namespace parity {
@@ -41,6 +43,7 @@ __global__ void __launch_bounds__(block_size)
 struct Scratch {
   void* summaries = nullptr;
   unsigned long long* bins = nullptr;
+  void* host_bins = nullptr;  // a copy into pageable memory would wait for the GPU a second time
 };
 thread_local Scratch scratch;
 
@@ -57,6 +60,7 @@ typename P::Summary run(Context& context, int64_t count, const P& pass, int64_t*
   Summary total;
   if (count == 0) return total;
   if (!scratch.bins && !(ok(cudaMallocHost(&scratch.summaries, max_blocks * max_summary_bytes)) &&
+                         ok(cudaMallocHost(&scratch.host_bins, max_bins * sizeof(int64_t))) &&
                          ok(cudaMalloc(&scratch.bins, max_bins * sizeof(int64_t))))) {
     return total;
   }
@@ -69,8 +73,11 @@ typename P::Summary run(Context& context, int64_t count, const P& pass, int64_t*
   if (bins) ok(cudaMemsetAsync(scratch.bins, 0, bin_bytes, stream));
   run_pass<<<blocks, block_size, 0, stream>>>(pass, count, summaries, scratch.bins);
   if (!ok(cudaGetLastError()) || !reports) return total;
-  if (bins) ok(cudaMemcpyAsync(bins, scratch.bins, bin_bytes, cudaMemcpyDeviceToHost, stream));
+  if (bins) {
+    ok(cudaMemcpyAsync(scratch.host_bins, scratch.bins, bin_bytes, cudaMemcpyDeviceToHost, stream));
+  }
   if (!ok(cudaStreamSynchronize(stream))) return total;
+  if (bins) std::memcpy(bins, scratch.host_bins, bin_bytes);
   for (int block = 0; block < blocks; ++block) total.merge(summaries[block]);
   return total;
 }
