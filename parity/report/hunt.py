@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from parity.core.rows import Result
 from parity.report.explain import script_section, step, ways_out
 from parity.report.parts import Entry, Section, Summary, counted, listed, name_of
 from parity.report.views import write_views
@@ -20,8 +21,13 @@ _LISTED = 24  # names in one list
 
 def summarize_hunt(found: Hunt) -> Summary:
     run, info = found.run, found.run.info
-    news = [fault for fault in found.faults if not _is_known(fault)]
+    unannounced = _unannounced(found)
+    has_news = bool(unannounced) or not all(map(_is_known, found.faults))
     conclusion = [_outcome(found, hunter) for hunter in found.hunters]
+    conclusion += [
+        f"But {_fails(found, row)} on a case to which another's failure was shrunk."
+        for row in unannounced
+    ]
     if found.interrupted:
         conclusion.append("Stopped by Ctrl-C. What was found so far is kept.")
     elif scope(info).cut_short:
@@ -35,7 +41,7 @@ def summarize_hunt(found: Hunt) -> Summary:
     return Summary(
         title=f"Hunted for {found.seconds:.0f} s on {place}, with seed {info.seed}",
         conclusion=conclusion,
-        tone="bad" if news else "warn" if idle or found.faults else "good",
+        tone="bad" if has_news else "warn" if idle or found.faults else "good",
         sections=sections,
         notes=[
             *info.notes,
@@ -43,7 +49,7 @@ def summarize_hunt(found: Hunt) -> Summary:
             "A hunt sees wrong sums, not lost precision. `parity run CONFIG` judges that, and so "
             "does `parity.assert_matmul` in a test.",
         ],
-        command=_next_command(found, bool(news)) if run.folder else "",
+        command=_next_command(found, has_news) if run.folder else "",
     )
 
 
@@ -53,6 +59,17 @@ def write_hunt_views(found: Hunt) -> None:
 
 def _is_known(fault: Fault) -> bool:
     return bool(fault.row and fault.row.known)
+
+
+def _unannounced(found: Hunt) -> list[Result]:
+    """A new failure of each backend whose own search found none. It too fails the hunt."""
+    announced = {fault.backend for fault in found.faults if not _is_known(fault)}
+    rows = (row for fault in found.faults for row in fault.also if not row.known)
+    return list({row.backend: row for row in rows if row.backend not in announced}.values())
+
+
+def _fails(found: Hunt, row: Result) -> str:
+    return f"{name_of(found.run.info, [row.backend])} {_VERBS[row.verdict or row.status]}"
 
 
 def _outcome(found: Hunt, hunter: Hunter) -> str:
@@ -85,6 +102,9 @@ def _fault_section(found: Hunt, fault: Fault) -> Section:
     else:
         entries.append(_rule(fault))
     entries += ways_out(fault.remedy) if fault.remedy else []
+    for other in (each for each in fault.also if each.backend not in fault.same_bits):
+        text = f"{_fails(found, other)} on the smallest case: {other.detail}."
+        entries.append(step("Also", f"{text} Known: {other.known}" if other.known else text))
     if row.status == "error" and not found.run.info.traits(row.backend).is_framework:
         entries.append(step("If meant", "raise NotImplementedError to decline such a case."))
     name, count = name_of(found.run.info, [fault.backend]), counted(len(fault.members), "case")

@@ -7,6 +7,7 @@ from typing import Any
 
 from parity.core.case import FORM_KEYS, Case, refit_groups
 from parity.core.errors import InputError
+from parity.core.operand import Shape
 
 _FIELDS = [field.name for field in dataclasses.fields(Case) if field.init]
 _values = attrgetter(*_FIELDS)
@@ -35,7 +36,10 @@ def simplifications(case: Case) -> Iterator[tuple[str, Case]]:
     no_addend = {"addend": None, "addend_offset": 0, "alpha": 1.0, "beta": 1.0, "activation": ""}
     no_batch = {"a_batch": (), "b_batch": (), "expand": ""}
     unbatched = {"op": "addmm", "addend": (case.addend or ())[-2:]} if case.op == "baddbmm" else {}
-    batch_of_two = {f"{role}_batch": (2,) for role in "ab" if getattr(case, f"{role}_batch")}
+    batches = [f"{role}_batch" for role in "ab" if getattr(case, f"{role}_batch")]
+    batch_of_two: dict[str, Shape] = dict.fromkeys(batches, (2,))
+    if case.addend and len(case.addend) > 2:  # Paddle refuses an addend that lost its batch
+        batch_of_two["addend"] = (min(max(case.addend[:-2]), 2), *case.addend[-2:])
     changes: list[tuple[str, dict[str, Any]]] = [
         *((f"a dense, aligned copy of {role.upper()}", _dense(role)) for role in "ab"),
         ("dense, aligned copies of A and B", _dense("a") | _dense("b")),
@@ -61,7 +65,7 @@ def simplifications(case: Case) -> Iterator[tuple[str, Case]]:
             "one call for each matrix",
             {"op": "matmul" if case.op == "bmm" else case.op, **no_batch, **unbatched},
         ),
-        ("a batch of 2", batch_of_two | ({"addend": case.addend[-2:]} if case.addend else {})),
+        ("a batch of 2", batch_of_two),
     ]
     for phrase, fields in changes:
         if (other := changed(case, **fields)) and other != case:

@@ -24,6 +24,7 @@ from parity.studies.hunt.rules import fit_rule, inside
 from parity.studies.hunt.search import Hunter
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.trials import Sighting
+from parity.studies.resizing import simplifications
 from parity.sweep import load_config
 from parity.verdict.probe import Round, Sums
 
@@ -48,6 +49,10 @@ def fp8_tail(a, b, scale_a, scale_b, out_dtype):
         raise NotImplementedError
     k = a.shape[1] - 16 * (a.shape[1] % 32 == 16 and a.shape[1] > 32)
     return (a[:, :k].float() @ b[:k].float() * scale_a * scale_b).to(out_dtype)
+
+def needs_two_rows(a, b):
+    assert a.shape[-2] > 1, "one row"
+    return lossy(a, b)
 
 calls = itertools.count()
 def racy(a, b):
@@ -144,6 +149,30 @@ def test_a_known_entry_does_not_hide_another_fault(folder):
     rows = parity.read_run(folder / "known-two_faults").results
     assert set(zip(rows["label"], rows["known"], strict=True)) >= {("dropped terms", "reported")}
     assert "fp16" in set(rows.loc[rows["known"] == "", "dtype"])
+
+
+def test_a_failure_that_only_shrinking_reaches_is_not_left_unsaid(folder):
+    (folder / "larger.yaml").write_text(
+        "backends:\n"
+        "  lost_tail: {kind: python, function: 'kernels.py:lost_tail'}\n"
+        "  picky: {kind: python, function: 'kernels.py:needs_two_rows'}\n"
+        "sweeps: [{shapes: [8x8x9, 24x24x90]}]\n"
+        "known: [{case: '*', backend: lost_tail, finding: wrong, reason: old}]\n"
+    )
+    arguments = "larger.yaml", "--seconds", 1, "--device", "cpu", "--out", folder / "larger"
+    output = call("hunt", *arguments, status=1, cwd=folder)
+    assert "picky is right on all" in output and "all known" in output
+    assert "But picky raises on a case to which another's failure was shrunk." in output
+    assert "Also picky raises on the smallest case: AssertionError: one row" in output
+
+
+@pytest.mark.parametrize(
+    ("addend", "left"), [("5x3x4", "2x3x4"), ("1x3x4", "1x3x4"), ("3x4", "3x4"), ("4", "4")]
+)
+def test_a_smaller_batch_leaves_an_addend_its_form(addend, left):
+    case = Case.from_name(f"baddbmm/3x4x8/fp32/nn/a_batch=5/b_batch=5/addend={addend}")
+    smaller = dict(simplifications(case))["a batch of 2"]
+    assert smaller.name == f"baddbmm/3x4x8/fp32/nn/a_batch=2/b_batch=2/addend={left}"
 
 
 def test_a_fault_that_comes_and_goes_is_unstable_and_fails(folder):

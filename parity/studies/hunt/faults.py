@@ -35,6 +35,7 @@ class Fault:
     repeats: tuple[int, int] | None = None  # for an unstable one: its failures, of how many runs
     row: Result | None = None
     same_bits: list[str] = field(default_factory=list)  # other backends, on the smallest case
+    also: list[Result] = field(default_factory=list)  # their failures there, which no fault holds
     remedy: Remedy | None = None
 
 
@@ -184,18 +185,19 @@ def _rate(bench: Bench, sighting: Sighting) -> tuple[int, int]:
 
 
 def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Fault]) -> Rows:
-    """Each smallest case in every backend. Fills each fault's `row` and `same_bits`."""
+    """Each smallest case in every backend. Fills each fault's `row`, `same_bits` and `also`."""
     witnesses = {hunter.name: hunter.witnesses for hunter in hunters}
     results: list[Result] = []
     pairs = []
     for case in dict.fromkeys(fault.smallest.case for fault in faults):
         rows, new_pairs = auditor.audit(case)
         by_name = {row.backend: row for row in rows}
-        for fault in faults:
-            if fault.smallest.case != case:
-                continue
+        here = [fault for fault in faults if fault.smallest.case == case]
+        owners = {fault.backend for fault in here}
+        here[0].also = [row for row in rows if _fails(row) and row.backend not in owners]
+        for fault in here:
             row = by_name[fault.backend]
-            if fault.repeats or (row.verdict != "wrong" and row.status not in FAULTS):
+            if fault.repeats or not _fails(row):
                 seen = witnesses[fault.backend].get(fault.smallest.round.key)
                 detail = diagnose([seen])[0] if seen else fault.smallest.detail
                 row = auditor.with_known(_as_seen(row, fault, detail))
@@ -205,6 +207,10 @@ def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[F
         results += by_name.values()
         pairs += new_pairs
     return results, pairs
+
+
+def _fails(row: Result) -> bool:
+    return row.verdict == "wrong" or row.status in FAULTS
 
 
 def _as_seen(row: Result, fault: Fault, detail: Detail) -> Result:
