@@ -48,6 +48,7 @@ class _Merge(NamedTuple):
     rounds_last_total: bool = False
     scales_slices: bool = False
     addend: _Joins = _Joins.AFTERWARDS
+    rounds_after_scalars: bool = False
 
 
 class _Sums(ctypes.Structure):
@@ -115,7 +116,10 @@ def _merges(sample: Sample, format: Format) -> Iterator[_Merge]:
     yield from plain
     if not (own and wide.has_epilogue):
         return
-    yield _Merge(True, False, rounds_last_total=True)
+    stored = _Merge(True, False, rounds_last_total=True)
+    yield stored
+    if wide.c is not None and (wide.alpha, wide.beta) != (1, 1):  # each may be a call of its own
+        yield from (each._replace(rounds_after_scalars=True) for each in (stored, *plain[1:]))
     for joins in _Joins if wide.c is not None else [_Joins.AFTERWARDS]:
         if joins != _Joins.AFTERWARDS or wide.alpha != 1:
             yield from (each._replace(scales_slices=True, addend=joins) for each in plain[:2])
@@ -145,7 +149,7 @@ class _Replayer:
         kept, totals = np.empty(len(cuts), np.int64), np.empty((len(cuts), len(self.result)))
         found = _library().parity_replay_merges(
             ctypes.byref(self.sums),
-            (ctypes.c_int64 * 7)(format.precision, format.min_exponent, *merge),
+            (ctypes.c_int64 * 8)(format.precision, format.min_exponent, *merge),
             cuts.ctypes,
             ctypes.c_int64(len(cuts)),
             kept.ctypes,

@@ -84,6 +84,18 @@ def test_a_corner_shows_tf32_and_narrow_merges(device, k):
             assert outcome(product, result, device) == ("reduced", "narrow sums")
 
 
+@pytest.mark.parametrize("merge", ["narrow", "serial"])
+@pytest.mark.parametrize("formats", NARROW_OUTPUTS, ids=lambda pair: str(pair[0]))
+def test_a_merge_is_replayed_when_each_later_step_is_a_call_of_its_own(device, formats, merge):
+    for alpha, beta in ((-1.7, 1.0), (0.1, 0.3), (1.0, 0.3)):
+        epilogue = {"addend": (16, 16), "alpha": alpha, "beta": beta}
+        product = made(16, 16, 8000, formats, "cancelling", **epilogue)
+        bare = replace(product, c=None, alpha=1.0)
+        result = finish(product, twin.gemm(bare, Plan(400, merge), HOPPER))
+        detail = judged(product, result, device).detail
+        assert detail.text == f"20 slices of K merged in {formats[0]} give this result"
+
+
 def test_tf32_shows_in_one_product(device):
     product = made(1, 1, 1)
     result = cut_to_tf32(product.a, "even") * cut_to_tf32(product.b, "even")

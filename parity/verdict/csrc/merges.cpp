@@ -23,6 +23,7 @@ struct Merge {
   int64_t rounds_slices, rounds_running_total, rounds_last_total;
   int64_t scales_slices;  // alpha is applied to each slice, not to their total
   Joins addend;
+  int64_t rounds_after_scalars;  // alpha's product and beta's are each stored before they are added
 };
 
 struct Sums {
@@ -88,8 +89,10 @@ bool replay(const Sums& sums, int64_t i, const Cut& cut, const Merge& merge, dou
     }
   }
   const double addend = joined < 0 ? sums.addend[i] : 0;
+  const auto stored = [&](double x) { return merge.rounds_after_scalars ? narrow(x, merge) : x; };
   for (double& total : totals) {
-    total = outer * (merge.rounds_last_total ? narrow(total, merge) : total) + addend;
+    if (merge.rounds_last_total) total = narrow(total, merge);
+    total = stored(outer * total) + stored(addend);
   }
   likeliest = totals[1];
   const double slack = sums.half_step[i] + 4 * sums.unit * sums.scale[i];
