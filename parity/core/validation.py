@@ -19,10 +19,10 @@ MAX_GROUPS = 4096
 def validate(case: "Case") -> None:
     _check_choices(case)
     _check_sizes(case)
-    _check_op(case)
     if not case.is_plain or case.b_dtype or case.fast_accum:
         _check_formats(case)
         _check_groups(case)
+    _check_op(case)
 
 
 def _check_choices(case: "Case") -> None:
@@ -85,7 +85,8 @@ def _check_op(case: "Case") -> None:
     if not op.scalars and (case.alpha, case.beta) != (1, 1):
         raise InputError(f"{case.op} takes no alpha or beta. Use addmm or baddbmm.")
     if op.scales == ("never" if case.scales else "always"):
-        fix = "takes no scales. Use scaled_mm" if case.scales else "needs scales, such as `row`"
+        fix = f"takes no scales, which {case.dtype} operands need. Use scaled_mm"
+        fix = fix if case.scales else "needs scales, such as `row`"
         raise InputError(f"{case.op} {fix}.")
     if op.grouped != bool(case.groups):
         fix = "takes no groups. Use grouped_mm" if case.groups else "needs groups, like 16+0+48"

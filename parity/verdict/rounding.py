@@ -269,16 +269,20 @@ def _rounded_twice(sample: Sample) -> Iterator[Array]:
     """What a framework gets if it scales and adds in separate steps, each in the output format."""
     if not sample.narrow_output or not sample.wide.has_epilogue:
         return
-    wide, format = sample.wide, sample.format
-    scaled = sample.truth - sample.addend
-    products, addends = [round_to(scaled, format)], [sample.addend]
-    if wide.alpha not in (0, 1):
-        rounded_first = wide.alpha * round_to(scaled / wide.alpha, format)
-        products += [scaled, rounded_first, round_to(rounded_first, format)]
-    if wide.beta != 1:
-        addends.append(round_to(sample.addend, format))
-    for product, addend in itertools.product(products, addends):
+    addends = [sample.addend]
+    if sample.wide.beta != 1:
+        addends.append(round_to(sample.addend, sample.format))
+    for product, addend in itertools.product(stored_products(sample), addends):
         yield product + addend
+
+
+def stored_products(sample: Sample) -> list[Array]:
+    """What the addend may be added to, if the product is stored before or after alpha."""
+    alpha, format, scaled = sample.wide.alpha, sample.format, sample.truth - sample.addend
+    if alpha in (0, 1):
+        return [round_to(scaled, format)]
+    rounded_first = alpha * round_to(scaled / alpha, format)
+    return [round_to(scaled, format), scaled, rounded_first, round_to(rounded_first, format)]
 
 
 def _second_rounding(sample: Sample) -> Array:

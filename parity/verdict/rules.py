@@ -53,6 +53,7 @@ RULES: Sequence[Rule] = (
     # A named loss or fault can be smaller than rounding's worst case, so these come before it.
     accumulation.replayed_accumulation,
     losses.changed_operands,
+    patterns.wrong_beta,
     losses.narrowed_scalar,
     losses.truncated_output,
     merges.replayed_merge,

@@ -96,6 +96,20 @@ def test_a_merge_is_replayed_when_each_later_step_is_a_call_of_its_own(device, f
         assert detail.text == f"20 slices of K merged in {formats[0]} give this result"
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("formats", NARROW_OUTPUTS, ids=lambda pair: str(pair[0]))
+@pytest.mark.parametrize(
+    ("alpha", "beta", "used", "k"),
+    [(2.0, 0.5, 1.0, 8192), (0.7, -1.3, -1.0, 32_768), (1.0, 1.0, 2.0, 16_384)],
+)
+def test_a_wrong_beta_shows_beside_a_long_sum(device, formats, fused, alpha, beta, used, k):
+    product = made(32, 32, k, formats, addend=(32, 32), alpha=alpha, beta=beta)
+    sums = product.a.float() @ product.b.float()
+    sums = sums if fused else sums.to(product.a.dtype)
+    assert judged(product, finish(product, sums), device).verdict in HEALTHY
+    assert judged(product, finish(replace(product, beta=used), sums), device).verdict == "wrong"
+
+
 def test_tf32_shows_in_one_product(device):
     product = made(1, 1, 1)
     result = cut_to_tf32(product.a, "even") * cut_to_tf32(product.b, "even")
