@@ -19,10 +19,10 @@ MAX_GROUPS = 4096
 def validate(case: "Case") -> None:
     _check_choices(case)
     _check_sizes(case)
+    _check_op(case)
     if not case.is_plain or case.b_dtype or case.fast_accum:
         _check_formats(case)
         _check_groups(case)
-    _check_op(case)
 
 
 def _check_choices(case: "Case") -> None:
@@ -42,6 +42,8 @@ def _check_choices(case: "Case") -> None:
             f"{case.dtype} operands cannot give {case.out_dtype} results. "
             f"Their out_dtype is {' or '.join(map(str, outputs))}."
         )
+    if case.scales and case.dtype not in SCALED_FORMATS:
+        raise InputError(f"{case.dtype} operands take no scales. Use e4m3 or e5m2.")
     if case.activation and case.activation not in ACTIVATIONS:
         raise bad_choice("activation", case.activation, ACTIVATIONS)
     if case.operands and not re.fullmatch(r"[\w.-]*", case.operands):
@@ -116,8 +118,6 @@ def _check_formats(case: "Case") -> None:
         )
     if case.dtype in SCALED_FORMATS and not case.scales:
         raise InputError(f"{case.dtype} operands need scales. Use scaled_mm, with `scales`.")
-    if case.scales and case.dtype not in SCALED_FORMATS:
-        raise InputError(f"{case.dtype} operands take no scales. Use e4m3 or e5m2.")
     if E2M1 in (case.dtype, case.b_dtype) and not case.operands:
         raise InputError("e2m1 operands are never generated. Give your own to `parity check`.")
     if case.fast_accum and case.dtype not in FP8:

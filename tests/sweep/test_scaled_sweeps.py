@@ -57,6 +57,7 @@ def test_sweeps_expand(sweep, names):
         ("dtype: e4m3, scales: none", "needs scales"),
         ("dtype: e4m3, op: matmul", "Use scaled_mm"),
         ("dtype: bf16, op: scaled_mm, scales: row", "bf16 operands take no scales"),
+        ("dtype: bf16, scales: row", "bf16 operands take no scales"),
         ("dtype: e4m3, out_dtype: e4m3", "bf16 or fp16 or fp32"),
         ("dtype: e4m3, b_dtype: bf16", "Only FP8 and FP4 mix"),
         ("dtype: e4m3, grad: a", "no gradient"),
