@@ -69,6 +69,10 @@ class Result:
     layer: str = ""  # in a trace: the module that made the call
     known: str = ""  # the reason of the `known` entry that covers the row
 
+    @property
+    def failed(self) -> bool:
+        return self.verdict == "wrong" or self.status in FAULTS
+
 
 @dataclass(frozen=True, slots=True)
 class Pair:

@@ -25,7 +25,7 @@ def summarize_hunt(found: Hunt) -> Summary:
     has_news = bool(unannounced) or not all(map(_is_known, found.faults))
     conclusion = [_outcome(found, hunter) for hunter in found.hunters]
     conclusion += [
-        f"But {_fails(found, row)} on a case to which another's failure was shrunk."
+        f"But {_who_fails_how(found, row)} on a case to which another's failure was shrunk."
         for row in unannounced
     ]
     if found.interrupted:
@@ -68,7 +68,7 @@ def _unannounced(found: Hunt) -> list[Result]:
     return list({row.backend: row for row in rows if row.backend not in announced}.values())
 
 
-def _fails(found: Hunt, row: Result) -> str:
+def _who_fails_how(found: Hunt, row: Result) -> str:
     return f"{name_of(found.run.info, [row.backend])} {_VERBS[row.verdict or row.status]}"
 
 
@@ -103,7 +103,7 @@ def _fault_section(found: Hunt, fault: Fault) -> Section:
         entries.append(_rule(fault))
     entries += ways_out(fault.remedy) if fault.remedy else []
     for other in (each for each in fault.also if each.backend not in fault.same_bits):
-        text = f"{_fails(found, other)} on the smallest case: {other.detail}."
+        text = f"{_who_fails_how(found, other)} on the smallest case: {other.detail}."
         entries.append(step("Also", f"{text} Known: {other.known}" if other.known else text))
     if row.status == "error" and not found.run.info.traits(row.backend).is_framework:
         entries.append(step("If meant", "raise NotImplementedError to decline such a case."))

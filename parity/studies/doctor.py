@@ -19,7 +19,6 @@ from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import SetupError
 from parity.core.formats import FP32
 from parity.core.kinds import KINDS
-from parity.core.rows import FAULTS
 from parity.core.sizes import show_size
 from parity.core.version import __version__
 from parity.native import toolchain
@@ -95,7 +94,7 @@ def _backend(spec: BackendSpec, target: Target) -> tuple[Check, dict[str, Any]]:
         parts.append(f"TF32 {'on' if settings['tf32'] else 'off'}")
     detail = f" ({row.detail})" if row.detail else ""
     text = f"{', '.join(parts)}. A small fp32 product: {row.verdict or row.status}{detail}."
-    if row.verdict == "wrong" or row.status in FAULTS:
+    if row.failed:
         return Check("broken", spec.name, f"{text} Install a build made for this machine."), info
     return Check("ok", spec.name, text), info
 

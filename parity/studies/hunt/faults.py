@@ -194,10 +194,10 @@ def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[F
         by_name = {row.backend: row for row in rows}
         here = [fault for fault in faults if fault.smallest.case == case]
         owners = {fault.backend for fault in here}
-        here[0].also = [row for row in rows if _fails(row) and row.backend not in owners]
+        here[0].also = [row for row in rows if row.failed and row.backend not in owners]
         for fault in here:
             row = by_name[fault.backend]
-            if fault.repeats or not _fails(row):
+            if fault.repeats or not row.failed:
                 seen = witnesses[fault.backend].get(fault.smallest.round.key)
                 detail = diagnose([seen])[0] if seen else fault.smallest.detail
                 row = auditor.with_known(_as_seen(row, fault, detail))
@@ -207,10 +207,6 @@ def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[F
         results += by_name.values()
         pairs += new_pairs
     return results, pairs
-
-
-def _fails(row: Result) -> bool:
-    return row.verdict == "wrong" or row.status in FAULTS
 
 
 def _as_seen(row: Result, fault: Fault, detail: Detail) -> Result:
