@@ -58,7 +58,7 @@ def run_config(config: Config, options: Options, track: Track = iter) -> Run:
 
         with RunWriter(options.out, info, options.resume) as writer:
             try:
-                remaining = [case for case in cases if case.name not in writer.finished]
+                remaining = [case for case in cases if case.spell_name() not in writer.finished]
                 for results, pairs in auditor.audit_each(track(remaining)):
                     writer.append(results, pairs)
                     results[0].case.drop_cache()  # or memory would grow with each case

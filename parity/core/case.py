@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,15 +17,8 @@ from parity.core.validation import validate
 FORM_KEYS = ("pad", "step", "offset")
 
 
-class _Caching:
-    """Gives a class with slots the dictionary that its cached properties need."""
-
-    def drop_cache(self) -> None:
-        vars(self).clear()
-
-
 @dataclass(frozen=True, slots=True)
-class Case(_Caching):
+class Case:
     """Shapes are logical: `a` is M x K and `b` is K x N, however they are stored.
 
     Raises InputError for a call that cannot be made.
@@ -65,8 +57,9 @@ class Case(_Caching):
     fast_accum: bool = False  # FP8 sums may stay in the tensor core for all of K
     groups: tuple[int, ...] = ()  # the rows of A that each matrix of B multiplies
     activation: str = ""  # applied last
-    # A run names all of its cases at the start, and a slot is far smaller than a dictionary.
+    # Caches. A run holds all of its cases, so these are slots and not a dictionary for each.
     _name: str = field(default="", init=False, repr=False, compare=False)
+    _roles: dict[str, Operand] | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Equal calls must get equal names.
@@ -76,14 +69,19 @@ class Case(_Caching):
             object.__setattr__(self, "scales", spell_scales(*parse_scales(self.scales)))
         validate(self)
 
+    def drop_cache(self) -> None:
+        object.__setattr__(self, "_name", "")
+        object.__setattr__(self, "_roles", None)
+
     @property
     def name(self) -> str:
         """It never changes, and is safe in a shell: `addmm/8x8x8/fp64/nn/addend=8/alpha=0.1`."""
         if not self._name:
-            object.__setattr__(self, "_name", self._spell_name())
+            object.__setattr__(self, "_name", self.spell_name())
         return self._name
 
-    def _spell_name(self) -> str:
+    def spell_name(self) -> str:
+        """As `name`, but nothing is cached."""
         formats = self.dtype.name + (f":{self.out_dtype}" if self.out_dtype != self.dtype else "")
         options = [f"{key}={spell_option(key, value)}" for key, value in self.options.items()]
         return "/".join([self.op, f"{self.m}x{self.n}x{self.k}", formats, self.layout, *options])
@@ -127,7 +125,7 @@ class Case(_Caching):
         """The row of A at which each group ends."""
         return list(accumulate(self.groups))
 
-    @cached_property
+    @property
     def batch(self) -> Shape:
         return broadcast(self.a_batch, self.b_batch)
 
@@ -151,9 +149,14 @@ class Case(_Caching):
     def arithmetic(self) -> Arithmetic:
         return arithmetic_of(self.dtype)
 
-    @cached_property
+    @property
     def roles(self) -> dict[str, Operand]:
         """The tensors that go in. `g` is the gradient that flows into the output."""
+        roles = self._roles or self._describe_roles()
+        object.__setattr__(self, "_roles", roles)
+        return roles
+
+    def _describe_roles(self) -> dict[str, Operand]:
         a_form, b_form = (
             (self.a_pad, self.a_step, self.a_offset),
             (self.b_pad, self.b_step, self.b_offset),

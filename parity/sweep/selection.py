@@ -68,10 +68,10 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def shard_positions(cases: Sequence[Case], index: int, count: int) -> list[int]:
+def shard_positions(cases: Sequence[Case], index: int, count: int) -> Sequence[int]:
     """The costliest case goes to the lightest shard, so every machine makes the same split."""
     if count == 1:
-        return list(range(len(cases)))
+        return range(len(cases))
     loads, mine = [(0, shard) for shard in range(1, count + 1)], []
     for negative_cost, position in sorted((-case.cost, i) for i, case in enumerate(cases)):
         load, shard = loads[0]
@@ -82,5 +82,8 @@ def shard_positions(cases: Sequence[Case], index: int, count: int) -> list[int]:
 
 
 def digest(config: Config) -> str:
-    names = "\n".join(case.name for case in config.cases)
-    return hashlib.blake2b(names.encode(), digest_size=8).hexdigest()
+    """Of the names, one on each line."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for position, case in enumerate(config.cases):
+        hashed.update((("\n" if position else "") + case.spell_name()).encode())
+    return hashed.hexdigest()

@@ -11,5 +11,6 @@ def test_a_finished_case_keeps_nothing_that_was_cached_for_it(tmp_path):
     cases = tuple(Case(2, 3, k, FP32, FP32) for k in range(1, 41))
     config = Config("small", cases, (BackendSpec("kernel", "kernel"),))
     run = run_config(config, Options(device="cpu", out=tmp_path))
+    assert {(case._name, case._roles) for case in cases} == {("", None)}
+    assert not hasattr(cases[0], "__dict__")
     assert list(run.results["case"]) == [case.name for case in cases]
-    assert [vars(case) for case in cases] == [{}] * len(cases)
