@@ -42,6 +42,7 @@ def test_findings_need_no_torch():
     assert "torch" not in modules_after("import parity.findings.diff")
 
 
-def test_paddle_is_never_imported_in_the_main_process():
+def test_a_run_imports_neither_paddle_nor_slow_readers_in_the_main_process():
     config = {"backends": ["paddle"], "sweeps": [{"shapes": "2x2x2"}]}
-    assert "paddle" not in modules_after(f"import parity; parity.run({config}, device='cpu')")
+    loaded = modules_after(f"import parity; parity.run({config}, device='cpu')")
+    assert not loaded & {"paddle", "ml_dtypes", "transformers"}

@@ -11,7 +11,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,6 +32,8 @@ class _Recorded:
 
 class PickledArray(_Recorded):
     def build(self) -> NDArray[Any]:
+        import ml_dtypes  # here, since it can add a second to the start of every command
+
         _, shape, recorded, by_columns, data = self.state
         spelling = recorded.state[1] + recorded.arguments[0]  # the byte order, then the type
         if not re.fullmatch(r"[<>|=][biufc]\d+", spelling):
