@@ -20,6 +20,7 @@ from parity.native import toolchain
 
 BUILD_SECONDS = 900
 _COMPILE = (
+    "import gc; gc.disable();"  # collections would take a quarter of torch's import
     "import json, sys, torch.utils.cpp_extension as extension;"
     "extension.load(**json.loads(sys.argv[1]), is_python_module=False)"
 )

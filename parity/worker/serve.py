@@ -31,7 +31,10 @@ class Worker:
         on_gpu = hello["device"] == "cuda"
         self.pid, self.progress_file = os.getpid(), progress_file
         self.log = cublas.start_log() if on_gpu else None
+        gc.disable()  # collections would take a quarter of the framework's import
         module = importlib.import_module(f".{hello['kind']}_adapter", __package__)
+        gc.freeze()
+        gc.enable()
         self.adapter: Adapter = module.create(hello["device"], hello["settings"])
         self.transpose = hello["settings"]["transpose"]
         self.memory = DeviceMemory() if on_gpu else HostMemory(shared_file)
