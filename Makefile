@@ -26,7 +26,7 @@ OUT ?= reports/nightly/$(shell date -u +%Y%m%d-%H%M%S)
 # The last night whose summary does not call it unfinished.
 BASELINE ?= $(dir $(lastword $(shell grep -sL '^\*\*Unfinished' reports/nightly/*/summary.md)))
 
-.PHONY: setup run test lint nightly hunt bench cuda129
+.PHONY: setup run test test-long lint nightly hunt bench cuda129
 
 setup: $(INSTALLED) $(if $(GPU_BUILD),$(if $(PARITY_PADDLE_PYTHON),,$(PADDLE_INSTALLED)))
 
@@ -50,7 +50,10 @@ run: setup
 	$(BIN)/parity run $(CONFIG) $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not long' $(ARGS)
+
+test-long: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from program import PYTHONPATH
 # These start first, so that no worker is left with a long file when the other has finished.
 LONGEST_FIRST = (
     "test_faults.py",
+    "test_hunt.py",
     "test_cuda_compiles.py",
     "test_install.py",
     "test_decision.py",

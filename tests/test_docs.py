@@ -156,6 +156,7 @@ def test_the_page_on_aligning_frameworks_runs(tmp_path):
         assert output.startswith("No pair differs")
 
 
+@pytest.mark.long
 def test_the_page_on_porting_a_model_runs(tmp_path):
     *tracing, aligning = typed_on("trace.md")
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -27,3 +27,4 @@ jobs:
       - run: .ci/run
         env:
           TORCH_INDEX: https://download.pytorch.org/whl/cpu
+      - run: make test-long

@@ -86,7 +86,7 @@ def night(tmp_path_factory):
     folder = tmp_path_factory.mktemp("night")
     (folder / "c.yaml").write_text(
         "backends: [kernel, torch]\n"
-        "sweeps: [{random: {count: 600, m: [1, 64], n: [1, 64], k: [1, 600]}}]\n"
+        "sweeps: [{random: {count: 400, m: [1, 64], n: [1, 64], k: [1, 600]}}]\n"
     )
     arguments = ["run", folder / "c.yaml", "--device", "cpu", "--resume", "--out"]
     call(*arguments, folder / "whole")

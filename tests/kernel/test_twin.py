@@ -384,6 +384,7 @@ def test_refuses_scales_and_groups_that_it_could_not_read():
         twin.gemm(good, Plan(32, dealt=2), HOPPER)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("capability", "needs"), [("default", ""), ("avx2", "AVX512")])
 def test_narrower_vectors_give_the_same_bits(capability, needs):
     if not torch.backends.cpu.get_cpu_capability().startswith(needs):

@@ -55,7 +55,11 @@ def device_flags(arch):
 
 @pytest.mark.parametrize(
     ("arch", "standard"),
-    [*((arch, 20) for arch in ("sm80", "sm89", "sm90", "sm100", "sm120")), ("sm75", 17)],
+    [
+        ("sm75", 17),
+        *((arch, 20) for arch in ("sm80", "sm90", "sm100")),
+        *(pytest.param(arch, 20, marks=pytest.mark.long) for arch in ("sm89", "sm120")),
+    ],
 )
 def test_device_code_compiles(arch, standard, tmp_path, pytestconfig):
     """Each target's code goes through the assembler, which refuses an instruction that it lacks."""
@@ -67,6 +71,7 @@ def test_device_code_compiles(arch, standard, tmp_path, pytestconfig):
     compile_all(DEVICE_SOURCES, tmp_path, *device_flags(arch), f"-std=c++{standard}", *depth)
 
 
+@pytest.mark.long
 def test_hoppers_kernels_neither_spill_nor_serialise(tmp_path):
     flags = *device_flags("sm90"), "-std=c++20", "-Xptxas=-v", "-cubin"
     for report in compile_all(HOPPER_SOURCES, tmp_path, *flags).values():

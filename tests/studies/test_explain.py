@@ -119,7 +119,11 @@ def test_different_cublas_builds_are_noticed(tmp_path):
     "sweep",
     [
         {"op": "linear", "bias": True, "shapes": "64x64x512", "layout": "nt", "inputs": "wide"},
-        {"op": "addmm", "shapes": "64x96x512", "alpha": 0.1, "layout": "tn", "grad": "a", "pad": 3},
+        pytest.param(
+            {"op": "addmm", "shapes": "64x96x512", "alpha": 0.1, "layout": "tn", "grad": "a"}
+            | {"pad": 3},
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep, monkeypatch):

@@ -109,6 +109,7 @@ def test_the_found_config_the_script_and_explain_show_it_again(folder, found):
     assert "Avoided by padding K with zeros" in call("explain", again)
 
 
+@pytest.mark.long
 def test_a_hunt_in_fp8_finds_a_lost_tail_and_scripts_it(folder):
     more = "--dtype", "e4m3", "--repro", "fp8.py"
     output, out, record = hunt(folder, "fp8_tail", *more, config=None)
