@@ -13,6 +13,7 @@ from parity.numerics.tensors import torch_dtype
 from parity.verdict import (
     accumulation,
     faults,
+    lines,
     losses,
     merges,
     one_scale,
@@ -49,6 +50,7 @@ def narrower_call(inquiry: Inquiry) -> Detail | None:
 
 RULES: Sequence[Rule] = (
     accumulation.promoted_sums,
+    lines.wrong_addend_in_a_line,
     rounding.rounded_twice,
     # A named loss or fault can be smaller than rounding's worst case, so these come before it.
     accumulation.replayed_accumulation,

@@ -110,6 +110,30 @@ def test_a_wrong_beta_shows_beside_a_long_sum(device, formats, fused, alpha, bet
     assert judged(product, finish(replace(product, beta=used), sums), device).verdict == "wrong"
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("factor", [0, 2])
+@pytest.mark.parametrize("where", [(..., -1), (..., -1, slice(None)), (..., slice(-8, None))])
+def test_a_wrong_bias_in_a_few_lines_shows_beside_a_long_sum(device, where, factor, fused):
+    product = made(64, 64, 4096, (BF16, BF16), addend=(64,))
+    product = replace(product, c=torch.full_like(product.c, 0.375).copysign(product.c))
+    sums = product.a.float() @ product.b.float()
+    sums = sums if fused else sums.to(product.a.dtype)
+    result = finish(product, sums)
+    assert judged(product, result, device).verdict in HEALTHY
+    result[where] = finish(replace(product, beta=factor), sums)[where]
+    label = "large errors" if factor else "dropped addend"
+    assert outcome(product, result, device) == ("wrong", label)
+
+
+@pytest.mark.parametrize("inputs", ["row sums", "arange", "nearly one"])
+@pytest.mark.parametrize("slices", [2, 3, 8])
+def test_a_merge_that_shifts_whole_lines_is_no_wrong_addend(device, inputs, slices):
+    product = made(64, 100, 493, (FP16, FP16), inputs, addend=(100,), alpha=30.0, beta=-1.7)
+    plan = split(product.k, slices, merge="narrow")
+    result = finish(product, twin.gemm(replace(product, c=None, alpha=1.0), plan, HOPPER))
+    assert judged(product, result, device).verdict != "wrong"
+
+
 def test_tf32_shows_in_one_product(device):
     product = made(1, 1, 1)
     result = cut_to_tf32(product.a, "even") * cut_to_tf32(product.b, "even")
