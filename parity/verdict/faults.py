@@ -37,6 +37,7 @@ def dropped_addend(inquiry: Inquiry) -> Detail | None:
     """Rule: the product alone fits, and the addend is too large to have been rounded away."""
     sample, plain = inquiry.sample, inquiry.plain
     visible = np.abs(sample.scaled(sample.addend)) > 2 * sample.half_step
+    visible &= np.abs(sample.addend) >= sample.accumulator.smallest_normal  # or it was flushed
     if not visible.any():
         return None
     missing = (sample.truth - sample.result)[visible] / sample.addend[visible]

@@ -32,6 +32,7 @@ _CLOSELY = 1 / 8  # the share of the noise that a close match leaves
 _LEFT_OVER = 0.8  # the largest share of the residuals that a better account may leave
 _VOTE_SIGMAS = 5  # a dozen accounts are tried on each of millions of results
 _ODDS = 9  # e^9 is about 10,000 to 1, and few accounts are put to this test
+_UNFELT = 2.0**-10  # of the accumulator's rounding; fp64's errors in a replay are far smaller
 # A format whose range wipes out this share of the sums has not merely lost precision.
 _WIPED_OUT = 0.25
 
@@ -207,15 +208,22 @@ def _operand_accounts(inquiry: Inquiry) -> Iterator[Account]:
     sample = inquiry.sample
     for detail, product in _cut_products(sample.product, inquiry.plain):
         values = sample.evaluate(product)
-        if not is_wiped_out(sample, values):
+        if _changes_sums(sample, values) and not is_wiped_out(sample, values):
             yield Account(detail, values)
     flushed = sample.evaluate(flush(sample.product))
+    if not _changes_sums(sample, flushed):
+        return
     if inquiry.plain.healthy and not sample.wanders:
         # Truncation too shrinks sums that climb, but all alike. Flushing must fit far better.
         truncated = sample.truth + sample.scaled(flushed - sample.truth).mean() * sample.scale
         if sample.surprise(truncated) - sample.surprise(flushed) <= _ODDS:
             return
     yield Account(_FLUSHED, flushed)
+
+
+def _changes_sums(sample: Sample, values: Array) -> bool:
+    """If not, an account could fit better only because fp64's own errors tip its ties."""
+    return bool((np.abs(sample.scaled(values - sample.truth)) > _UNFELT * sample.unit).any())
 
 
 def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Product]]:

@@ -17,6 +17,7 @@ from parity.numerics.product import Product
 from parity.numerics.reference import reference
 from parity.numerics.tensors import cut_to_tf32
 from parity.verdict import decision as verdict
+from parity.verdict.losses import flush
 
 HOPPER = ARCHS["sm90"].tensor_core
 HEALTHY = ("exact", "rounding")
@@ -274,6 +275,23 @@ def test_flushing_before_the_bias_is_reduced(device):
     a = product.a.masked_fill(product.a.abs() < BF16.smallest_normal, 0)
     result = finish(product, reference(replace(product, a=a, c=None)))
     assert outcome(product, result, device) == ("reduced", "flushed subnormals")
+
+
+def test_a_subnormal_addend_is_flushed_but_a_normal_one_is_dropped(device):
+    product = made(16, 100, 2, (BF16, BF16), "subnormal", batch=8, addend=(100,))
+    product = replace(product, alpha=0.1, beta=0.3)
+    result = reference(flush(product))
+    result = result * (result.abs() >= BF16.smallest_normal)
+    assert outcome(product, result, device) == ("reduced", "flushed subnormals")
+    product = replace(product, c=product.c * 2**20)
+    result = reference(replace(product, c=None))
+    assert outcome(product, result, device) == ("wrong", "dropped addend")
+
+
+def test_a_loss_that_changes_no_operand_is_not_named(device):
+    trial = healthy_trial(83016402)
+    assert "bf16/nt/inputs=integers" in trial.name and "alpha=-1.7" in trial.name
+    assert trial.judge(device).verdict == "rounding"
 
 
 def test_the_bias_of_a_few_cancelled_sums_is_no_repeated_run(device):
