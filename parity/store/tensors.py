@@ -46,6 +46,8 @@ def read_list_or_file(text: str) -> torch.Tensor:
     """Integers typed as `16,40,64`, or a tensor file."""
     if re.fullmatch(r"\[?\s*-?\d{1,18}([,\s]+-?\d{1,18})*[,\s]*\]?", text.strip()):
         return torch.tensor([int(each) for each in re.findall(r"-?\d+", text)])
+    if "," in text and not split_source(text)[0].exists():
+        raise InputError(f"{text} is neither a file nor a list of integers, such as 16,40,64")
     return read_as_stored(text)
 
 
@@ -149,8 +151,9 @@ def in_format(tensor: torch.Tensor, format: Format, name: str, flag: str) -> tor
         changed = _changed_by_rounding(tensor, format)
         index = changed.nonzero()[0].tolist()
         raise InputError(
-            f"{name}: {int(changed.sum()):,} values do not fit {flag} {format}, such as "
-            f"{tensor[tuple(index)].item()!r} at {index}. Name the format that was really used."
+            f"{name}: some values do not fit {flag} {format} ({int(changed.sum()):,} of "
+            f"{tensor.numel():,}), such as {tensor[tuple(index)].item()!r} at {index}. "
+            "Name the format that was really used."
         )
     return tensor.to(torch_dtype(format))
 

@@ -98,6 +98,7 @@ def test_offsets_may_be_typed_as_a_list(tmp_path):
     arguments = "check", "t.npz:a", "t.npz:b", "t.npz:c", "--offsets"
     assert "rounding" in call(*arguments, f"[5, 5, {M}]", cwd=tmp_path)
     assert "must not fall" in call(*arguments, f"9,5,{M}", cwd=tmp_path, status=2)
+    assert "nor a list of integers" in call(*arguments, "2,x,8", cwd=tmp_path, status=2)
 
 
 def test_int8_is_exact_or_wrong():
