@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from parity.core.labels import Detail, Label
+from parity.verdict.losses import flushed_sums
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Sample, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
@@ -37,7 +38,6 @@ def dropped_addend(inquiry: Inquiry) -> Detail | None:
     """Rule: the product alone fits, and the addend is too large to have been rounded away."""
     sample, plain = inquiry.sample, inquiry.plain
     visible = np.abs(sample.scaled(sample.addend)) > 2 * sample.half_step
-    visible &= np.abs(sample.addend) >= sample.accumulator.smallest_normal  # or it was flushed
     if not visible.any():
         return None
     missing = (sample.truth - sample.result)[visible] / sample.addend[visible]
@@ -47,7 +47,7 @@ def dropped_addend(inquiry: Inquiry) -> Detail | None:
     fit = inquiry.fit(values)
     if not plain.healthy and fit.healthy and fit.noise < plain.noise / 2:
         return Detail(Label.DROPPED_ADDEND, "the result lacks it")
-    if _gain(inquiry, values) > _ODDS + _GAIN_PER_ELEMENT * sample.distinct:
+    if _explains_a_part(inquiry, _gain(inquiry, values)):
         return Detail(Label.DROPPED_ADDEND, "the result lacks it")
     return None
 
@@ -92,7 +92,16 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
     if fit.healthy:
         return True
     many = sample.distinct >= MIN_FOR_STATISTICS
-    return many and not inquiry.probed and gain > _ODDS + _GAIN_PER_ELEMENT * sample.distinct
+    return many and not inquiry.probed and _explains_a_part(inquiry, gain)
+
+
+def _explains_a_part(inquiry: Inquiry, gain: float) -> bool:
+    """Whether a fault may be named though it leaves other errors.
+
+    Not if flushing explains them all, since that too takes whole terms and addends.
+    """
+    enough = _ODDS + _GAIN_PER_ELEMENT * inquiry.sample.distinct
+    return gain > enough and flushed_sums(inquiry) is None
 
 
 def _share_unalike(sample: Sample, values: Array) -> float:

@@ -288,6 +288,17 @@ def test_a_subnormal_addend_is_flushed_but_a_normal_one_is_dropped(device):
     assert outcome(product, result, device) == ("wrong", "dropped addend")
 
 
+@pytest.mark.parametrize("k", [1, 2])
+def test_flushing_most_of_a_short_sum_is_no_dropped_term(device, k):
+    for seed in range(10):
+        _, product = make_product(Random(seed), (8, 64, 16, k), (BF16, BF16), "subnormal")
+        result = reference(flush(product))
+        result = result * (result.abs() >= BF16.smallest_normal)
+        assert outcome(product, result, device) == ("reduced", "flushed subnormals")
+        without_last = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
+        assert outcome(product, reference(flush(without_last)), device)[0] == "wrong"
+
+
 def test_a_loss_that_changes_no_operand_is_not_named(device):
     trial = healthy_trial(83016402)
     assert "bf16/nt/inputs=integers" in trial.name and "alpha=-1.7" in trial.name
