@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from parity.core.labels import Detail, Label
-from parity.verdict.losses import flushed_sums
+from parity.verdict.losses import flushing_fits_better
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Sample, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
@@ -47,7 +47,7 @@ def dropped_addend(inquiry: Inquiry) -> Detail | None:
     fit = inquiry.fit(values)
     if not plain.healthy and fit.healthy and fit.noise < plain.noise / 2:
         return Detail(Label.DROPPED_ADDEND, "the result lacks it")
-    if _explains_a_part(inquiry, _gain(inquiry, values)):
+    if _explains_a_part(inquiry, values, _gain(inquiry, values)):
         return Detail(Label.DROPPED_ADDEND, "the result lacks it")
     return None
 
@@ -92,16 +92,16 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
     if fit.healthy:
         return True
     many = sample.distinct >= MIN_FOR_STATISTICS
-    return many and not inquiry.probed and _explains_a_part(inquiry, gain)
+    return many and not inquiry.probed and _explains_a_part(inquiry, values, gain)
 
 
-def _explains_a_part(inquiry: Inquiry, gain: float) -> bool:
+def _explains_a_part(inquiry: Inquiry, values: Array, gain: float) -> bool:
     """Whether a fault may be named though it leaves other errors.
 
-    Not if flushing explains them all, since that too takes whole terms and addends.
+    Not if a replay of flushing does better, since that too takes whole terms and addends.
     """
     enough = _ODDS + _GAIN_PER_ELEMENT * inquiry.sample.distinct
-    return gain > enough and flushed_sums(inquiry) is None
+    return gain > enough and not flushing_fits_better(inquiry, values)
 
 
 def _share_unalike(sample: Sample, values: Array) -> float:

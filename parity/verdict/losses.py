@@ -167,6 +167,15 @@ def flushed_sums(inquiry: Inquiry) -> Detail | None:
     return _FLUSHED if matters and (np.minimum(plain.gaps, flushed.gaps) <= allowed).all() else None
 
 
+def flushing_fits_better(inquiry: Inquiry, rival: Array) -> bool:
+    """Whether a replay leaves under half of the rival's mismatches, and flushing explains those."""
+    sample = inquiry.sample
+    flushed = sample.evaluate(flush(sample.product))
+    stored = np.where(np.abs(flushed) < sample.format.smallest_normal, 0, flushed)
+    left = min(map(inquiry.mismatches, (flushed, stored)))
+    return 2 * left < inquiry.mismatches(rival) and flushed_sums(inquiry) is not None
+
+
 def is_wiped_out(sample: Sample, values: Array) -> bool:
     return not rms(sample.scaled(values - sample.truth)) < _WIPED_OUT
 

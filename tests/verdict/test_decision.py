@@ -277,14 +277,26 @@ def test_flushing_before_the_bias_is_reduced(device):
     assert outcome(product, result, device) == ("reduced", "flushed subnormals")
 
 
+def all_flushed(product):
+    result = reference(flush(product))
+    return result * (result.abs() >= product.out_dtype.smallest_normal)
+
+
 def test_a_subnormal_addend_is_flushed_but_a_normal_one_is_dropped(device):
     product = made(16, 100, 2, (BF16, BF16), "subnormal", batch=8, addend=(100,))
     product = replace(product, alpha=0.1, beta=0.3)
-    result = reference(flush(product))
-    result = result * (result.abs() >= BF16.smallest_normal)
+    result = all_flushed(product)
     assert outcome(product, result, device) == ("reduced", "flushed subnormals")
     product = replace(product, c=product.c * 2**20)
     result = reference(replace(product, c=None))
+    assert outcome(product, result, device) == ("wrong", "dropped addend")
+
+
+@pytest.mark.parametrize(("n", "k", "kept", "seed"), [(33, 2000, 16, 1), (4, 8192, 0, 0)])
+def test_an_addend_is_not_flushed_where_subnormal_operands_are_kept(device, n, k, kept, seed):
+    _, product = make_product(Random(seed), (1, 64, n, k), (FP32, FP32), "subnormal", addend=(n,))
+    result = reference(replace(product, c=None))
+    result[..., :kept] = reference(product)[..., :kept]
     assert outcome(product, result, device) == ("wrong", "dropped addend")
 
 
@@ -292,8 +304,7 @@ def test_a_subnormal_addend_is_flushed_but_a_normal_one_is_dropped(device):
 def test_flushing_most_of_a_short_sum_is_no_dropped_term(device, k):
     for seed in range(10):
         _, product = make_product(Random(seed), (8, 64, 16, k), (BF16, BF16), "subnormal")
-        result = reference(flush(product))
-        result = result * (result.abs() >= BF16.smallest_normal)
+        result = all_flushed(product)
         assert outcome(product, result, device) == ("reduced", "flushed subnormals")
         without_last = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
         assert outcome(product, reference(flush(without_last)), device)[0] == "wrong"
