@@ -1,16 +1,14 @@
 """Rules for errors that are small enough for rounding, but have a pattern that no rounding has.
 
 They matter where a sum climbs far from zero, and most of all where it then cancels. Rounding's
-worst case can there be larger than the result. Beside any long sum, it can exceed the addend.
+worst case can there be larger than the result.
 """
 
 import numpy as np
 
-from parity.core.formats import BF16
 from parity.core.labels import Detail, Label
-from parity.verdict.faults import dropped_addend
-from parity.verdict.rounding import CLIMBING, Inquiry, stored_products, tensor_core_truncation
-from parity.verdict.sample import Array, Indices, Sample, rms, step_of
+from parity.verdict.rounding import CLIMBING, Inquiry, tensor_core_truncation
+from parity.verdict.sample import Array, Indices, Sample, step_of
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
 _MOST = 0.7  # of the elements; about those within one standard deviation
@@ -21,10 +19,6 @@ _LEFT_BY_FACTOR = 1 / 3  # of the errors; a factor that fits only by chance leav
 # A GPU may split K in only some tiles, and the rest then show all of its truncation. That is at
 # most one cut for each term, and one more for every four.
 _UNSPLIT = 1.25
-_NARROWED_BETA = 4 * BF16.unit_roundoff  # twice what truncating beta to bf16 can change it by
-_OWN_PATTERN = 1 / 4  # of the addend; with less that is unlike the sums, a bias could pass for it
-_LEFT_BY_BETA = 1 / 4  # of the elements that the right beta does not give
-_LEAST_MOVED = 16  # elements; so many are not put right by chance
 _LONE = Detail(Label.LARGE_ERRORS, "a few elements err far more than the rest")
 
 
@@ -39,41 +33,13 @@ def common_factor(inquiry: Inquiry) -> Detail | None:
         return None
     errors = sample.scaled(sample.result - sample.truth)
     trends = sample.scaled(np.array([sample.ramp, sample.magnitude, sample.truth - sample.addend]))
-    (_, without), (slopes, left) = _regress(trends[:2], errors), _regress(trends, errors)
+    (_, without), (slopes, left) = regress(trends[:2], errors), regress(trends, errors)
     if abs(slopes[2]) <= inquiry.limit.max() or left >= _LEFT_BY_FACTOR * without:
         return None
     return Detail(Label.LARGE_ERRORS, f"the product is {1 + slopes[2]:.3g} times what it should be")
 
 
-def wrong_beta(inquiry: Inquiry) -> Detail | None:
-    """Rule: another beta gives most of the bits that the right one does not, however it is rounded.
-
-    Beside a long sum in 16 bits, a second rounding may err by more than the whole addend.
-    """
-    sample = inquiry.sample
-    if not sample.narrow_output or sample.distinct < MIN_FOR_STATISTICS or not sample.addend.any():
-        return None
-    unmatched = min(map(inquiry.mismatches, (sample.truth, inquiry.in_separate_steps)))
-    if unmatched * sample.distinct < _LEAST_MOVED * sample.size:
-        return None
-    # In steps of the output, so that the small elements count most. They show the addend best.
-    steps = step_of(sample.result, sample.format) + inquiry.walk * sample.scale
-    pull = np.copysign(steps, sample.truth)  # a truncated output follows this
-    trends, addend = np.array([sample.truth, pull]) / steps, sample.addend / steps
-    own = addend - _regress(trends, addend)[0] @ trends
-    if not rms(own) > _OWN_PATTERN * rms(addend):
-        return None
-    for sums in (sample.truth - sample.addend, *stored_products(sample)):
-        factor = own @ ((sample.result - sums) / steps) / (own @ own)
-        left = inquiry.mismatches(sums + factor * sample.addend)
-        if abs(factor - 1) > _NARROWED_BETA and left < _LEFT_BY_BETA * unmatched:
-            text = f"the addend is {factor:.2g} times what it should be"
-            is_absent = abs(factor) < _NARROWED_BETA
-            return (is_absent and dropped_addend(inquiry)) or Detail(Label.LARGE_ERRORS, text)
-    return None
-
-
-def _regress(trends: Array, errors: Array) -> tuple[Array, float]:
+def regress(trends: Array, errors: Array) -> tuple[Array, float]:
     """The slope on each trend, and the median of the errors that are left."""
     slopes = np.linalg.lstsq(trends.T, errors, rcond=1e-9)[0].astype(np.float64)
     return slopes, float(np.median(np.abs(errors - slopes @ trends)))

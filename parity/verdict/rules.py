@@ -12,8 +12,8 @@ from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
 from parity.verdict import (
     accumulation,
+    addends,
     faults,
-    lines,
     losses,
     merges,
     one_scale,
@@ -50,12 +50,12 @@ def narrower_call(inquiry: Inquiry) -> Detail | None:
 
 RULES: Sequence[Rule] = (
     accumulation.promoted_sums,
-    lines.wrong_addend_in_a_line,
+    addends.wrong_addend_in_a_line,
     rounding.rounded_twice,
     # A named loss or fault can be smaller than rounding's worst case, so these come before it.
     accumulation.replayed_accumulation,
     losses.changed_operands,
-    patterns.wrong_beta,
+    addends.wrong_beta,
     losses.narrowed_scalar,
     losses.truncated_output,
     merges.replayed_merge,

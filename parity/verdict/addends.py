@@ -1,7 +1,6 @@
-"""A rule for an addend that is wrong in only a few rows or columns, as at the edge of a tile.
+"""Rules for a wrong addend beside a long sum in 16 bits.
 
-Beside a long sum in 16 bits, such errors have the size of a second rounding or a mild merge. But
-those would touch every line.
+Its errors can have the size of a second rounding or a mild merge, so only the bits show it.
 """
 
 from collections.abc import Iterator
@@ -10,21 +9,56 @@ import numpy as np
 
 from parity.core.formats import BF16
 from parity.core.labels import Detail, Label
-from parity.verdict.rounding import Inquiry
-from parity.verdict.sample import Array, Indices, Sample, step_of
+from parity.verdict.faults import dropped_addend
+from parity.verdict.patterns import regress
+from parity.verdict.rounding import Inquiry, stored_products
+from parity.verdict.sample import Array, Indices, Sample, rms, step_of
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
-_LEAST_MOVED = 12  # distinct elements of a line; so many are not put right by chance
+_OWN_PATTERN = 1 / 4  # of the addend; with less that is unlike the sums, a bias could pass for it
+_LEFT_BY_BETA = 1 / 4  # of the elements that the right beta does not give
+_LEAST_MOVED = 16  # elements; so many are not put right by chance
+_LEAST_IN_LINE = 12  # the same for the distinct elements of one line
 _LEFT_BY_SHIFT = 1 / 8  # of those; the sums' own errors tip a few
 _USUAL_MOVED = 1 / 16  # of a line; full-width sums tip fewer, and a merge moves more in most lines
 _PAST_A_TIE = 17 / 32  # steps of the output; a shift that is only estimated may break ties wrongly
-_NARROWED = 4 * BF16.unit_roundoff  # twice what truncating the addend to bf16 can change it by
+_NARROWED = 4 * BF16.unit_roundoff  # twice what truncating beta or the addend to bf16 changes
+
+
+def wrong_beta(inquiry: Inquiry) -> Detail | None:
+    """Rule: another beta gives most of the bits that the right one does not, however it is rounded.
+
+    Beside a long sum in 16 bits, a second rounding may err by more than the whole addend.
+    """
+    sample = inquiry.sample
+    if not _can_tell(sample):
+        return None
+    unmatched = min(map(inquiry.mismatches, (sample.truth, inquiry.in_separate_steps)))
+    if unmatched * sample.distinct < _LEAST_MOVED * sample.size:
+        return None
+    steps = _steps(inquiry)
+    pull = np.copysign(steps, sample.truth)  # a truncated output follows this
+    trends, addend = np.array([sample.truth, pull]) / steps, sample.addend / steps
+    own = addend - regress(trends, addend)[0] @ trends
+    if not rms(own) > _OWN_PATTERN * rms(addend):
+        return None
+    for sums in (sample.truth - sample.addend, *stored_products(sample)):
+        factor = own @ ((sample.result - sums) / steps) / (own @ own)
+        left = inquiry.mismatches(sums + factor * sample.addend)
+        if abs(factor - 1) > _NARROWED and left < _LEFT_BY_BETA * unmatched:
+            text = f"the addend is {factor:.2g} times what it should be"
+            is_absent = abs(factor) < _NARROWED
+            return (is_absent and dropped_addend(inquiry)) or Detail(Label.LARGE_ERRORS, text)
+    return None
 
 
 def wrong_addend_in_a_line(inquiry: Inquiry) -> Detail | None:
-    """Rule: most lines have the right bits, and another addend gives those of one that has not."""
+    """Rule: most lines have the right bits, and another addend gives those of one that has not.
+
+    This happens at the edge of a tile. A second rounding or a merge would touch every line.
+    """
     sample = inquiry.sample
-    if not sample.narrow_output or sample.distinct < MIN_FOR_STATISTICS or not sample.addend.any():
+    if not _can_tell(sample):
         return None
     if not sample.wanders:  # sums that climb are alike, so a merge may shift a whole line
         return None
@@ -39,6 +73,18 @@ def wrong_addend_in_a_line(inquiry: Inquiry) -> Detail | None:
     return None
 
 
+def _can_tell(sample: Sample) -> bool:
+    many = sample.distinct >= MIN_FOR_STATISTICS
+    return sample.narrow_output and many and bool(sample.addend.any())
+
+
+def _steps(inquiry: Inquiry) -> Array:
+    """The unit of each error. Small elements then count most, since their rounding hides least."""
+    sample = inquiry.sample
+    steps: Array = step_of(sample.result, sample.format) + inquiry.walk * sample.scale
+    return steps
+
+
 def _lone_lines(sample: Sample, moved: Array) -> Iterator[tuple[str, Indices]]:
     """The column and the row with the most moved elements, if the usual one has few."""
     matrices, rows, columns = np.unravel_index(sample.kept, sample.wide.shape)
@@ -50,7 +96,7 @@ def _lone_lines(sample: Sample, moved: Array) -> Iterator[tuple[str, Indices]]:
         elements = line[np.flatnonzero(moved[line])]
         # Equal sums err alike in any merge, which looks like a shift.
         distinct = min(len(np.unique(each[elements])) for each in (sample.ramp, sample.result))
-        if is_lone and distinct >= _LEAST_MOVED:
+        if is_lone and distinct >= _LEAST_IN_LINE:
             yield kind, line
 
 
@@ -58,8 +104,7 @@ def _shifted(inquiry: Inquiry, line: Indices) -> Iterator[Array]:
     """The line's values with the constant, or the multiple of the addend, that fits best."""
     sample = inquiry.sample
     result, addend = sample.result[line], sample.addend[line]
-    # The small elements count most, since their rounding hides least.
-    weights = (step_of(result, sample.format) + (inquiry.walk * sample.scale)[line]) ** -2
+    weights = _steps(inquiry)[line] ** -2
     for values in (sample.truth[line], inquiry.in_separate_steps[line]):
         for pattern in (np.ones(len(line)), addend):
             shift = pattern * ((weights * pattern) @ (result - values) / (weights @ pattern**2))
