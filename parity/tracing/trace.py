@@ -7,7 +7,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import parity.worker
@@ -57,16 +57,18 @@ def trace_block(folder: Path, finished: Callable[[Run], None]) -> Iterator[None]
         ours, theirs = socket.socketpair()
         recorder = Recorder(theirs, ignored_thread=judge.submit(threading.get_ident).result())
         collecting, failure = judge.submit(collector.collect, ours), ""
+        hooks = ExitStack()
         try:
-            with watching(lambda: recorder):
-                yield
+            hooks.enter_context(watching(lambda: recorder))
+            yield
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 failure = f"raised {type(error).__name__}"
             raise
         finally:
-            recorder.close()
-            collecting.result()
+            with hooks:  # PyTorch can fail if a hook is removed while the judge multiplies
+                recorder.close()
+                collecting.result()
             run = collector.finish(failure)
             finished(run)
             _warn(run)

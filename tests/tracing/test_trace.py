@@ -3,6 +3,7 @@
 import re
 import subprocess
 import threading
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import parity
 from parity.core.case import Case
 from parity.core.errors import InputError
+from parity.tracing import collector
 
 
 @pytest.fixture(autouse=True)
@@ -317,3 +319,20 @@ assert sizes[-1] - sizes[3] < 8, sizes  # in gradients; keeping each would add 1
 """
     (tmp_path / "script.py").write_text(source)
     call("trace", "--out", "t", "--python", warm.python("paddle"), "script.py", cwd=tmp_path)
+
+
+def test_the_hooks_stay_until_the_last_call_is_judged(tmp_path, monkeypatch):
+    judge_call, seen = collector.judge_call, []
+
+    def is_hooked():
+        return torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+    def late(*arguments):
+        time.sleep(0.2)
+        seen.append(is_hooked())
+        return judge_call(*arguments)
+
+    monkeypatch.setattr(collector, "judge_call", late)
+    with parity.trace(tmp_path / "trace"):
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert seen == [True] and not is_hooked()
