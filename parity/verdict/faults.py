@@ -23,6 +23,7 @@ _MIN_INEXACT = 4  # of them; some run always explains one or two that were tippe
 _GAIN_PER_ELEMENT = 0.1
 # The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
 _OWN_SCATTER = 0.05
+_LEFT_BY_CHOICE = 1 / 16  # of the noise; the nearer of two values removes some of any error
 _ALIKE = 1 / 500  # sums that differ by a smaller share, as in a ramp, are truncated alike
 
 
@@ -50,6 +51,25 @@ def dropped_addend(inquiry: Inquiry) -> Detail | None:
     if _explains_a_part(inquiry, values, _gain(inquiry, values)):
         return Detail(Label.DROPPED_ADDEND, "the result lacks it")
     return None
+
+
+def addend_dropped_in_part(inquiry: Inquiry) -> Detail | None:
+    """Rule: each element fits either the whole or the product alone, and many only the latter."""
+    sample = inquiry.sample
+    if not sample.addend.any():
+        return None
+    alone = sample.truth - sample.addend
+    lacks = np.abs(sample.result - alone) < np.abs(sample.result - sample.truth)
+    values = np.where(lacks, alone, sample.truth)
+    fit = inquiry.fit(values)
+    if not fit.healthy or fit.noise >= _LEFT_BY_CHOICE * inquiry.plain.noise:
+        return None
+    # Flushing too can take a subnormal addend, or leave a zero.
+    normal = np.abs(sample.addend) >= sample.format.smallest_normal * max(1, abs(sample.wide.beta))
+    telling = lacks & normal & (sample.result != 0)
+    if len(np.unique(sample.result[telling])) < _MIN_TO_ACCUSE:
+        return None
+    return Detail(Label.DROPPED_ADDEND, "part of the result lacks it")
 
 
 def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:

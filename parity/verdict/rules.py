@@ -68,6 +68,7 @@ RULES: Sequence[Rule] = (
     patterns.lone_errors,
     rounding.full_width_sums,
     # From here on the errors are too large for rounding, and only evidence can excuse them.
+    faults.addend_dropped_in_part,
     losses.flushed_sums,
     losses.changed_operands_narrowly,
     rounding.sorted_sum,

@@ -300,6 +300,18 @@ def test_an_addend_is_not_flushed_where_subnormal_operands_are_kept(device, n, k
     assert outcome(product, result, device) == ("wrong", "dropped addend")
 
 
+@pytest.mark.parametrize("inputs", ["normal", "subnormal"])
+@pytest.mark.parametrize("k", [8, 200, 2000])
+def test_an_addend_that_a_few_columns_lack_is_named(device, inputs, k):
+    for seed in range(4):
+        _, product = make_product(
+            Random(seed), (1, 16, 100, k), (FP32, FP32), inputs, addend=(100,)
+        )
+        result = reference(product)
+        result[..., 64:] = reference(replace(product, c=None))[..., 64:]
+        assert outcome(product, result, device) == ("wrong", "dropped addend")
+
+
 @pytest.mark.parametrize("k", [1, 2])
 def test_flushing_most_of_a_short_sum_is_no_dropped_term(device, k):
     for seed in range(10):
