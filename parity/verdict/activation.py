@@ -18,7 +18,7 @@ from parity.numerics.activations import activate
 from parity.numerics.product import Product
 from parity.numerics.reference import ExactBlock, reference, widen
 from parity.numerics.rounding import round_once
-from parity.verdict.losses import flush
+from parity.verdict.flushing import flush
 from parity.verdict.rounding import CURVED_TO
 from parity.verdict.rules import elements
 from parity.verdict.scan import term_sizes

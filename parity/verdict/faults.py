@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from parity.core.labels import Detail, Label
-from parity.verdict.losses import flushing_fits_better
+from parity.verdict.flushing import flushing_fits_better
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Sample, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS

@@ -15,15 +15,13 @@ from parity.core.labels import Detail, Label
 from parity.core.plan import TF32_ROUNDINGS
 from parity.numerics.product import Product
 from parity.numerics.reference import widen
-from parity.numerics.tensors import cut_to_tf32, format_of, torch_dtype
+from parity.numerics.tensors import cut_to_tf32, torch_dtype
+from parity.verdict import flushing
 from parity.verdict.rounding import Fit, Inquiry
 from parity.verdict.sample import Array, Sample, rms, round_to
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
 NARROWED = {FP32: Label.FP32_OPERANDS, BF16: Label.BF16_OPERANDS, FP16: Label.FP16_OPERANDS}
-_FLUSHED = Detail(
-    Label.FLUSHED_SUBNORMALS, "values below the smallest normal number were taken as zero"
-)
 _TF32_NOISE = 1e-4, 2e-3  # it is 3e-4 if the operands are rounded, and 8e-4 if truncated
 _MIN_TO_MATCH = 8  # elements; so many errors of random sign do not match closely by chance
 _MIN_TIPPED = 16  # the same for elements that were tipped one step up or down
@@ -144,38 +142,6 @@ def truncated_output(inquiry: Inquiry) -> Detail | None:
     return None
 
 
-def flushed_sums(inquiry: Inquiry) -> Detail | None:
-    """Rule: each element is within what flushing its products, sums or output would lose."""
-    sample, plain = inquiry.sample, inquiry.plain
-    least = sample.format.smallest_normal
-    sums = (sample.terms + 1) * sample.accumulator.smallest_normal
-    scaled = max(1.0, abs(sample.wide.alpha))  # what was lost before alpha grows with it
-    # An addend may join after the product was flushed, and leave a subnormal.
-    vanished = (sample.result == 0) | (sample.result == round_to(sample.addend, sample.format))
-    # An output that is flushed keeps no subnormal. Beside those, zeros were simply not written.
-    flushes_output = sample.wide.has_epilogue or (vanished | (np.abs(sample.result) >= least)).all()
-    lost = (sums + flushes_output * vanished * least) * scaled
-    lost = np.minimum(lost, sample.magnitude + np.abs(sample.addend))
-    if not sample.wide.has_epilogue:
-        lost *= vanished | (np.abs(sample.result) >= least)
-    lost = sample.scaled(lost)
-
-    # A kernel may flush the operands of some tiles only, so each element may fit either product.
-    flushed = inquiry.fit(sample.evaluate(flush(sample.product)))
-    matters = lost.max() > inquiry.limit.max() or flushed.noise < plain.noise / 2
-    allowed = inquiry.limit + inquiry.second_rounding + lost
-    return _FLUSHED if matters and (np.minimum(plain.gaps, flushed.gaps) <= allowed).all() else None
-
-
-def flushing_fits_better(inquiry: Inquiry, rival: Array) -> bool:
-    """Whether a replay leaves under half of the rival's mismatches, and flushing explains those."""
-    sample = inquiry.sample
-    flushed = sample.evaluate(flush(sample.product))
-    stored = np.where(np.abs(flushed) < sample.format.smallest_normal, 0, flushed)
-    left = min(map(inquiry.mismatches, (flushed, stored)))
-    return 2 * left < inquiry.mismatches(rival) and flushed_sums(inquiry) is not None
-
-
 def is_wiped_out(sample: Sample, values: Array) -> bool:
     return not rms(sample.scaled(values - sample.truth)) < _WIPED_OUT
 
@@ -219,15 +185,18 @@ def _operand_accounts(inquiry: Inquiry) -> Iterator[Account]:
         values = sample.evaluate(product)
         if _changes_sums(sample, values) and not is_wiped_out(sample, values):
             yield Account(detail, values)
-    flushed = sample.evaluate(flush(sample.product))
-    if not _changes_sums(sample, flushed):
-        return
-    if inquiry.plain.healthy and not sample.wanders:
-        # Truncation too shrinks sums that climb, but all alike. Flushing must fit far better.
-        truncated = sample.truth + sample.scaled(flushed - sample.truth).mean() * sample.scale
-        if sample.surprise(truncated) - sample.surprise(flushed) <= _ODDS:
-            return
-    yield Account(_FLUSHED, flushed)
+    for flushed in flushing.replays(sample):
+        if _changes_sums(sample, flushed) and not _truncation_fits_as_well(inquiry, flushed):
+            yield Account(flushing.FLUSHED, flushed)
+
+
+def _truncation_fits_as_well(inquiry: Inquiry, flushed: Array) -> bool:
+    """Truncation too shrinks sums that climb, but all alike. Flushing must fit far better."""
+    sample = inquiry.sample
+    if not inquiry.plain.healthy or sample.wanders:
+        return False
+    truncated = sample.truth + sample.scaled(flushed - sample.truth).mean() * sample.scale
+    return sample.surprise(truncated) - sample.surprise(flushed) <= _ODDS
 
 
 def _changes_sums(sample: Sample, values: Array) -> bool:
@@ -321,12 +290,3 @@ def _round_to_bf16(values: torch.Tensor) -> torch.Tensor:
 
 def _truncate_to_bf16(values: torch.Tensor) -> torch.Tensor:
     return (values.float().view(torch.int32) & ~0xFFFF).view(torch.float32)
-
-
-def flush(product: Product) -> Product:
-    def to_zero(values: torch.Tensor) -> torch.Tensor:
-        wide = values.float() if values.element_size() == 1 else values  # FP8 has no arithmetic
-        return wide.masked_fill(wide.abs() < format_of(values).smallest_normal, 0)
-
-    flushed = _with_factors(product, to_zero)
-    return flushed if product.c is None else replace(flushed, c=to_zero(product.c))

@@ -14,6 +14,7 @@ from parity.verdict import (
     accumulation,
     addends,
     faults,
+    flushing,
     losses,
     merges,
     one_scale,
@@ -69,7 +70,7 @@ RULES: Sequence[Rule] = (
     rounding.full_width_sums,
     # From here on the errors are too large for rounding, and only evidence can excuse them.
     faults.addend_dropped_in_part,
-    losses.flushed_sums,
+    flushing.flushed_sums,
     losses.changed_operands_narrowly,
     rounding.sorted_sum,
     narrower_call,

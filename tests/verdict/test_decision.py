@@ -17,7 +17,7 @@ from parity.numerics.product import Product
 from parity.numerics.reference import reference
 from parity.numerics.tensors import cut_to_tf32
 from parity.verdict import decision as verdict
-from parity.verdict.losses import flush
+from parity.verdict.flushing import flush
 
 HOPPER = ARCHS["sm90"].tensor_core
 HEALTHY = ("exact", "rounding")
@@ -298,6 +298,23 @@ def test_an_addend_is_not_flushed_where_subnormal_operands_are_kept(device, n, k
     result = reference(replace(product, c=None))
     result[..., :kept] = reference(product)[..., :kept]
     assert outcome(product, result, device) == ("wrong", "dropped addend")
+
+
+@pytest.mark.parametrize("format", [FP32, FP64], ids=str)
+@pytest.mark.parametrize("k", [2, 8, 500])
+def test_flushing_after_alpha_is_reduced_but_excuses_no_empty_tile(device, format, k):
+    for seed in range(4):
+        _, product = make_product(
+            Random(seed), (1, 16, 33, k), (format, format), "subnormal", addend=(33,)
+        )
+        product = replace(product, alpha=0.1, beta=0.3)
+        a = product.a * (product.a.abs() * 0.1 >= format.smallest_normal)
+        result = all_flushed(product)
+        result[:, 12:] = all_flushed(replace(product, a=a))[:, 12:]
+        assert outcome(product, result, device) == ("reduced", "flushed subnormals")
+        result = reference(product)
+        result[:, 12:, 24:] = 0
+        assert outcome(product, result, device)[0] == "wrong"
 
 
 @pytest.mark.parametrize("inputs", ["normal", "subnormal"])
