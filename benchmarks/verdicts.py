@@ -7,6 +7,7 @@ that a study did not expect is printed. FILE comes from model_tensors.py.
 """
 
 import argparse
+import contextlib
 import functools
 import math
 import multiprocessing
@@ -38,12 +39,24 @@ from trials.faults import FAULTS, faulty_trial, gemm
 from trials.gross import EDITS, GROSS, draw_product, gross_trial, lost_term_trial, typical
 from trials.healthy import healthy_trial, split, torch_gemm
 from trials.merges import merge_trial
+from trials.special import (
+    KINDS,
+    SPECIAL_FAULTS,
+    fast_trial,
+    special_fault_trial,
+    special_trial,
+    twin_gemm,
+)
 from trials.special import SIDES as SPECIAL_SIDES
-from trials.special import SPECIAL_FAULTS, fast_trial, special_fault_trial, special_trial, twin_gemm
 
 SIDES = (1, 4, 16, 64)
 VERDICTS = ("exact", "rounding", "reduced", "wrong")
 SUBTLE_FAULTS = ("one stale scale", "other GELU")
+LOSS_FLAGS = (
+    "allow_tf32",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+)
 ROUGH_GELU = 2.0**-18  # of the argument
 RECORDED = {}  # a trained model's operands, by name
 
@@ -68,14 +81,31 @@ def kernel_gemm(product):
     return replay(product, plan, find_target(None, "cuda"))
 
 
-def gpu_trial(number, losses):
+@contextlib.contextmanager
+def allowing(losses):
+    """Sets PyTorch's flags for one trial only, since later studies run in the same process."""
     matmul = torch.backends.cuda.matmul
-    matmul.allow_tf32 = losses
-    matmul.allow_fp16_reduced_precision_reduction = losses
-    matmul.allow_bf16_reduced_precision_reduction = losses
-    return healthy_trial(
-        number, {"torch": torch_gemm} | ({} if losses else {"kernel": kernel_gemm})
-    )
+    before = {flag: getattr(matmul, flag) for flag in LOSS_FLAGS}
+    try:
+        for flag in LOSS_FLAGS:
+            setattr(matmul, flag, losses)
+        yield
+    finally:
+        for flag, value in before.items():
+            setattr(matmul, flag, value)
+
+
+def gpu_trial(number, losses):
+    sources = {"torch": torch_gemm} | ({} if losses else {"kernel": kernel_gemm})
+    with allowing(losses):
+        return healthy_trial(number, sources)
+
+
+def activated_trial(number):
+    """A fused ReLU or GELU, with TF32 and 16-bit merges allowed."""
+    kind = KINDS.index(("relu", "gelu")[number % 2])
+    with allowing(losses=True):
+        return special_trial(number * len(KINDS) + kind, torch_call, "cuda")
 
 
 def normal_trial(number):
@@ -200,6 +230,7 @@ STUDIES = {
     "planted": Study(50 * len(FAULTS) * len(SIDES), planted_trial, lambda j: True),
     "gpu": Study(6000, functools.partial(gpu_trial, losses=False), is_healthy, "cuda"),
     "gpu-losses": Study(20_000, functools.partial(gpu_trial, losses=True), is_not_wrong, "cuda"),
+    "gpu-activations": Study(4000, activated_trial, is_not_wrong, "cuda"),
     **special_studies("", twin_gemm, "cpu", (2, 5, 16, 16, 33)),
     "torch-special": Study(1000, lambda n: special_trial(n, torch_call, gelu="gelu"), is_healthy),
     **special_studies("gpu-", torch_call, "cuda", SPECIAL_SIDES),
