@@ -103,6 +103,9 @@ class Undone:
             argument = torch.where(curved, truth, result)
             moved = finite & steep & curved & (distance > slack)
             argument[moved] = _argument_of(name, result[moved], truth[moved], format)
+            # A GELU may flush. What only that excuses would seem exact, and refute a real loss.
+            flushable = block.source.arithmetic.accumulator.smallest_normal
+            hidden |= finite & (distance <= slack) & (distance > slack - flushable)
             # The argument may have been stored in the output format first.
             unfused = activate(name, round_once(truth, format).double())
             nearer = torch.fmin(distance, (result - unfused).abs())

@@ -149,6 +149,8 @@ def _examine_undone(
     scan.sensitive -= round(scan.sensitive * hidden / max(result.numel(), 1))
     detail, _, sampled = _decide(bare, undone.argument, arguments, scan, probed, undone)
     if detail.verdict != "wrong":
+        if undone.stray(detail) and detail.verdict != "reduced":
+            detail = _tf32_in_hidden(product, undone) or detail
         stray, in_sums = undone.stray(detail), detail
         detail = stray or undone.with_form(in_sums)
         if stray or detail.label != in_sums.label:  # the finding is the activation's
@@ -157,6 +159,15 @@ def _examine_undone(
     if scan.worst:
         scan.worst_value, scan.worst_exact = float(result[scan.worst]), float(truth[scan.worst])
     return _Finding(detail, scan, sampled)
+
+
+def _tf32_in_hidden(product: Product, undone: activation.Undone) -> Detail | None:
+    """On constant data TF32 passes for rounding in the steep elements, and shows only in these."""
+    for detail, cut in losses.tf32_products(product) if product.dtype == FP32 else ():
+        _, (forms,) = activation.undo(cut, [undone.result])
+        if any(each.form == undone.form and not each.past_rounding.any() for each in forms):
+            return detail
+    return None
 
 
 def _decide(

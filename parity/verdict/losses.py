@@ -60,7 +60,7 @@ def plainly_tf32(inquiry: Inquiry) -> Detail | None:
     It is the commonest loss by far, and this much shows on a few hundred elements.
     """
     sample = inquiry.sample
-    for detail, product in _tf32_products(sample.product):
+    for detail, product in tf32_products(sample.product):
         fit = inquiry.fit(sample.evaluate(product))
         if fit.healthy and _fits_clearly_better(inquiry, fit):
             return detail
@@ -213,7 +213,7 @@ def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Produc
             cut = _with_factors(widen(product), partial(_narrow, format=format))
             yield Detail(NARROWED[format], f"once scaled, they kept {format.precision} bits"), cut
     if full_width:
-        yield from _tf32_products(product)
+        yield from tf32_products(product)
     for format in narrower:
         cut = _with_factors(product, partial(_narrow, format=format))
         yield Detail(NARROWED[format], f"they kept {format.precision} bits"), cut
@@ -231,7 +231,7 @@ def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Produc
             yield Detail(label, f"B {kept}"), replace(product, b=_narrow(product.b, format))
 
 
-def _tf32_products(product: Product) -> Iterator[tuple[Detail, Product]]:
+def tf32_products(product: Product) -> Iterator[tuple[Detail, Product]]:
     for rounding in TF32_ROUNDINGS:
         cut = _with_factors(product, partial(_tf32, rounding=rounding))
         yield Detail(Label.TF32, "the operands kept 11 bits"), cut

@@ -52,6 +52,10 @@ def applied(name, product):
     return FUNCTIONS[name](argument).to(torch_dtype(product.out_dtype))
 
 
+def in_tf32(product):
+    return replace(product, a=cut_to_tf32(product.a, "even"), b=cut_to_tf32(product.b, "even"))
+
+
 def judged(product, result, device):
     return Trial("", "", product, result).judge(device)
 
@@ -234,7 +238,7 @@ def test_the_worst_element_is_the_one_that_the_activation_let_through(device, ac
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 def test_losses_and_faults_are_seen_through_an_activation(device, activation):
     product = layer(activation)
-    cut = replace(product, a=cut_to_tf32(product.a, "even"), b=cut_to_tf32(product.b, "even"))
+    cut = in_tf32(product)
     assert said(product, applied(activation, cut), device) == "TF32: the operands kept 11 bits"
     short = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
     assert said(product, applied(activation, short), device).startswith("dropped terms")
@@ -243,14 +247,32 @@ def test_losses_and_faults_are_seen_through_an_activation(device, activation):
     assert judged(product, unwritten, device).verdict == "wrong"
 
 
+@pytest.mark.parametrize("k", [32, 512])
+def test_tf32_is_named_when_some_arguments_of_a_gelu_are_subnormal(device, k):
+    case = Case(16, 48, k, FP32, FP32, "linear", addend=(48,), activation="gelu")
+    product = product_of(case, "subnormal")
+    result = applied("gelu", in_tf32(product))
+    assert judged(product, result, device).detail.label == "TF32"
+    result[:, :8, :8] = 0
+    assert judged(product, result, device).verdict == "wrong"
+
+
+def test_tf32_is_named_when_it_shows_only_where_a_gelu_is_flat(device):
+    a, b = torch.full((1, 48, 1024), 0.1), torch.full((1, 1024, 48), -0.3 / 32)
+    product = Product(a, b, FP32, torch.linspace(-2, 4, 48).expand(1, 48, 48), activation="gelu")
+    result = reference(in_tf32(product))
+    assert judged(product, result, device).detail.label == "TF32"
+    result[..., 0] *= 1.1
+    assert judged(product, result, device).verdict == "wrong"
+
+
 def test_a_rough_gelu_is_named_and_hides_no_other_loss(device):
     """cuBLAS's errs by as much."""
     product = layer("gelu_tanh")
     assert judged(product, applied("rough", product), device).detail.label == "approximate GELU"
     for k in (4, 64):
         short = replace(product, a=product.a[..., :k], b=product.b[:, :k])
-        cut = replace(short, a=cut_to_tf32(short.a, "even"), b=cut_to_tf32(short.b, "even"))
-        assert judged(short, applied("rough", cut), device).detail.label == "TF32"
+        assert judged(short, applied("rough", in_tf32(short)), device).detail.label == "TF32"
 
 
 def test_a_nan_from_gelu_is_rounding_only_where_the_sum_can_overflow(device):
