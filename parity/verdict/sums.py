@@ -32,6 +32,7 @@ _RESULTS_PER_SUM = 8  # tiles may cut K in a few ways, and each gives equal sums
 _SIGMAS = 5
 _IN_STEP = 0.1  # the share of the squared error that may follow the sums themselves
 _SWAMPED = 0.25  # errors this large beside the truth would hide any other result as well
+_GROSS = 1 / 40  # of the truth; a merge errs so much only in sums that cancel
 _RIVAL_ODDS = 8  # e^8 is 3,000 to 1
 
 
@@ -175,6 +176,8 @@ def _has_pattern(inquiry: Inquiry, model: _Model, even: Indices) -> bool:
     # The rivals are noise of one level, and noise in proportion to each element's value.
     rivals = (sample.scaled(each)[even] ** 2 for each in (sample.spread, sample.truth))
     lead = min(map(surprise, rivals)) - surprise(model.variance[: len(even)])
+    if not inquiry.probed and _share_of_truth(inquiry) > _GROSS:
+        return lead > _RIVAL_ODDS  # plain noise has this size too, and would spoil the result
     if model.slices <= MOST_SLICES and (mild or inquiry.probed):
         return lead > -_RIVAL_ODDS  # it is enough that no rival fits clearly better
     # A narrow accumulator's errors are as large as a fault's, and sums that climb all follow much
@@ -182,11 +185,17 @@ def _has_pattern(inquiry: Inquiry, model: _Model, even: Indices) -> bool:
     return lead > (_RIVAL_ODDS if model.slices > MOST_SLICES or not sample.wanders else 0)
 
 
+def _share_of_truth(inquiry: Inquiry) -> float:
+    """The size of the errors, beside that of the true values."""
+    size = rms(inquiry.sample.scaled(inquiry.sample.truth))
+    return inquiry.plain.noise / size if size else math.inf
+
+
 def _looks_random(inquiry: Inquiry) -> bool:
     """A result that was scaled, misplaced or cut short errs in step with the sums themselves."""
     sample = inquiry.sample
     errors = sample.scaled(sample.result - sample.truth)
-    if inquiry.plain.noise > _SWAMPED * rms(sample.scaled(sample.truth)):
+    if _share_of_truth(inquiry) > _SWAMPED:
         return False
     # Sums that climb all end close together, so what counts is how each differs from the rest.
     middle = np.median(sample.truth)

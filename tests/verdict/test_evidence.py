@@ -242,6 +242,14 @@ def test_a_stale_tile_among_equal_sums_is_no_merge(device):
     assert trial.judge(device).verdict == "wrong"
 
 
+@pytest.mark.parametrize("number", [86000443, 86001178, 86001962, 86005854])
+def test_size_alone_does_not_excuse_gross_errors_as_a_merge(device, number):
+    """The sums cancel, so each fault errs no more than a merge could."""
+    trial = gross_trial(number, dict.fromkeys(range(7)))
+    assert trial.source in ("added noise", "swapped lines")
+    assert trial.judge(device).verdict == "wrong"
+
+
 @pytest.mark.parametrize("number", [31000442, 62001174])
 def test_noise_on_sums_that_cancel_is_not_rounding(device, number):
     trial = gross_trial(number, dict.fromkeys(range(7)))
