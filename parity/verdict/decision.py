@@ -127,15 +127,36 @@ def _examine(
 def _examine_activated(
     product: Product, results: Sequence[torch.Tensor], passes: Sequence[bool]
 ) -> tuple[torch.Tensor, list[_Finding]]:
-    """A result is wrong only if it is wrong under every form of the activation."""
     truth, undone = activation.undo(product, results)
     findings = []
-    for forms, passed in zip(undone, passes, strict=True):
-        tried = (_examine_undone(product, truth, each, passed) for each in forms)
-        if (finding := next(tried)).detail.verdict == "wrong":
-            finding = next((each for each in tried if each.detail.verdict != "wrong"), finding)
+    for result, forms, passed in zip(results, undone, passes, strict=True):
+        finding = _examine_forms(product, truth, forms, passed)
+        if finding.detail.verdict == "wrong" and product.dtype == FP32:
+            finding = finding._replace(detail=_passes_as_tf32(product, result) or finding.detail)
         findings.append(finding)
     return truth, findings
+
+
+def _examine_forms(
+    product: Product, truth: torch.Tensor, forms: list[activation.Undone], probed: bool
+) -> _Finding:
+    """A result is wrong only if it is wrong under every form of the activation."""
+    tried = (_examine_undone(product, truth, each, probed) for each in forms)
+    if (finding := next(tried)).detail.verdict != "wrong":
+        return finding
+    return next((each for each in tried if each.detail.verdict != "wrong"), finding)
+
+
+def _passes_as_tf32(product: Product, result: torch.Tensor) -> Detail | None:
+    """Arguments are read toward the truth, which can blur TF32. So read them toward its sums."""
+    for tf32, cut in losses.tf32_products(product):
+        truth, (forms,) = activation.undo(cut, [result])
+        left = _examine_forms(cut, truth, forms, probed=False).detail
+        if left.label == Label.APPROXIMATE_GELU:
+            return Detail(tf32.label, f"{tf32.text}; also {left}")
+        if not left:
+            return tf32
+    return None
 
 
 def _examine_undone(
@@ -149,8 +170,6 @@ def _examine_undone(
     scan.sensitive -= round(scan.sensitive * hidden / max(result.numel(), 1))
     detail, _, sampled = _decide(bare, undone.argument, arguments, scan, probed, undone)
     if detail.verdict != "wrong":
-        if undone.stray(detail) and detail.verdict != "reduced":
-            detail = _tf32_in_hidden(product, undone) or detail
         stray, in_sums = undone.stray(detail), detail
         detail = stray or undone.with_form(in_sums)
         if stray or detail.label != in_sums.label:  # the finding is the activation's
@@ -159,15 +178,6 @@ def _examine_undone(
     if scan.worst:
         scan.worst_value, scan.worst_exact = float(result[scan.worst]), float(truth[scan.worst])
     return _Finding(detail, scan, sampled)
-
-
-def _tf32_in_hidden(product: Product, undone: activation.Undone) -> Detail | None:
-    """On constant data TF32 passes for rounding in the steep elements, and shows only in these."""
-    for detail, cut in losses.tf32_products(product) if product.dtype == FP32 else ():
-        _, (forms,) = activation.undo(cut, [undone.result])
-        if any(each.form == undone.form and not each.past_rounding.any() for each in forms):
-            return detail
-    return None
 
 
 def _decide(
