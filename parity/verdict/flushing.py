@@ -47,6 +47,8 @@ def replays(sample: Sample) -> Iterator[Array]:
     """The exact values of the product, once its operands are flushed."""
     product, alpha = flush(sample.product), abs(sample.product.alpha)
     yield sample.evaluate(product)
+    if product.c is not None:  # it may be added in a step of its own, which does not flush
+        yield sample.evaluate(replace(product, c=sample.product.c))
     if 0 < alpha < 1 and product.dtype == sample.accumulator:
         # BLAS may scale an operand by alpha first, which makes more of it subnormal.
         yield sample.evaluate(replace(product, a=_to_zero(product.a, alpha)))

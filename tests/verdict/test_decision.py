@@ -317,6 +317,15 @@ def test_flushing_after_alpha_is_reduced_but_excuses_no_empty_tile(device, forma
         assert outcome(product, result, device)[0] == "wrong"
 
 
+def test_a_flushed_product_may_be_added_to_a_subnormal_addend(device):
+    _, product = make_product(Random(0), (1, 16, 33, 1), (BF16, BF16), "subnormal", addend=(33,))
+    product = replace(product, a=product.a.clamp(-1e-38, 1e-38))
+    assert (product.c.abs() < BF16.smallest_normal).any()
+    result = product.c.expand(product.shape).clone()
+    assert outcome(product, result, device) == ("reduced", "flushed subnormals")
+    assert outcome(replace(product, a=product.a * 256), result, device)[0] == "wrong"
+
+
 @pytest.mark.parametrize("inputs", ["normal", "subnormal"])
 @pytest.mark.parametrize("k", [8, 200, 2000])
 def test_an_addend_that_a_few_columns_lack_is_named(device, inputs, k):
