@@ -24,8 +24,8 @@ from parity.verdict.scan import MIN_FOR_STATISTICS, Scan, scan_results
 _GLANCE, _SAMPLE = 256, 4096  # elements, for the commonest loss alone and for every rule
 # Up to this K, a glance is a few dozen steps, each too small to be worth a GPU's launch.
 _HOST_DEPTH = 512
-# An element is *sensitive* if a lost term would visibly move it. Evidence needs this many, since
-# the term may be tiny in some, and this share of them, so that a sample holds some.
+# An element is *sensitive* if a lost term would visibly move it. The term may be tiny in some, so
+# evidence needs this many, or all of a smaller output. It needs this share, so a sample holds some.
 _SENSITIVE_COUNT, _SENSITIVE_SHARE = 8, 1 / 16
 # *Blur* is the noise in those elements, in typical terms. A lost term makes it about 1.
 _BLUR = 0.4
@@ -247,7 +247,7 @@ def _evidence(product: Product, verdict: str, scan: Scan, sampled: int) -> str:
     """`weak` if one typical term could be missing from every sum without showing."""
     if verdict == "wrong" or not product.k or 0 in product.shape:
         return "statistical"
-    needed = max(min(_SENSITIVE_COUNT, scan.polled / 2), _SENSITIVE_SHARE * scan.polled)
+    needed = max(min(_SENSITIVE_COUNT, scan.polled), _SENSITIVE_SHARE * scan.polled)
     if not scan.sensitive or scan.sensitive < needed:
         return "weak"
     blur_squared = scan.excess_by_term / scan.sensitive

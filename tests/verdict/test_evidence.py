@@ -255,3 +255,11 @@ def test_noise_on_sums_that_cancel_is_not_rounding(device, number):
     trial = gross_trial(number, dict.fromkeys(range(7)))
     assert "noise" in trial.source and "inputs=cancelling" in trial.name
     assert trial.judge(device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("number", [86000217, 89000585])
+def test_a_tiny_output_is_weak_if_some_of_it_would_hide_a_lost_term(device, number):
+    """The term is large only on the diagonal of a Gram matrix, where the output's step hides it."""
+    trial = lost_term_trial(number, dict.fromkeys(range(7)))
+    assert "as gram" in trial.name
+    assert trial.judge(device).evidence == "weak"
