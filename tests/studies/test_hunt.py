@@ -18,10 +18,11 @@ import parity
 from parity.core.case import Case
 from parity.core.formats import BF16, E4M3, INT8
 from parity.cublas.choice import Choice, read_choice
+from parity.studies.hunt import run as hunting
 from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.narrowing import generalise
 from parity.studies.hunt.rules import fit_rule, inside
-from parity.studies.hunt.search import Hunter
+from parity.studies.hunt.search import Hunter, search
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.trials import Sighting
 from parity.studies.resizing import simplifications
@@ -150,6 +151,26 @@ def test_a_known_entry_does_not_hide_another_fault(folder):
     rows = parity.read_run(folder / "known-two_faults").results
     assert set(zip(rows["label"], rows["known"], strict=True)) >= {("dropped terms", "reported")}
     assert "fp16" in set(rows.loc[rows["known"] == "", "dtype"])
+
+
+def test_a_fault_that_only_the_study_of_a_known_one_meets_is_reported(folder, monkeypatch):
+    def unlucky_search(hunters, seconds, watch):
+        (hunter,) = hunters
+        while len(hunter.failures) < 10:
+            search(hunters, seconds, watch)
+            hunter.failures = [x for x in hunter.failures if min(x.case.m, x.case.n) <= 12]
+
+    monkeypatch.setattr(hunting, "search", unlucky_search)
+    monkeypatch.setattr(hunting, "_mend", lambda *_: None)  # slow, and not in question
+    (folder / "unlucky.yaml").write_text(
+        SMALL + "backends: {mine: {function: 'kernels.py:nested_faults'}}\n"
+        "known: [{case: '*', backend: mine, label: dropped terms, reason: reported}]"
+    )
+    options = hunting.Options(seconds=0.5, device="cpu", save=False)
+    known, new, *_ = hunting.hunt(load_config(folder / "unlucky.yaml"), options).faults
+    assert known.row.known == "reported" and not new.row.known
+    assert new.row.verdict == "wrong" and new.smallest.case.k % 16 == 11
+    assert min(new.smallest.case.m, new.smallest.case.n) > 12
 
 
 def test_a_failure_that_only_shrinking_reaches_is_not_left_unsaid(folder):

@@ -59,7 +59,9 @@ def sort_failures(
         bench = Bench(auditor.pool, hunter.name, hunter.random)
         has_labels = check_labels and group[0].state == "wrong"
         if has_labels and _is_known_by_label(auditor, fault):
-            _study_by_label(fault, bench, share, hunter, auditor)
+            if stray := _study_by_label(fault, bench, share, hunter, auditor):
+                hunter.add_failure(stray)
+                group = [*group, stray]
             seconds -= min(share, time.monotonic() - began)  # checking labels takes from no other
         elif share > 0:
             _study(fault, bench.for_at_most(share), hunter, auditor)
@@ -68,7 +70,7 @@ def sort_failures(
             seconds -= time.monotonic() - began
         kept = set(map(id, fault.members))
         if rest := [each for each in group if id(each) not in kept]:
-            queue.append(rest)
+            queue.append(sorted(rest, key=lambda each: size_of(each.case)))
 
 
 def _is_known_by_label(auditor: Auditor, fault: Fault) -> bool:
@@ -78,17 +80,28 @@ def _is_known_by_label(auditor: Auditor, fault: Fault) -> bool:
 
 def _study_by_label(
     fault: Fault, bench: Bench, seconds: float, hunter: Hunter, auditor: Auditor
-) -> None:
-    """An entry would accept all members by the smallest case's label, so each one is checked."""
+) -> Sighting | None:
+    """An entry would accept all members by the smallest case's label, so each one is checked.
+
+    The study may meet a fault that the search missed. Its smallest failure is returned.
+    """
     name, first = fault.backend, fault.smallest
+    strays: list[Sighting] = []
     _keep_alike(fault, auditor, math.inf)
     if seconds > 0:
-        bench.relabel = _setting_apart(auditor, name, first)
+        bench.relabel = _setting_apart(auditor, name, first, strays)
         _study(fault, bench.for_at_most(seconds), hunter, auditor)
     if not fault.repeats and _label_of(auditor, name, fault.smallest) != _label_of(
         auditor, name, first
     ):
         fault.smallest = first
+    strays.sort(key=lambda each: size_of(each.case))
+    new = (x for x in strays if not _is_known(auditor, name, x, _label_of(auditor, name, x)))
+    return next(new, None)
+
+
+def _is_known(auditor: Auditor, name: str, sighting: Sighting, label: str) -> bool:
+    return bool(auditor.reason_for(sighting.case, [name], "wrong", Detail(label)))
 
 
 def _label_of(auditor: Auditor, name: str, sighting: Sighting) -> str:
@@ -108,10 +121,15 @@ def _keep_alike(fault: Fault, auditor: Auditor, deadline: float) -> None:
     fault.members = [first, *(x for x in rest if time.monotonic() > deadline or is_alike(x))]
 
 
-def _setting_apart(auditor: Auditor, name: str, first: Sighting) -> Callable[[Sighting], Sighting]:
-    """Keeps failures with another label out of this fault's rule, and out of its shrinking."""
+def _setting_apart(
+    auditor: Auditor, name: str, first: Sighting, strays: list[Sighting]
+) -> Callable[[Sighting], Sighting]:
+    """Keeps failures with another label out of this fault's rule, and out of its shrinking.
+
+    Those met beside a known fault are added to `strays`.
+    """
     label = _label_of(auditor, name, first)
-    is_known = auditor.reason_for(first.case, [name], "wrong", Detail(label))
+    is_known = _is_known(auditor, name, first, label)
 
     def relabel(sighting: Sighting) -> Sighting:
         if sighting.state != "wrong" or sighting.detail:
@@ -119,7 +137,10 @@ def _setting_apart(auditor: Auditor, name: str, first: Sighting) -> Callable[[Si
         if (seen := auditor.prober.glance(sighting.round, name)).label == label:
             return sighting
         # A new fault may cover a known one. But where the known one shows, the new one is absent.
-        return replace(sighting, detail=seen) if is_known else replace(sighting, state="right")
+        if not is_known:
+            return replace(sighting, state="right")
+        strays.append(sighting)
+        return replace(sighting, detail=seen)
 
     return relabel
 

@@ -107,6 +107,11 @@ class Hunter:
             seen = bench.run(covering_rounds(Sums(case), self.random, 1)[:1])
             self._note([(Draw(case, {}), each) for each in seen], steer=False)
 
+    def add_failure(self, sighting: Sighting) -> None:
+        self.tally.failed += 1
+        if len(self.failures) < _KEPT_FAILURES:
+            self.failures.append(sighting)
+
     def _prepare(self) -> _Pending | None:
         if len(self._waiting) < self._size:
             for draw in self.guide.draws(self._size):
@@ -168,8 +173,7 @@ class Hunter:
             if each.state == "declined":
                 tally.declined[_reason(each.detail)] += 1
             elif each.failed:
-                tally.failed += 1
-                self.failures += [each] * (len(self.failures) < _KEPT_FAILURES)
+                self.add_failure(each)
             else:
                 tally.right += 1
         timed = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
