@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 
 from parity.core.arithmetic import Arithmetic, arithmetic_of
-from parity.core.formats import Format
+from parity.core.formats import FORMATS, Format
 from parity.numerics.scales import Index, Scale
 from parity.numerics.tensors import format_of
 
@@ -46,7 +46,8 @@ class Product:
     @property
     def is_plain(self) -> bool:
         """Whether it is `alpha * a @ b + beta * c` alone, in one of `FORMATS`."""
-        return self.a.element_size() > 1 and not (self.scale_a or self.groups or self.activation)
+        has_extras = self.scale_a or self.groups or self.activation
+        return format_of(self.a).name in FORMATS and not has_extras
 
     @property
     def arithmetic(self) -> Arithmetic:

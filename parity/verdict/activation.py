@@ -137,7 +137,7 @@ class Undone:
         """The finding on the sums, together with the loss that this form is."""
         own = self.form.detail
         if own and beneath.verdict == "reduced":
-            return Detail(beneath.label, f"{beneath.text}; also {own}")
+            return both_losses(beneath, own)
         return own or beneath
 
     def stray(self, beneath: Detail) -> Detail | None:
@@ -160,6 +160,10 @@ class Undone:
         # With too few others, a named loss could not have been recognised.
         lossy = beneath.verdict == "reduced" or int((~self.hidden).sum()) < _MIN_TO_SHOW_LOSS
         return self.past_any_loss if lossy else self.past_rounding
+
+
+def both_losses(in_sums: Detail, in_activation: Detail) -> Detail:
+    return Detail(in_sums.label, f"{in_sums.text}; also {in_activation}")
 
 
 def undo(

@@ -153,7 +153,7 @@ def _passes_as_tf32(product: Product, result: torch.Tensor) -> Detail | None:
         truth, (forms,) = activation.undo(cut, [result])
         left = _examine_forms(cut, truth, forms, probed=False).detail
         if left.label == Label.APPROXIMATE_GELU:
-            return Detail(tf32.label, f"{tf32.text}; also {left}")
+            return activation.both_losses(tf32, left)
         if not left:
             return tf32
     return None

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from parity.core.formats import FORMATS
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Product
 from parity.numerics.tensors import format_of
@@ -45,10 +46,11 @@ def flushing_fits_better(inquiry: Inquiry, rival: Array) -> bool:
 
 def replays(sample: Sample) -> Iterator[Array]:
     """The exact values of the product, once its operands are flushed."""
-    product, alpha = flush(sample.product), abs(sample.product.alpha)
+    product, alpha, given = flush(sample.product), abs(sample.product.alpha), sample.product.c
     yield sample.evaluate(product)
-    if product.c is not None:  # it may be added in a step of its own, which does not flush
-        yield sample.evaluate(replace(product, c=sample.product.c))
+    if given is not None and (_to_zero(given) != given).any():
+        # The addend may join in a step of its own, which does not flush.
+        yield sample.evaluate(replace(product, c=given))
     if 0 < alpha < 1 and product.dtype == sample.accumulator:
         # BLAS may scale an operand by alpha first, which makes more of it subnormal.
         yield sample.evaluate(replace(product, a=_to_zero(product.a, alpha)))
@@ -68,8 +70,9 @@ def _nearest(sample: Sample, accounts: list[Array]) -> Array:
 
 def _to_zero(values: torch.Tensor, factor: float = 1.0) -> torch.Tensor:
     """Without the values that are subnormal when multiplied by the factor."""
-    wide = values.float() if values.element_size() == 1 else values  # FP8 has no arithmetic
-    return wide.masked_fill(wide.abs() < format_of(values).smallest_normal / factor, 0)
+    format = format_of(values)
+    wide = values if format.name in FORMATS else values.float()  # FP8 has no arithmetic
+    return wide.masked_fill(wide.abs() < format.smallest_normal / factor, 0)
 
 
 def _most_lost(sample: Sample) -> Array:

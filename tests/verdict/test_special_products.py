@@ -7,6 +7,7 @@ from random import Random
 import pytest
 import torch
 from trials.data import Trial
+from trials.faults import changed
 from trials.special import KINDS, SCALES, fast_trial, made, special_fault_trial, special_trial
 
 from parity.core.arch import ARCHS
@@ -53,7 +54,7 @@ def applied(name, product):
 
 
 def in_tf32(product):
-    return replace(product, a=cut_to_tf32(product.a, "even"), b=cut_to_tf32(product.b, "even"))
+    return changed(product, lambda values: cut_to_tf32(values, "even"))
 
 
 def judged(product, result, device):
