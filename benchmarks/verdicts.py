@@ -34,7 +34,7 @@ from parity.worker.adapter import Unsupported
 from parity.worker.torch_adapter import TorchAdapter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from trials.data import FORMATS, INPUTS, Trial, draw_k, make_product
+from trials.data import FORMATS, INPUTS, Trial, draw_epilogue, draw_k, make_product
 from trials.faults import FAULTS, faulty_trial, gemm
 from trials.gross import EDITS, GROSS, draw_product, gross_trial, lost_term_trial, typical
 from trials.healthy import healthy_trial, split, torch_gemm
@@ -57,6 +57,8 @@ LOSS_FLAGS = (
     "allow_fp16_reduced_precision_reduction",
     "allow_bf16_reduced_precision_reduction",
 )
+CANCELLING = ("cancelling", "centred arange", "rank one", "all alike", "waves")
+TILED_SIDES = (1, 8, 16, 16, 33, 64, 200, 384, 1000)
 ROUGH_GELU = 2.0**-18  # of the argument
 RECORDED = {}  # a trained model's operands, by name
 
@@ -99,6 +101,22 @@ def gpu_trial(number, losses):
     sources = {"torch": torch_gemm} | ({} if losses else {"kernel": kernel_gemm})
     with allowing(losses):
         return healthy_trial(number, sources)
+
+
+def cancelling_product(number, device):
+    random = Random(f"cancelling {number}")
+    shape = 1, random.choice(TILED_SIDES), random.choice(TILED_SIDES), draw_k(random, 512)
+    epilogue = draw_epilogue(random, *shape[1:3]) if random.random() < 0.2 else {}
+    inputs = CANCELLING[number % len(CANCELLING)]
+    return make_product(random, shape, random.choice(FORMATS[1:]), inputs, device, **epilogue)
+
+
+def gpu_cancelled_trial(number):
+    """Healthy results where a healthy error can be gross. Half may use TF32 and 16-bit merges."""
+    name, product = cancelling_product(number, "cuda")
+    losses = Random(number).random() < 0.5
+    with allowing(losses):
+        return Trial(name, f"{losses=}", product, torch_gemm(product))
 
 
 def activated_trial(number):
@@ -230,6 +248,7 @@ STUDIES = {
     "planted": Study(50 * len(FAULTS) * len(SIDES), planted_trial, lambda j: True),
     "gpu": Study(6000, functools.partial(gpu_trial, losses=False), is_healthy, "cuda"),
     "gpu-losses": Study(20_000, functools.partial(gpu_trial, losses=True), is_not_wrong, "cuda"),
+    "gpu-cancelled": Study(5000, gpu_cancelled_trial, is_not_wrong, "cuda"),
     "gpu-activations": Study(4000, activated_trial, is_not_wrong, "cuda"),
     **special_studies("", twin_gemm, "cpu", (2, 5, 16, 16, 33)),
     "torch-special": Study(1000, lambda n: special_trial(n, torch_call, gelu="gelu"), is_healthy),

@@ -9,6 +9,7 @@ import torch
 
 from parity.core.labels import Detail, Label
 from parity.verdict.flushing import flushing_fits_better
+from parity.verdict.patterns import common_factor
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Array, Sample, rms
 from parity.verdict.scan import MIN_FOR_STATISTICS
@@ -109,10 +110,12 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
             return False
         own = rms(change - sample.bias(change)) > _OWN_SCATTER * rms(change)
         return own and fit.healthy and rms(fit.residuals) < rms(plain.residuals) / 2
-    if fit.healthy:
+    if fit.healthy and not fit.remainder.is_noisy():
         return True
-    many = sample.distinct >= MIN_FOR_STATISTICS
-    return many and not inquiry.probed and _explains_a_part(inquiry, values, gain)
+    if sample.distinct < MIN_FOR_STATISTICS or inquiry.probed:
+        return False
+    # Losing all of K explains a part of any change of sign.
+    return _explains_a_part(inquiry, values, gain) and not common_factor(inquiry)
 
 
 def _explains_a_part(inquiry: Inquiry, values: Array, gain: float) -> bool:

@@ -4,10 +4,13 @@ They matter where a sum climbs far from zero, and most of all where it then canc
 worst case can there be larger than the result.
 """
 
+import math
+
 import numpy as np
 
 from parity.core.labels import Detail, Label
-from parity.verdict.rounding import CLIMBING, Inquiry, tensor_core_truncation
+from parity.verdict.cancelled import GROSS
+from parity.verdict.rounding import CLIMBING, Inquiry, cuts_from, tensor_core_truncation
 from parity.verdict.sample import Array, Indices, Sample, step_of
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
@@ -16,6 +19,7 @@ _STANDS_OUT = 6  # times that, which no normal error in a sample reaches
 _REPLAYED = 8  # elements
 _WITNESSES = 32  # elements, which show how much of the possible truncation there was
 _LEFT_BY_FACTOR = 1 / 3  # of the errors; a factor that fits only by chance leaves nearly all
+_SIGMAS = 8  # standard errors; more than normal errors need, since both sizes are medians
 # A GPU may split K in only some tiles, and the rest then show all of its truncation. That is at
 # most one cut for each term, and one more for every four.
 _UNSPLIT = 1.25
@@ -29,14 +33,22 @@ def common_factor(inquiry: Inquiry) -> Detail | None:
     sum and the magnitude, and not the small part that is left.
     """
     sample, plain = inquiry.sample, inquiry.plain
-    if sample.distinct < MIN_FOR_STATISTICS or not plain.healthy or not np.median(plain.gaps):
+    if sample.distinct < MIN_FOR_STATISTICS or not np.median(plain.gaps):
         return None
-    errors = sample.scaled(sample.result - sample.truth)
-    trends = sample.scaled(np.array([sample.ramp, sample.magnitude, sample.truth - sample.addend]))
-    (_, without), (slopes, left) = regress(trends[:2], errors), regress(trends, errors)
-    if abs(slopes[2]) <= inquiry.limit.max() or left >= _LEFT_BY_FACTOR * without:
+    errors, product = sample.scaled(sample.result - sample.truth), sample.truth - sample.addend
+    trends = sample.scaled(np.array([sample.ramp, sample.magnitude, product]))
+    (_, without), ((*_, change), left) = regress(trends[:2], errors), regress(trends, errors)
+    if abs(change) <= inquiry.limit.max():
         return None
-    return Detail(Label.LARGE_ERRORS, f"the product is {1 + slopes[2]:.3g} times what it should be")
+    # A gross factor may err less than the sums' own noise, and still be sure in so many elements.
+    own = regress(trends[:2], trends[2])[1]
+    sure = abs(change) > GROSS and abs(change) * own * math.sqrt(sample.distinct) > _SIGMAS * left
+    if not (sure or left < _LEFT_BY_FACTOR * without):
+        return None
+    # Narrow sums can shrink a result too, but they leave other errors.
+    if not (plain.healthy or inquiry.fit(sample.truth + change * product).healthy):
+        return None
+    return Detail(Label.LARGE_ERRORS, f"the product is {1 + change:.3g} times what it should be")
 
 
 def regress(trends: Array, errors: Array) -> tuple[Array, float]:
@@ -49,7 +61,7 @@ def lone_errors(inquiry: Inquiry) -> Detail | None:
     """Rule: a few sums that climb err far more than the rest.
 
     Rounding's worst case is wide for such sums, but only truncation and like terms come near it.
-    The first pulls every sum toward zero, and a replay shows the second.
+    The first pulls sums and terms toward zero, and a replay shows the second.
     """
     sample, plain = inquiry.sample, inquiry.plain
     if sample.wanders or sample.distinct < MIN_FOR_STATISTICS or not plain.healthy:
@@ -58,6 +70,8 @@ def lone_errors(inquiry: Inquiry) -> Detail | None:
     overshoot, shortfall = np.minimum(plain.gaps, outward), np.minimum(plain.gaps, -outward)
     climbs = sample.spread < CLIMBING * sample.scale
     over = np.flatnonzero(climbs & (overshoot > least))
+    over = over[np.argsort(-overshoot[over])[:_WITNESSES]]
+    over = over[overshoot[over] > least[over] + _pushed_out_by_cut_terms(sample, over)]
     short = np.flatnonzero(climbs & (shortfall > least + tensor_core_truncation(sample)))
     if _is_past_like_terms(sample, over, overshoot) or (
         _is_past_like_terms(sample, short, shortfall) and _is_past_truncation(inquiry, short)
@@ -106,10 +120,19 @@ def _is_past_truncation(inquiry: Inquiry, lone: Indices) -> bool:
     return bool((gaps[worst] > allowed).any())
 
 
-def _cuts(sample: Sample, elements: Indices) -> Array:
-    """What each term loses if the running sum is truncated after it, in units of the scale."""
+def _pushed_out_by_cut_terms(sample: Sample, elements: Indices) -> Array:
+    """A tensor core cuts each term toward zero, so terms that oppose a sum leave it too large."""
+    if not elements.size:
+        return np.zeros(0)
     running, terms = sample.running_sums(elements)[:, 1:], sample.terms_of(elements).cpu().numpy()
-    signs = np.sign(running)
-    cuts = signs * np.mod(signs * terms, step_of(running, sample.accumulator))
+    lost = np.fmod(terms, step_of(running, sample.accumulator)).sum(1) * sample.wide.alpha
+    outward: Array = -lost * np.sign(sample.ramp[elements]) / sample.scale[elements]
+    return np.maximum(outward, 0)
+
+
+def _cuts(sample: Sample, elements: Indices) -> Array:
+    """What truncation takes at each term of these sums, in units of the scale."""
+    running, terms = sample.running_sums(elements)[:, 1:], sample.terms_of(elements).cpu().numpy()
+    cuts = cuts_from(terms, running, sample.accumulator)
     scaled: Array = cuts * sample.wide.alpha / sample.scale[elements, None]
     return scaled

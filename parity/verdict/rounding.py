@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from parity.core.formats import FP64
+from parity.core.formats import FP32, FP64, Format
 from parity.core.labels import NO_DETAIL, Detail, Label
-from parity.verdict.sample import Array, Sample, rms, round_to
+from parity.verdict.cancelled import Remainder
+from parity.verdict.sample import Array, Sample, rms, round_to, step_of
 from parity.verdict.scan import MIN_FOR_STATISTICS, last_roundings
 from parity.verdict.steps import Cuts, Steps
 
@@ -22,13 +24,9 @@ CURVED_TO = 6.5  # further from zero, even a rough GELU gives just x or 0
 _SIGMAS_BY_MODEL = 5  # passed by chance once in millions, if errors scatter as expected
 _SIGMAS_AS_SEEN = 3  # fewer will do by their own scatter, since the expected level is generous
 _LEFT_UNMATCHED = 1 / 8  # of the inexact elements; the sums' own errors tip a few
-_MOST_ZEROS, _MIN_ZEROS = 1 / 4, 16  # a share and a count; by chance, under 1 in 30 ends there
-_CANCELLED = 1 / 256  # of their scale; sums that end under it are near rounding's allowances
-_BIAS_SCATTER = 1 / 2  # of a bias; a truncation doubles wherever the sum passes a power of two
-# A sum that climbs and comes back has a known path, and healthy ones err by under 1/7 of `walk`.
-_WALK_OF_A_CLIMB = 1 / 3
-_PAST_REPLAY = 3  # times the errors of a sum in order; other orders and truncation scatter more
 _TERMS_PER_UNIT = 4  # a tensor core's truncation shrinks a sum by at most a unit for so many
+# Of an error. That of truncation is a plain bias, which a fault comes near more easily.
+_LEFT_BY_ROUNDED, _LEFT_BY_TRUNCATED = 1 / 4, 1 / 16
 _SORTED_ELEMENTS = 8  # sorting is slow, and a replay of so many does not match by chance
 
 
@@ -41,6 +39,7 @@ class Fit:
     gaps: Array  # the least error before the last rounding
     excess: Array  # an estimate of its square
     noise: float  # its root mean square
+    remainder: Remainder
     healthy: bool  # full-width sums can cause these errors
 
 
@@ -65,12 +64,19 @@ class Inquiry:
         self.walk = sample.unit * (2 * np.sqrt(sample.terms) + 4)
         self.usual = _usual_noise(sample, self.walk) + self.promoted.usual + misread / 4
         self.second_rounding = _second_rounding(sample)
+        self._elsewhere = self.second_rounding + self.promoted.most + misread
 
     @cached_property
     def plain(self) -> Fit:
         """The result against the product that was asked for."""
         fit = self.fit(self.sample.truth)
-        unfit = self._beyond_bound or self._has_vanished() or self._swamps_what_is_left(fit)
+        unfit = fit.healthy and (
+            self._beyond_bound
+            or fit.remainder.has_vanished(self.walk)
+            or fit.remainder.is_swamped(self.walk)
+            or fit.remainder.is_noisy()
+            or fit.remainder.has_outlier()
+        )
         return replace(fit, healthy=False) if unfit else fit
 
     @cached_property
@@ -120,39 +126,10 @@ class Inquiry:
         healthy = bool((gaps <= self.limit + slack + _sorted_truncation(sample, errors)).all())
         if healthy and sample.distinct >= MIN_FOR_STATISTICS:
             healthy = not self._is_noisier(excess, errors, bias, slack)
-        return Fit(errors, errors - bias, gaps, excess, math.sqrt(excess.mean()), healthy)
-
-    def _swamps_what_is_left(self, fit: Fit) -> bool:
-        """Where sums cancel, the allowances for like steps and for bias can exceed the result.
-
-        So there a replay must show that the steps are alike, and no bias may follow the result.
-        """
-        sample = self.sample
-        if not fit.healthy or sample.distinct < MIN_FOR_STATISTICS:
-            return False
-        if rms(sample.scaled(sample.truth)) > _CANCELLED or sample.accumulator == FP64:
-            return False
-        path = sample.features[1:].T  # the first is the truth
-        bias = path @ np.linalg.lstsq(path, fit.errors, rcond=1e-9)[0]
-        left = np.minimum(np.abs(fit.errors - bias), fit.gaps)
-        allowed = rms(self.second_rounding + self.promoted.most + sample.half_step)
-        allowed += _BIAS_SCATTER * rms(bias)
-        if rms(left) <= allowed + rms(self.walk) * (1 if sample.wanders else _WALK_OF_A_CLIMB):
-            return False
-        elements = sample.telling(left)
-        terms = sample.terms_of(elements).cpu().numpy()
-        in_order = np.add.accumulate(terms.astype(np.float32), 1)[:, -1] - terms.sum(1)
-        replayed = rms(in_order * sample.wide.alpha / sample.scale[elements])
-        return rms(left) > allowed + _PAST_REPLAY * replayed
-
-    def _has_vanished(self) -> bool:
-        """Sums that cancel can err by more than is left of them, but seldom end at exactly zero."""
-        sample = self.sample
-        size = np.abs(sample.truth)
-        least = self.walk + self.second_rounding + self.promoted.most
-        zeros = (sample.result == 0) & (size > least * sample.scale)
-        share = np.mean(zeros & (size > sample.format.smallest_normal))
-        return bool(share > _MOST_ZEROS and share * sample.distinct >= _MIN_ZEROS)
+        remainder = Remainder(sample, errors, gaps, self._elsewhere)
+        healthy = healthy and not remainder.is_past_truncation()
+        noise = math.sqrt(excess.mean())
+        return Fit(errors, errors - bias, gaps, excess, noise, remainder, healthy)
 
     def _is_noisier(self, excess: Array, errors: Array, bias: Array, slack: Array) -> bool:
         """Whether these squared errors are surely larger than rounding would make them."""
@@ -191,19 +168,33 @@ def full_width_sums(inquiry: Inquiry) -> Detail | None:
 def sorted_sum(inquiry: Inquiry) -> Detail | None:
     """Rule: a sum in order of value gives the result. At long K it is as noisy as a narrow one."""
     sample, plain = inquiry.sample, inquiry.plain
-    if sample.unit * sample.wide.k < plain.noise or sample.accumulator == FP64:
+    most = sample.unit * sample.wide.k * rms(sample.magnitude / sample.scale)
+    if most < plain.noise or sample.accumulator == FP64:
         return None
     elements = np.argsort(plain.gaps)[-_SORTED_ELEMENTS:]
     terms = np.sort(sample.terms_of(elements).float().cpu().numpy())
     errors = np.abs(sample.scaled(sample.result - sample.truth))[elements]
-    for order in (terms, terms[:, ::-1]):
-        sums = np.add.accumulate(order, 1)[:, -1].astype(float)
+    for sums, share in (*_sums_in_order(terms), *_sums_in_order(terms[:, ::-1])):
         replayed = round_to(sums * sample.wide.alpha + sample.addend[elements], sample.format)
         left = np.abs(sample.result[elements] - replayed) / sample.scale[elements]
         # The replay must remove most of the usual error, and half of the worst.
-        if np.median(left) < np.median(errors) / 4 and left[-1] < errors[-1] / 2:
+        if np.median(left) < share * np.median(errors) and left[-1] < errors[-1] / 2:
             return Detail(Label.SORTED_SUM, "the terms were added in order of value")
     return None
+
+
+def _sums_in_order(terms: NDArray[np.float32]) -> Iterator[tuple[Array, float]]:
+    """Rounded and then truncated, each with the share of an error that its replay may leave."""
+    yield np.add.accumulate(terms, 1)[:, -1].astype(float), _LEFT_BY_ROUNDED
+    running = terms.cumsum(1, float)
+    yield running[:, -1] - cuts_from(terms.astype(float), running, FP32).sum(1), _LEFT_BY_TRUNCATED
+
+
+def cuts_from(terms: Array, running: Array, accumulator: Format) -> Array:
+    """What each term loses if the running sum is truncated after it."""
+    signs = np.sign(running)
+    cuts: Array = signs * np.mod(signs * terms, step_of(running, accumulator))
+    return cuts
 
 
 def truncated_sums(inquiry: Inquiry) -> Detail | None:
@@ -213,12 +204,14 @@ def truncated_sums(inquiry: Inquiry) -> Detail | None:
     """
     sample, plain = inquiry.sample, inquiry.plain
     slack = inquiry.walk + inquiry.second_rounding
-    if (plain.gaps > inquiry.limit + inquiry.second_rounding).any():
+    if (plain.gaps > inquiry.limit + inquiry.second_rounding).any() or plain.remainder.is_noisy():
         return None
     elements = sample.telling(plain.gaps)
     running = sample.running_sums(elements) * sample.wide.alpha / sample.scale[elements, None]
     # A truncation moves the running sum toward zero, by up to two units of it.
     pulls = -2 * sample.unit * running * (np.diff(running, prepend=0) != 0)
+    if plain.remainder.is_gross:  # only a tensor core, which may split K in some tiles, is believed
+        pulls /= _TERMS_PER_UNIT
     down, up = np.minimum(pulls, 0).sum(1), np.maximum(pulls, 0).sum(1)
     errors = sample.scaled(sample.result - sample.truth)[elements]
     beyond = np.maximum(down - errors, errors - up)

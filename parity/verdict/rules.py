@@ -25,6 +25,7 @@ from parity.verdict import (
 )
 from parity.verdict.rounding import Inquiry
 from parity.verdict.sample import Sample, round_to
+from parity.verdict.scan import MIN_FOR_STATISTICS
 
 Rule = Callable[[Inquiry], Detail | None]
 _SHOWS_FP32 = FP32.unit_roundoff / 16  # most fp32 sums err by more, and no fp64 sum does
@@ -41,11 +42,13 @@ def narrower_call(inquiry: Inquiry) -> Detail | None:
         if losses.is_wiped_out(sample, round_to(narrow.truth, product.out_dtype)):
             continue
         found = first_answer(Inquiry(narrow, probed=inquiry.probed), _RULES_IN_NARROWER_CALL)
-        if found is not None:
-            cut_and_merged = (
-                found.label == Label.NARROW_SUMS and product.dtype != sample.product.dtype
-            )
-            return found if found and not cut_and_merged else detail
+        if found is None:
+            continue
+        if found.label != Label.NARROW_SUMS or product.dtype == sample.product.dtype:
+            return found or detail
+        # Two losses in turn have so many outcomes that one of them fits any few sums.
+        if sample.distinct >= MIN_FOR_STATISTICS or not inquiry.plain.remainder.is_gross:
+            return detail
     return None
 
 

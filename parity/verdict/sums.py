@@ -33,6 +33,7 @@ _SIGMAS = 5
 _IN_STEP = 0.1  # the share of the squared error that may follow the sums themselves
 _SWAMPED = 0.25  # errors this large beside the truth would hide any other result as well
 _GROSS = 1 / 40  # of the truth; a merge errs so much only in sums that cancel
+_PATHS_DIFFER = 0.05  # of the scale, between the quartiles; for normal terms it is 0.3
 _RIVAL_ODDS = 8  # e^8 is 3,000 to 1
 
 
@@ -51,7 +52,7 @@ def merge_of_this_size(inquiry: Inquiry) -> Detail | None:
     formats = [sample.format] if sample.narrow_output else _coarse_formats(sample)
     if sample.wide.k < 2 or not formats or not (inquiry.probed or _looks_random(inquiry)):
         return None
-    if _scatters_in_one_place(inquiry):
+    if _scatters_in_one_place(inquiry) or _needs_a_replay(inquiry):
         return None
     even = sample.evenly(min(max(_TERMS // sample.wide.k, _FEWEST_ELEMENTS), _MOST_ELEMENTS))
     elements = np.concatenate([even, np.argsort(-plain.gaps)[:_WORST]])
@@ -73,6 +74,15 @@ def _scatters_in_one_place(inquiry: Inquiry) -> bool:
     sums = len(np.unique(sample.ramp + sample.addend))
     many = len(np.unique(sample.result)) > _RESULTS_PER_SUM * sums
     return many and bool(np.median(inquiry.plain.gaps) <= sample.unit)
+
+
+def _needs_a_replay(inquiry: Inquiry) -> bool:
+    """Sums that all follow one path show no pattern, and size alone excuses no gross error."""
+    sample = inquiry.sample
+    if inquiry.probed or not inquiry.plain.remainder.is_gross:
+        return False
+    low, high = np.quantile(np.abs(sample.scaled(sample.ramp)), (0.25, 0.75))
+    return bool(high - low < _PATHS_DIFFER) or sample.distinct < MIN_FOR_STATISTICS
 
 
 def _coarse_formats(sample: Sample) -> list[Format]:

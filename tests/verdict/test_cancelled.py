@@ -1,0 +1,117 @@
+"""Where sums cancel, rounding's worst case exceeds the result. A gross error must still show."""
+
+import math
+from random import Random
+
+import pytest
+from trials.data import Trial, make_product
+from trials.gross import gross_trial, noise, typical
+from trials.healthy import ORDERS, healthy_trial, simulate, split, torch_gemm
+from trials.merges import merged, slice_sums
+
+from parity.core.arch import ARCHS
+from parity.core.formats import BF16, FP16, FP32
+from parity.kernel import twin
+from parity.numerics.reference import reference
+
+
+def made(m, n, k, formats=(FP16, FP32), inputs="cancelling"):
+    return make_product(Random(0), (1, m, n, k), formats, inputs)[1]
+
+
+def verdict(product, result, device, probed=False):
+    return Trial("", "", product, result).judge(device, probed).verdict
+
+
+def on_a_tensor_core(product, arch="sm90", slices=1):
+    return twin.gemm(product, split(product.k, slices), ARCHS[arch].tensor_core)
+
+
+@pytest.mark.parametrize(
+    ("number", "fault", "inputs"),
+    [
+        (89_003_424, "scaled", "all alike"),
+        (89_007_001, "one element", "all alike"),
+        (89_002_052, "relative noise", "all alike"),
+        (92_047_794, "nothing written", "all alike"),
+        (89_003_912, "lost run of k", "rank one"),
+        (89_017_828, "4-bit operands", "rank one"),
+        (89_000_233, "shifted", "centred arange"),
+        (89_013_698, "one element", "cancelling"),
+        (89_006_103, "added noise", "cancelling"),
+        (89_019_970, "scaled", "cancelling"),
+        (89_008_063, "zeroed edge", "cancelling"),
+        (89_055_985, "zeroed edge", "cancelling"),
+        (89_048_978, "run lost in a tile", "cancelling"),
+    ],
+)
+def test_a_gross_fault_is_wrong_though_it_is_small_beside_the_sums(device, number, fault, inputs):
+    trial = gross_trial(number, dict.fromkeys(range(7)))
+    assert trial.source == fault and inputs in trial.name
+    assert trial.judge(device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+@pytest.mark.parametrize("order", ORDERS)
+def test_no_order_is_wrong_though_it_errs_by_as_much_as_is_left(device, order, truncated):
+    product = made(8, 16, 16_384)
+    assert verdict(product, simulate(product, order, truncated=truncated), device) == "rounding"
+
+
+def test_a_sorted_and_truncated_sum_is_replayed_where_it_is_the_only_one(device):
+    trial = gross_trial(89_003_424, dict.fromkeys(range(7)))
+    product = trial.product.select((slice(None), slice(8), slice(8)))
+    result, truth = simulate(product, "by value", truncated=True), reference(product)
+    assert (result - truth).abs().min() > typical(truth) / 4
+    assert verdict(product, result, device) == "rounding"
+    assert verdict(product, (result + truth) / 2, device) != "rounding"
+
+
+@pytest.mark.parametrize("arch", ["sm70", "sm80", "sm90"])
+@pytest.mark.parametrize("rows", [1, 8, 15])
+def test_some_tiles_may_split_k_where_the_sums_cancel(device, arch, rows):
+    product = made(16, 16, 32_768)
+    result = on_a_tensor_core(product, arch, slices=64)
+    result[:, :rows] = on_a_tensor_core(product, arch)[:, :rows]
+    truth = reference(product)
+    assert (result - truth).abs().max() > typical(truth) / 20
+    assert verdict(product, result, device) == "rounding"
+
+
+@pytest.mark.parametrize("gemm", [torch_gemm, on_a_tensor_core])
+def test_noise_of_a_tenth_is_wrong_beside_any_bias(device, gemm):
+    product = made(32, 32, 16_384)
+    result = gemm(product)
+    noisy = result + noise(Random(0), result) * typical(result) / 10
+    assert [verdict(product, each, device) for each in (result, noisy)] == ["rounding", "wrong"]
+
+
+def test_where_sums_are_alike_a_gross_merge_needs_a_replay_or_the_probe(device):
+    product = made(32, 8, 2200, (BF16, BF16), "centred arange")
+    parts = [part.bfloat16() for part in slice_sums(product, 15)]
+    in_order, shuffled = merged(product, parts), merged(product, Random(0).sample(parts, 15))
+    assert verdict(product, in_order, device) == "reduced"
+    assert verdict(product, shuffled, device) == "wrong"
+    assert verdict(product, shuffled, device, probed=True) == "reduced"
+
+
+def test_terms_that_oppose_a_sum_may_push_it_outward(device):
+    trial = healthy_trial(88_008_259)
+    assert trial.source == "twin sm70" and "centred arange" in trial.name
+    assert trial.judge(device).verdict == "rounding"
+
+
+@pytest.mark.parametrize(
+    ("format", "filling"), [(FP32, math.nan), (BF16, math.nan), (FP16, math.inf)], ids=str
+)
+def test_an_output_does_not_overflow_everywhere_by_chance(device, format, filling):
+    product = made(16, 16, 500, (format, format), "huge")
+    truth = reference(product)
+    assert verdict(product, truth.masked_fill(truth.isfinite(), filling), device) == "wrong"
+
+
+def test_a_sum_that_takes_one_sign_first_does_overflow_everywhere(device):
+    product = made(16, 16, 500, (FP32, FP32), "huge")
+    result = simulate(product, "by value")
+    assert not result.isfinite().any()
+    assert verdict(product, result, device) == "rounding"
