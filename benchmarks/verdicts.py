@@ -39,6 +39,7 @@ from trials.faults import FAULTS, faulty_trial, gemm
 from trials.gross import EDITS, GROSS, draw_product, gross_trial, lost_term_trial, typical
 from trials.healthy import healthy_trial, split, torch_gemm
 from trials.merges import merge_trial
+from trials.residuals import faulty_residual, healthy_residual, residual_product
 from trials.special import (
     KINDS,
     SPECIAL_FAULTS,
@@ -111,9 +112,9 @@ def cancelling_product(number, device):
     return make_product(random, shape, random.choice(FORMATS[1:]), inputs, device, **epilogue)
 
 
-def gpu_cancelled_trial(number):
+def gpu_cancelled_trial(number, make=cancelling_product):
     """Healthy results where a healthy error can be gross. Half may use TF32 and 16-bit merges."""
-    name, product = cancelling_product(number, "cuda")
+    name, product = make(number, "cuda")
     losses = Random(number).random() < 0.5
     with allowing(losses):
         return Trial(name, f"{losses=}", product, torch_gemm(product))
@@ -240,6 +241,8 @@ STUDIES = {
     ),
     "gross": Study(2500, lambda number: gross_trial(number, RECORDED), is_wrong),
     "cancelled": Study(500, cancelled_trial, is_wrong),
+    "residuals": Study(2000, healthy_residual, is_healthy),
+    "residual-faults": Study(2000, faulty_residual, is_wrong),
     "lost-term": Study(
         2500,
         lambda number: lost_term_trial(number, RECORDED),
@@ -249,6 +252,9 @@ STUDIES = {
     "gpu": Study(6000, functools.partial(gpu_trial, losses=False), is_healthy, "cuda"),
     "gpu-losses": Study(20_000, functools.partial(gpu_trial, losses=True), is_not_wrong, "cuda"),
     "gpu-cancelled": Study(5000, gpu_cancelled_trial, is_not_wrong, "cuda"),
+    "gpu-residuals": Study(
+        5000, functools.partial(gpu_cancelled_trial, make=residual_product), is_not_wrong, "cuda"
+    ),
     "gpu-activations": Study(4000, activated_trial, is_not_wrong, "cuda"),
     **special_studies("", twin_gemm, "cpu", (2, 5, 16, 16, 33)),
     "torch-special": Study(1000, lambda n: special_trial(n, torch_call, gelu="gelu"), is_healthy),

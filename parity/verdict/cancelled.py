@@ -8,10 +8,11 @@ import math
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from parity.core.formats import FP64
-from parity.verdict.sample import Array, Indices, Sample, rms, step_of
-from parity.verdict.scan import MIN_FOR_STATISTICS
+from parity.verdict.sample import Array, Indices, Sample, rms, round_to, step_of
+from parity.verdict.scan import MIN_FOR_STATISTICS, Scan
 
 GROSS = 1 / 32  # of the result's root mean square; a user would see one such error
 _CANCELLED = 1 / 256  # of their scale; sums that end under it are near rounding's allowances
@@ -26,6 +27,37 @@ _MEDIAN_DIFFERENCE = 0.954  # of two normal values, in standard deviations
 _LUCK = 8  # over the root of a count: six standard errors of a median
 _STANDS_OUT = 8  # standard deviations; an element's own can be a third above the usual one
 _OWN_ROUNDINGS = 4  # of a term or a scalar, which no step of the running sum shows
+_SLIGHT = 2.0**-13  # of the worst element's own value; a gross error would be far larger
+_POLLED = 1021  # elements, which are enough for a root mean square
+_SCATTERED = 4  # results for each distinct sum; so many show noise, however few the sums are
+_OFF_GRID = 1 / 4  # of the elements; ties put a few there even after two roundings
+
+
+def may_be_gross(scan: Scan, truth: torch.Tensor) -> bool:
+    """Whether the worst error is large beside the result, however small it is beside the terms."""
+    if scan.worst_value is None or scan.worst_exact is None:
+        return False
+    error = abs(scan.worst_value - scan.worst_exact)
+    if error <= _SLIGHT * abs(scan.worst_exact):  # this spares most results a read from the GPU
+        return False
+    some = truth.flatten()[:: truth.numel() // _POLLED | 1].cpu().double().nan_to_num(0, 0, 0)
+    return error > GROSS * float(some.square().mean().sqrt())
+
+
+def shows_one_rounding(sample: Sample) -> bool:
+    """Whether the errors are gross, and cannot come from rounding the product before the addend.
+
+    Where the addend cancels the product, a result that was rounded twice lacks the low bits.
+    """
+    product = sample.product
+    exact_scalars = all(abs(math.frexp(each)[0]) == 0.5 for each in (product.alpha, product.beta))
+    if sample.size < MIN_FOR_STATISTICS or not exact_scalars or product.scale_a:
+        return False
+    if np.abs(sample.result - sample.truth).max() <= GROSS * rms(sample.truth):
+        return False
+    stored = round_to(sample.result - sample.addend, sample.format)
+    off_grid = round_to(stored + sample.addend, sample.format) != sample.result
+    return bool(off_grid.mean() > _OFF_GRID)
 
 
 class Remainder:
@@ -40,6 +72,15 @@ class Remainder:
         judged = sample.size >= MIN_FOR_STATISTICS and sample.accumulator != FP64
         self._has_pattern = judged and sample.distinct >= MIN_FOR_STATISTICS
         self.is_gross = judged and (self._in_sums * sample.scale).max() > GROSS * rms(sample.truth)
+
+    def is_unfit(self, walk: Array) -> bool:
+        """Whether errors that are within rounding's allowances still do not look like its work."""
+        return (
+            self._has_vanished(walk)
+            or self._is_swamped(walk)
+            or self.is_noisy()
+            or self._has_outlier()
+        )
 
     def is_past_truncation(self) -> bool:
         """Whether a gross error exceeds all that truncating its own sum could take."""
@@ -57,22 +98,24 @@ class Remainder:
 
     def is_noisy(self) -> bool:
         """Whether gross errors differ between neighbours by more than sums in order make them."""
-        if not (self.is_gross and self._has_pattern):
-            return False
         sample = self._sample
+        if not self.is_gross:
+            return False
+        if not self._has_pattern and len(np.unique(sample.result)) < _SCATTERED * sample.distinct:
+            return False
         seen = np.median(np.abs(np.diff(self._errors - self._bias))) / _MEDIAN_DIFFERENCE
         scatter = _BIAS_SCATTER if sample.wanders else _SCATTER_OF_A_CLIMB
         allowed = rms(self._elsewhere + sample.half_step) + scatter * rms(self._bias)
         return bool(seen > allowed + self._noise * (1 + _LUCK / math.sqrt(sample.distinct)))
 
-    def has_outlier(self) -> bool:
+    def _has_outlier(self) -> bool:
         """Whether a gross error stands far out from the bias and the noise of the others."""
         if not (self.is_gross and self._has_pattern):
             return False
         allowed = self._elsewhere + self._sample.half_step + np.abs(self._bias)
         return bool((self._left > allowed + _STANDS_OUT * self._noise).any())
 
-    def is_swamped(self, walk: Array) -> bool:
+    def _is_swamped(self, walk: Array) -> bool:
         """Whether sums that cancel err far more than a replay does, grossly or not."""
         sample = self._sample
         if not self._has_pattern or rms(sample.scaled(sample.truth)) > _CANCELLED:
@@ -83,7 +126,7 @@ class Remainder:
             return False
         return beyond > _PAST_REPLAY * _errors_in_order(sample, sample.telling(self._left))
 
-    def has_vanished(self, walk: Array) -> bool:
+    def _has_vanished(self, walk: Array) -> bool:
         """Sums that cancel can err by more than is left of them, but seldom end at exactly zero."""
         sample = self._sample
         size = np.abs(sample.truth)

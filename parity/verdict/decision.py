@@ -14,7 +14,7 @@ from parity.core.rows import Metrics
 from parity.numerics.metrics import measure
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
-from parity.verdict import activation, losses, nonfinite, scaling
+from parity.verdict import activation, cancelled, losses, nonfinite, scaling
 from parity.verdict.region import Place, find_bad, locate
 from parity.verdict.rounding import Inquiry
 from parity.verdict.rules import RULES, elements, first_answer, unexplained
@@ -192,7 +192,7 @@ def _decide(
         tipped = None if undone else _tipped_by_a_loss(product, result, truth, probed)
         return tipped or _Finding(nonfinite.disagreement(scan.bad_nonfinite), scan)
     detail, distinct = NO_DETAIL, 0
-    if scan.worst and (not scan.quiet or losses.may_hide_narrowed_scalar(product, scan.inexact)):
+    if scan.worst and _needs_a_look(product, truth, scan):
         # A sample leaves out the elements that are not finite.
         shown = result.masked_fill(undone.hidden, math.nan) if undone else result
         doubt = undone.form.doubt if undone else 0.0
@@ -203,6 +203,14 @@ def _decide(
     if (scan.narrow_overflows or scan.order_overflows) and detail.verdict != "wrong":
         detail = nonfinite.judge_overflows(product, result, truth, scan, detail)
     return _Finding(detail, scan, distinct)
+
+
+def _needs_a_look(product: Product, truth: torch.Tensor, scan: Scan) -> bool:
+    return (
+        not scan.quiet
+        or losses.may_hide_narrowed_scalar(product, scan.inexact)
+        or cancelled.may_be_gross(scan, truth)
+    )
 
 
 def _tipped_by_a_loss(

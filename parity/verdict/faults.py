@@ -25,6 +25,7 @@ _GAIN_PER_ELEMENT = 0.1
 # The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
 _OWN_SCATTER = 0.05
 _LEFT_BY_CHOICE = 1 / 16  # of the noise; the nearer of two values removes some of any error
+_UNRELATED = 1 / 2  # of the scale; leaving out all of K brings any misplaced result this near
 _ALIKE = 1 / 500  # sums that differ by a smaller share, as in a ramp, are truncated alike
 
 
@@ -123,7 +124,10 @@ def _explains_a_part(inquiry: Inquiry, values: Array, gain: float) -> bool:
 
     Not if a replay of flushing does better, since that too takes whole terms and addends.
     """
-    enough = _ODDS + _GAIN_PER_ELEMENT * inquiry.sample.distinct
+    sample = inquiry.sample
+    if rms(sample.scaled(sample.result - values)) > _UNRELATED:
+        return False
+    enough = _ODDS + _GAIN_PER_ELEMENT * sample.distinct
     return gain > enough and not flushing_fits_better(inquiry, values)
 
 

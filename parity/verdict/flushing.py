@@ -10,8 +10,9 @@ from parity.core.formats import FORMATS
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Product
 from parity.numerics.tensors import format_of
+from parity.verdict.cancelled import GROSS
 from parity.verdict.rounding import Inquiry
-from parity.verdict.sample import Array, Sample, round_to
+from parity.verdict.sample import Array, Sample, rms, round_to
 
 FLUSHED = Detail(
     Label.FLUSHED_SUBNORMALS, "values below the smallest normal number were taken as zero"
@@ -23,9 +24,15 @@ def flushed_sums(inquiry: Inquiry) -> Detail | None:
     sample, plain = inquiry.sample, inquiry.plain
     lost, accounts = _most_lost(sample), list(replays(sample))
     allowed = inquiry.limit + inquiry.second_rounding + lost
-    flushed = inquiry.fit(_nearest(sample, accounts))
+    nearest = _nearest(sample, accounts)
+    flushed = inquiry.fit(nearest)
     if not (lost.max() > inquiry.limit.max() or flushed.noise < plain.noise / 2):
         return None
+    # Where sums cancel, rounding's allowance can cover gross errors that flushing did not cause.
+    if np.median(inquiry.limit * sample.scale) > GROSS * rms(sample.truth):
+        left = inquiry.fit(np.where(flushed.gaps <= lost, sample.result, nearest))
+        if left.remainder.is_unfit(inquiry.walk):
+            return None
     # A kernel may flush the operands of some tiles only. It then gets no account that scales
     # them first, since that can flush every term, and would excuse a tile that was never written.
     in_some_tiles = np.minimum(plain.gaps, inquiry.fit(accounts[0]).gaps)
@@ -83,7 +90,8 @@ def _most_lost(sample: Sample) -> Array:
     # An addend may join after the product was flushed, and leave a subnormal.
     vanished = (sample.result == 0) | (sample.result == round_to(sample.addend, sample.format))
     # An output that is flushed keeps no subnormal. Beside those, zeros were simply not written.
-    flushes_output = sample.wide.has_epilogue or (vanished | (np.abs(sample.result) >= least)).all()
+    kept = ~vanished & (np.abs(sample.result) < least * min(1.0, abs(sample.wide.alpha)))
+    flushes_output = not (kept & (sample.addend == 0)).any()
     lost = (sums + flushes_output * vanished * least) * scaled
     lost = np.minimum(lost, sample.magnitude + np.abs(sample.addend))
     if not sample.wide.has_epilogue:

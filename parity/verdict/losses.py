@@ -124,6 +124,8 @@ def truncated_output(inquiry: Inquiry) -> Detail | None:
     sample = inquiry.sample
     if not sample.narrow_output or sample.distinct < _MIN_TO_AVERAGE:
         return None
+    if inquiry.plain.remainder.is_gross:  # one step of the output cannot explain so much
+        return None
     errors = sample.scaled(sample.result - sample.truth)
     pull = -np.copysign(sample.half_step, sample.truth)
     # With room for a second rounding, a scale that is slightly too small would pass as well.

@@ -59,9 +59,8 @@ def _fills_a_tile(product: Product, result: torch.Tensor, lost: torch.Tensor, sc
     """Overflow follows the data. A solid tile of it is a fault, unless those sums do overflow."""
     finite = result.isfinite().float()
     everywhere = bool(1 - finite.mean() > _NOT_EVERYWHERE)
-    # A full-width sum that takes one sign first overflows the same way in every element.
-    one_way = not scan.narrow_overflows and bool((result[lost] == result[lost][:1]).all())
-    if min(result.shape[1:]) < _TILE or (everywhere and one_way):
+    # A full-width sum that takes one sign first does overflow in every element.
+    if min(result.shape[1:]) < _TILE or (everywhere and not scan.narrow_overflows):
         return False
     solid = torch.nn.functional.max_pool2d(finite, _TILE) == 0
     solid = solid.repeat_interleave(_TILE, 1).repeat_interleave(_TILE, 2)

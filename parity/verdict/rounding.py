@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from parity.core.formats import FP32, FP64, Format
 from parity.core.labels import NO_DETAIL, Detail, Label
-from parity.verdict.cancelled import Remainder
+from parity.verdict.cancelled import Remainder, shows_one_rounding
 from parity.verdict.sample import Array, Sample, rms, round_to, step_of
 from parity.verdict.scan import MIN_FOR_STATISTICS, last_roundings
 from parity.verdict.steps import Cuts, Steps
@@ -64,19 +64,15 @@ class Inquiry:
         self.walk = sample.unit * (2 * np.sqrt(sample.terms) + 4)
         self.usual = _usual_noise(sample, self.walk) + self.promoted.usual + misread / 4
         self.second_rounding = _second_rounding(sample)
+        if self.second_rounding.any() and not doubt and shows_one_rounding(sample):
+            self.second_rounding = np.zeros(sample.size)
         self._elsewhere = self.second_rounding + self.promoted.most + misread
 
     @cached_property
     def plain(self) -> Fit:
         """The result against the product that was asked for."""
         fit = self.fit(self.sample.truth)
-        unfit = fit.healthy and (
-            self._beyond_bound
-            or fit.remainder.has_vanished(self.walk)
-            or fit.remainder.is_swamped(self.walk)
-            or fit.remainder.is_noisy()
-            or fit.remainder.has_outlier()
-        )
+        unfit = fit.healthy and (self._beyond_bound or fit.remainder.is_unfit(self.walk))
         return replace(fit, healthy=False) if unfit else fit
 
     @cached_property
@@ -166,21 +162,29 @@ def full_width_sums(inquiry: Inquiry) -> Detail | None:
 
 
 def sorted_sum(inquiry: Inquiry) -> Detail | None:
-    """Rule: a sum in order of value gives the result. At long K it is as noisy as a narrow one."""
+    """Rule: a sum in an unusual order gives the result. It can be as noisy as a narrow one."""
     sample, plain = inquiry.sample, inquiry.plain
     most = sample.unit * sample.wide.k * rms(sample.magnitude / sample.scale)
     if most < plain.noise or sample.accumulator == FP64:
         return None
     elements = np.argsort(plain.gaps)[-_SORTED_ELEMENTS:]
-    terms = np.sort(sample.terms_of(elements).float().cpu().numpy())
+    terms = sample.terms_of(elements).float().cpu().numpy()
     errors = np.abs(sample.scaled(sample.result - sample.truth))[elements]
-    for sums, share in (*_sums_in_order(terms), *_sums_in_order(terms[:, ::-1])):
-        replayed = round_to(sums * sample.wide.alpha + sample.addend[elements], sample.format)
-        left = np.abs(sample.result[elements] - replayed) / sample.scale[elements]
-        # The replay must remove most of the usual error, and half of the worst.
-        if np.median(left) < share * np.median(errors) and left[-1] < errors[-1] / 2:
-            return Detail(Label.SORTED_SUM, "the terms were added in order of value")
+    for order, ordered in _orders(terms):
+        for sums, share in _sums_in_order(ordered):
+            replayed = round_to(sums * sample.wide.alpha + sample.addend[elements], sample.format)
+            left = np.abs(sample.result[elements] - replayed) / sample.scale[elements]
+            # The replay must remove most of the usual error, and half of the worst.
+            if np.median(left) < share * np.median(errors) and left[-1] < errors[-1] / 2:
+                return Detail(Label.SORTED_SUM, f"the terms were added in order of {order}")
     return None
+
+
+def _orders(terms: NDArray[np.float32]) -> Iterator[tuple[str, NDArray[np.float32]]]:
+    for order, key in (("value", terms), ("size", np.abs(terms))):
+        rising = np.take_along_axis(terms, key.argsort(1), 1)
+        yield from ((order, rising), (order, rising[:, ::-1]))
+    yield "falling k", terms[:, ::-1]
 
 
 def _sums_in_order(terms: NDArray[np.float32]) -> Iterator[tuple[Array, float]]:

@@ -1,18 +1,22 @@
 """Where sums cancel, rounding's worst case exceeds the result. A gross error must still show."""
 
 import math
+from dataclasses import replace
 from random import Random
 
 import pytest
 from trials.data import Trial, make_product
 from trials.gross import gross_trial, noise, typical
-from trials.healthy import ORDERS, healthy_trial, simulate, split, torch_gemm
+from trials.healthy import ORDERS, finish, healthy_trial, simulate, split, torch_gemm
 from trials.merges import merged, slice_sums
+from trials.residuals import RESIDUALS, faulty_residual, residual_product
 
 from parity.core.arch import ARCHS
 from parity.core.formats import BF16, FP16, FP32
 from parity.kernel import twin
+from parity.numerics.product import Product
 from parity.numerics.reference import reference
+from parity.numerics.tensors import torch_dtype
 
 
 def made(m, n, k, formats=(FP16, FP32), inputs="cancelling"):
@@ -101,17 +105,65 @@ def test_terms_that_oppose_a_sum_may_push_it_outward(device):
     assert trial.judge(device).verdict == "rounding"
 
 
-@pytest.mark.parametrize(
-    ("format", "filling"), [(FP32, math.nan), (BF16, math.nan), (FP16, math.inf)], ids=str
-)
-def test_an_output_does_not_overflow_everywhere_by_chance(device, format, filling):
-    product = made(16, 16, 500, (format, format), "huge")
+@pytest.mark.parametrize("filling", [math.nan, math.inf])
+def test_slices_in_fp16_do_not_overflow_everywhere_by_chance(device, filling):
+    product = made(16, 16, 500, (FP16, FP16), "huge")
     truth = reference(product)
     assert verdict(product, truth.masked_fill(truth.isfinite(), filling), device) == "wrong"
 
 
-def test_a_sum_that_takes_one_sign_first_does_overflow_everywhere(device):
+@pytest.mark.parametrize("lanes", [1, 500])
+def test_a_sum_that_takes_one_sign_first_does_overflow_everywhere(device, lanes):
     product = made(16, 16, 500, (FP32, FP32), "huge")
-    result = simulate(product, "by value")
-    assert not result.isfinite().any()
+    result = simulate(product, "by value", lanes)
+    assert result.isfinite().float().mean() < 0.25
     assert verdict(product, result, device) == "rounding"
+
+
+@pytest.mark.parametrize("number", range(3 * len(RESIDUALS)))
+def test_a_residual_from_pytorch_is_healthy(device, number):
+    _, product = residual_product(number)
+    assert verdict(product, torch_gemm(product), device) in ("exact", "rounding")
+
+
+@pytest.mark.parametrize(
+    ("number", "fault", "kind"),
+    [
+        (608, "one element", "least squares"),
+        (793, "scaled", "null space"),
+        (787, "negated", "null space"),
+        (630, "relative noise", "centred row sums"),
+        (286, "zeroed edge", "solved system"),
+        (190, "relative noise", "solved system"),
+        (89, "zeroed edge", "orthonormal"),
+        (533, "negated", "orthonormal"),
+    ],
+)
+def test_no_allowance_for_the_terms_excuses_a_fault_in_what_is_left(device, number, fault, kind):
+    trial = faulty_residual(number)
+    assert trial.source == fault and kind in trial.name
+    assert trial.judge(device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("format", [BF16, FP16], ids=str)
+def test_a_residual_may_be_rounded_twice_though_little_of_it_is_then_left(device, format):
+    wide = made(16, 16, 512, (FP32, FP32), "normal")
+    a, b, c = (each.to(torch_dtype(format)) for each in (wide.a, wide.b, -wide.a @ wide.b))
+    product = Product(a, b, format, c=c, beta=1.0)
+    result = finish(product, torch_gemm(replace(product, c=None)))
+    truth = reference(product)
+    assert typical(result - truth) > typical(truth) / 4
+    assert Trial("", "", product, result).judge(device).detail.label == "rounded twice"
+
+
+@pytest.mark.parametrize("order", ["falling k", "smallest first", "largest first"])
+def test_a_truncated_sum_in_another_order_is_replayed(device, order):
+    _, product = residual_product(283)
+    assert verdict(product, simulate(product, order, truncated=True), device) == "rounding"
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_shifted_output_is_not_said_to_lack_terms(device, axis):
+    product = made(32, 32, 300, (FP32, FP32), "normal")
+    shifted = Trial("", "", product, torch_gemm(product).roll(1, axis))
+    assert shifted.judge(device).detail.label == "large errors"
