@@ -93,8 +93,8 @@ class Remainder:
             share = abs(self._errors @ magnitude) / max(magnitude @ magnitude, 1.0)
             gaps = gaps - 2 * share * magnitude
         elements = sample.telling(gaps)
-        most = _steps_along(sample, elements).sum(1) + _OWN_ROUNDINGS * sample.unit
-        return bool((gaps[elements] > most).any())
+        most = np.minimum(_steps_along(sample, elements).sum(1), _of_fine_terms(sample, elements))
+        return bool((gaps[elements] > most + _OWN_ROUNDINGS * sample.unit).any())
 
     def is_noisy(self) -> bool:
         """Whether gross errors differ between neighbours by more than sums in order make them."""
@@ -163,6 +163,15 @@ def _steps_along(sample: Sample, elements: Indices, least: Array | float = 0.0) 
     steps = step_of(sizes, sample.accumulator) * (np.diff(running) != 0)
     scaled: Array = steps / sample.scale[elements, None]
     return scaled
+
+
+def _of_fine_terms(sample: Sample, elements: Indices) -> Array:
+    """A step for each term with bits below it. Coarser ones, as of a row sum, add up exactly."""
+    running = sample.running_sums(elements) * sample.wide.alpha
+    step = step_of(2 * (np.abs(running).max(1) + sample.spread[elements]), sample.accumulator)
+    fine = np.count_nonzero(np.fmod(np.diff(running), step[:, None]), axis=1)
+    most: Array = fine * step / sample.scale[elements]
+    return most
 
 
 def _errors_in_order(sample: Sample, elements: Indices) -> float:

@@ -100,6 +100,9 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
     if plain.healthy:  # the result passes without it, so it must be beyond doubt
         if np.count_nonzero(plain.errors) < _MIN_INEXACT:
             return False
+        # In a few elements, some run mimics a part of any large bias. It must leave none.
+        if sample.distinct < MIN_FOR_STATISTICS and fit.noise > rms(inquiry.walk):
+            return False
         # A few elements get a bias only in step with their sums. Where those cancel, it is in step
         # with their paths.
         path = sample.scaled(sample.ramp)

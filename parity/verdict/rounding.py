@@ -167,15 +167,22 @@ def sorted_sum(inquiry: Inquiry) -> Detail | None:
     most = sample.unit * sample.wide.k * rms(sample.magnitude / sample.scale)
     if most < plain.noise or sample.accumulator == FP64:
         return None
-    elements = np.argsort(plain.gaps)[-_SORTED_ELEMENTS:]
+    others = sample.evenly(_SORTED_ELEMENTS)
+    elements = np.concatenate([others, np.argsort(plain.gaps)[-_SORTED_ELEMENTS:]])
+    worst, rest = slice(len(others), None), slice(len(others))
     terms = sample.terms_of(elements).float().cpu().numpy()
     errors = np.abs(sample.scaled(sample.result - sample.truth))[elements]
+    half_step = sample.half_step[elements]
     for order, ordered in _orders(terms):
         for sums, share in _sums_in_order(ordered):
             replayed = round_to(sums * sample.wide.alpha + sample.addend[elements], sample.format)
             left = np.abs(sample.result[elements] - replayed) / sample.scale[elements]
-            # The replay must remove most of the usual error, and half of the worst.
-            if np.median(left) < share * np.median(errors) and left[-1] < errors[-1] / 2:
+            # The replay must remove most of the large errors and half of the worst, and add none.
+            if (
+                np.median(left[worst]) < share * np.median(errors[worst])
+                and left[-1] < errors[-1] / 2
+                and np.median(left[rest]) <= np.median((errors + 2 * half_step)[rest])
+            ):
                 return Detail(Label.SORTED_SUM, f"the terms were added in order of {order}")
     return None
 

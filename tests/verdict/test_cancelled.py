@@ -99,6 +99,18 @@ def test_where_sums_are_alike_a_gross_merge_needs_a_replay_or_the_probe(device):
     assert verdict(product, shuffled, device, probed=True) == "reduced"
 
 
+def test_a_sorted_sum_excuses_no_single_tile(device):
+    _, product = make_product(Random(0), (1, 32, 32, 14_306), (BF16, BF16), "cancelling")
+    result = torch_gemm(product)
+    result[:, :8, :8] = simulate(product, "by value", truncated=True)[:, :8, :8]
+    assert verdict(product, result, device) == "wrong"
+
+
+@pytest.mark.parametrize("number", [95_000_709, 95_004_457, 86_011_575, 86_013_998])
+def test_the_bias_of_a_few_long_sums_is_no_lost_run(device, number):
+    assert healthy_trial(number).judge(device).verdict == "rounding"
+
+
 def test_terms_that_oppose_a_sum_may_push_it_outward(device):
     trial = healthy_trial(88_008_259)
     assert trial.source == "twin sm70" and "centred arange" in trial.name
@@ -133,6 +145,8 @@ def test_a_residual_from_pytorch_is_healthy(device, number):
         (793, "scaled", "null space"),
         (787, "negated", "null space"),
         (630, "relative noise", "centred row sums"),
+        (95_000_844, "one element", "centred row sums"),
+        (95_000_886, "swapped lines", "centred row sums"),
         (286, "zeroed edge", "solved system"),
         (190, "relative noise", "solved system"),
         (89, "zeroed edge", "orthonormal"),
