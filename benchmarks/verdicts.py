@@ -39,6 +39,7 @@ from trials.faults import FAULTS, faulty_trial, gemm
 from trials.gross import EDITS, GROSS, draw_product, gross_trial, lost_term_trial, typical
 from trials.healthy import healthy_trial, split, torch_gemm
 from trials.merges import merge_trial
+from trials.mixed import mixed_trial
 from trials.residuals import faulty_residual, healthy_residual, residual_product
 from trials.special import (
     KINDS,
@@ -239,6 +240,7 @@ STUDIES = {
     "odd-merges": Study(
         500, lambda n: merge_trial(n, Random(n).choice(["uneven", "atomic"])), is_not_wrong
     ),
+    "mixed": Study(2000, mixed_trial, lambda j: j.verdict == "reduced"),
     "gross": Study(2500, lambda number: gross_trial(number, RECORDED), is_wrong),
     "cancelled": Study(500, cancelled_trial, is_wrong),
     "residuals": Study(2000, healthy_residual, is_healthy),

@@ -119,7 +119,7 @@ def _conclusion(run: Run, marked: Marked) -> tuple[list[str], str]:
     if (checked := hunted(run.info)) and results.empty:
         return [f"No wrong answer in the {counted(checked, 'case')} that the hunt tried."], "good"
     if not ran and not checked:
-        return ["Nothing was compared: no backend ran any case.", *(lines if said else [])], "bad"
+        return ["Nothing was compared: no backend gave a result.", *(lines if said else [])], "bad"
 
     doubts = _doubts(run)
     if doubts and not said:  # "nothing is wrong" would claim more than was seen

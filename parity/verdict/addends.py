@@ -1,8 +1,10 @@
-"""Rules for a wrong addend beside a long sum in 16 bits.
+"""Rules for a wrong addend beside a long sum.
 
-Its errors can have the size of a second rounding or a mild merge, so only the bits show it.
+In 16 bits its errors can have the size of a second rounding or a mild merge, so only the bits show
+it. In a wider output they can have the size of truncation, but they follow the addend.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,6 +25,9 @@ _LEFT_BY_SHIFT = 1 / 8  # of those; the sums' own errors tip a few
 _USUAL_MOVED = 1 / 16  # of a line; full-width sums tip fewer, and a merge moves more in most lines
 _PAST_A_TIE = 17 / 32  # steps of the output; a shift that is only estimated may break ties wrongly
 _NARROWED = 4 * BF16.unit_roundoff  # twice what truncating beta or the addend to bf16 changes
+_SIGMAS = 6  # standard errors, counting each value of the addend once
+_ABSORBED = 8  # unit roundoffs; a healthy sum may round a smaller addend away
+_OF_A_WALK = 1 / 4  # about one and a half standard deviations of the sums' own errors
 
 
 def wrong_beta(inquiry: Inquiry) -> Detail | None:
@@ -50,6 +55,30 @@ def wrong_beta(inquiry: Inquiry) -> Detail | None:
             is_absent = abs(factor) < _NARROWED
             return (is_absent and dropped_addend(inquiry)) or Detail(Label.LARGE_ERRORS, text)
     return None
+
+
+def addend_in_the_errors(inquiry: Inquiry) -> Detail | None:
+    """Rule: in a wide output, the errors follow the addend, which those of no sum do."""
+    sample = inquiry.sample
+    values = len(np.unique(sample.addend))
+    if sample.narrow_output or sample.distinct < MIN_FOR_STATISTICS or values < _LEAST_IN_LINE:
+        return None
+    paths = sample.scaled(np.array([sample.truth - sample.addend, sample.ramp, sample.magnitude]))
+    own, errors = (
+        each - regress(paths, each)[0] @ paths
+        for each in (sample.scaled(sample.addend), inquiry.plain.errors)
+    )
+    change = own @ errors / (own @ own)
+    part, left = abs(change) * rms(own), rms(errors - change * own)
+    least = _ABSORBED * sample.unit + rms(_OF_A_WALK * inquiry.walk + inquiry.promoted.most)
+    if not (abs(change) > _NARROWED and part > max(least, _SIGMAS * left / math.sqrt(values))):
+        return None
+    if inquiry.fit(sample.truth + change * sample.addend).healthy and left < _LEFT_BY_BETA * part:
+        if abs(1 + change) < _NARROWED:
+            return Detail(Label.DROPPED_ADDEND, "the result lacks it")
+        return Detail(Label.LARGE_ERRORS, f"the addend is {1 + change:.2g} times what it should be")
+    # Larger errors are left to later rules, since a narrow format too can round the addend away.
+    return Detail(Label.LARGE_ERRORS, "they follow the addend") if inquiry.plain.healthy else None
 
 
 def wrong_addend_in_a_line(inquiry: Inquiry) -> Detail | None:

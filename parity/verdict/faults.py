@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from parity.core.labels import Detail, Label
+from parity.verdict import narrower
 from parity.verdict.flushing import flushing_fits_better
 from parity.verdict.patterns import common_factor
 from parity.verdict.rounding import Inquiry
@@ -51,7 +52,7 @@ def dropped_addend(inquiry: Inquiry) -> Detail | None:
     if not plain.healthy and fit.healthy and fit.noise < plain.noise / 2:
         return Detail(Label.DROPPED_ADDEND, "the result lacks it")
     if _explains_a_part(inquiry, values, _gain(inquiry, values)):
-        return Detail(Label.DROPPED_ADDEND, "the result lacks it")
+        return Detail(Label.DROPPED_ADDEND, "the result lacks it" + _caveat(inquiry, values))
     return None
 
 
@@ -90,9 +91,14 @@ def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:
     if gains[run] <= _ODDS or not _is_believable(inquiry, tried[run], gains[run]):
         return None
     span = f"from about {run.start} to" if run.stop - run.start > 1 else "at about"
+    ks, caveat = f"k {span} {run.stop - 1}", _caveat(inquiry, tried[run])
     if run.sign < 0:
-        return Detail(Label.DROPPED_TERMS, f"the sum lacks k {span} {run.stop - 1}")
-    return Detail(Label.REPEATED_TERMS, f"the sum counts k {span} {run.stop - 1} twice")
+        return Detail(Label.DROPPED_TERMS, f"the sum lacks {ks}{caveat}")
+    return Detail(Label.REPEATED_TERMS, f"the sum counts {ks} twice{caveat}")
+
+
+def _caveat(inquiry: Inquiry, values: Array) -> str:
+    return "" if inquiry.fit(values).healthy else ", or so it seems, since other errors remain"
 
 
 def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
@@ -125,10 +131,11 @@ def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
 def _explains_a_part(inquiry: Inquiry, values: Array, gain: float) -> bool:
     """Whether a fault may be named though it leaves other errors.
 
-    Not if a replay of flushing does better, since that too takes whole terms and addends.
+    Not if a replay of flushing does better, since that too takes whole terms and addends. Nor
+    if the result came from a narrower call, in which the fault is then looked for.
     """
     sample = inquiry.sample
-    if rms(sample.scaled(sample.result - values)) > _UNRELATED:
+    if rms(sample.scaled(sample.result - values)) > _UNRELATED or any(narrower.calls(inquiry)):
         return False
     enough = _ODDS + _GAIN_PER_ELEMENT * sample.distinct
     return gain > enough and not flushing_fits_better(inquiry, values)

@@ -231,6 +231,19 @@ def _cut_products(product: Product, plain: Fit) -> Iterator[tuple[Detail, Produc
             label, kept = NARROWED[format], f"alone kept {format.precision} bits"
             yield Detail(label, f"A {kept}"), replace(product, a=_narrow(product.a, format))
             yield Detail(label, f"B {kept}"), replace(product, b=_narrow(product.b, format))
+    yield from _cut_addends(product)
+
+
+def _cut_addends(product: Product) -> Iterator[tuple[Detail, Product]]:
+    """Not where a format's range would wipe the addend out, which is no mere loss of precision."""
+    narrower = [each for each in NARROWED if each.precision < product.out_dtype.precision]
+    if product.c is None or not narrower:
+        return
+    largest = float(product.c.nan_to_num(0, 0, 0).abs().max())
+    for format in narrower:
+        if format.smallest_normal <= largest <= format.largest:
+            detail = Detail(NARROWED[format], f"the addend alone kept {format.precision} bits")
+            yield detail, replace(product, c=_narrow(product.c, format))
 
 
 def tf32_products(product: Product) -> Iterator[tuple[Detail, Product]]:

@@ -1,15 +1,11 @@
 """The rules that judge a sample, in order. The first that answers decides."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parity.core.formats import FP32, FP64, Format
 from parity.core.labels import Detail, Label
-from parity.numerics.product import Product
-from parity.numerics.tensors import torch_dtype
 from parity.verdict import (
     accumulation,
     addends,
@@ -17,6 +13,7 @@ from parity.verdict import (
     flushing,
     losses,
     merges,
+    narrower,
     one_scale,
     patterns,
     rounding,
@@ -24,28 +21,28 @@ from parity.verdict import (
     sums,
 )
 from parity.verdict.rounding import Inquiry
-from parity.verdict.sample import Sample, round_to
+from parity.verdict.sample import Sample
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
 Rule = Callable[[Inquiry], Detail | None]
-_SHOWS_FP32 = FP32.unit_roundoff / 16  # most fp32 sums err by more, and no fp64 sum does
 
 
 def narrower_call(inquiry: Inquiry) -> Detail | None:
     """Rule: the result passes as that of the same call in a narrower format, as under autocast."""
     sample = inquiry.sample
-    for detail, product in _narrower_calls(inquiry):
-        output = sample.output.to(torch_dtype(product.out_dtype))
+    for detail, product, output in narrower.calls(inquiry):
         narrow = Sample(product, output, output)
         if not np.array_equal(narrow.kept, sample.kept):  # something overflowed
             continue
-        if losses.is_wiped_out(sample, round_to(narrow.truth, product.out_dtype)):
+        if losses.is_wiped_out(sample, sample.result):
             continue
         found = first_answer(Inquiry(narrow, probed=inquiry.probed), _RULES_IN_NARROWER_CALL)
         if found is None:
             continue
+        if found.verdict not in ("reduced", "wrong"):  # healthy, for a call in that format
+            return detail
         if found.label != Label.NARROW_SUMS or product.dtype == sample.product.dtype:
-            return found or detail
+            return found
         # Two losses in turn have so many outcomes that one of them fits any few sums.
         if sample.distinct >= MIN_FOR_STATISTICS or not inquiry.plain.remainder.is_gross:
             return detail
@@ -65,6 +62,7 @@ RULES: Sequence[Rule] = (
     merges.replayed_merge,
     accumulation.accumulation_of_this_size,
     scaling.misapplied_scale,
+    addends.addend_in_the_errors,
     faults.dropped_addend,
     faults.lost_or_repeated_terms,
     one_scale.one_wrong_scale,
@@ -82,9 +80,11 @@ RULES: Sequence[Rule] = (
     rounding.truncated_sums,
 )
 _RULES_IN_NARROWER_CALL: Sequence[Rule] = (
+    rounding.rounded_twice,
     accumulation.replayed_accumulation,
     losses.changed_operands,
     merges.replayed_merge,
+    faults.dropped_addend,
     faults.lost_or_repeated_terms,
     rounding.full_width_sums,
     sums.merge_of_this_size,
@@ -108,26 +108,3 @@ def unexplained(noise: float, beyond_bound: int, judged: int) -> Detail:
 
 def elements(count: int) -> str:
     return f"{count:,} element{'s' * (count != 1)}"
-
-
-def _narrower_calls(inquiry: Inquiry) -> Iterator[tuple[Detail, Product]]:
-    product = inquiry.sample.product
-    for format in sorted(losses.NARROWED, key=lambda each: each.precision):
-        label = losses.NARROWED[format]
-        if format.precision < product.out_dtype.precision and _came_from(inquiry, format):
-            narrow = torch_dtype(format)
-            c = None if product.c is None else product.c.to(narrow)
-            stored = replace(product, c=c, out_dtype=format)
-            yield Detail(Label.NARROW_SUMS, f"the result was rounded to {format}"), stored
-            if format.precision < product.dtype.precision:
-                cut = replace(stored, a=product.a.to(narrow), b=product.b.to(narrow))
-                yield Detail(label, f"they and the result kept {format.precision} bits"), cut
-
-
-def _came_from(inquiry: Inquiry, format: Format) -> bool:
-    sample = inquiry.sample
-    if np.array_equal(round_to(sample.result, format), sample.result):
-        return True
-    # fp32 sums leave no trace in the last bits if alpha or the addend follows in fp64.
-    followed = (format, sample.format) == (FP32, FP64) and sample.wide.has_epilogue
-    return followed and bool(np.median(inquiry.plain.gaps) > _SHOWS_FP32)

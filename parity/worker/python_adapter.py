@@ -49,7 +49,8 @@ class PythonAdapter(TorchAdapter):
                 raise ChangedOperand(role)
         result = names["out" if call["out"] else "result"]
         if not isinstance(result, torch.Tensor):
-            raise TypeError(f"the function returned {type(result).__name__}, not a tensor")
+            hint = "; for NumPy, set `arrays: numpy`" if isinstance(result, np.ndarray) else ""
+            raise TypeError(f"the function returned {type(result).__name__}, not a tensor{hint}")
         if result.device.type != self.device:
             raise TypeError(f"the function returned a tensor on {result.device}, not {self.device}")
         if call["grad"] and not result.requires_grad:
