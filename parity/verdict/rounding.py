@@ -295,7 +295,7 @@ def _second_rounding(sample: Sample) -> Array:
         return np.zeros(sample.size)
     # The product may be rounded before and after alpha, and the addend after beta.
     parts = 2 * np.abs(sample.truth - sample.addend) + np.abs(sample.addend)
-    if sample.wide.alpha != 1:  # or alpha scales an operand, and so every term is rounded
+    if abs(sample.wide.alpha) != 1:  # or alpha scales an operand, and so every term is rounded
         parts += np.minimum(sample.magnitude, 3 * sample.spread)
     subnormal = sample.format.smallest_subnormal * (1 + abs(sample.wide.alpha))
     slack: Array = (sample.format.unit_roundoff * parts + subnormal) / sample.scale

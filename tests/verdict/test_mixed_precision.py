@@ -35,12 +35,12 @@ def test_a_narrow_product_excuses_no_wrong_addend(device):
 
 
 @pytest.mark.parametrize("format", [FP32, FP64], ids=str)
-@pytest.mark.parametrize("left", [1e-4, 1e-2])
-def test_zeros_do_not_pass_for_a_small_residual(device, format, left):
-    product = made(256, format, addend=(64, 64))
-    product = replace(product, c=left * product.c - product.a @ product.b)
+@pytest.mark.parametrize("alpha", [1.0, -1.0])
+def test_zeros_do_not_pass_for_a_small_residual(device, format, alpha):
+    product = made(256, format, addend=(64, 64), alpha=alpha)
+    product = replace(product, c=product.c / 100 - alpha * product.a @ product.b)
     zeros = torch.zeros_like(product.c)
-    assert judged(product, zeros, device).verdict in ("reduced", "wrong")
+    assert judged(product, zeros, device).verdict == "wrong"
 
 
 @pytest.mark.parametrize("k", [256, 2048, 8192])
