@@ -51,24 +51,24 @@ def wrong_beta(inquiry: Inquiry) -> Detail | None:
         factor = own @ ((sample.result - sums) / steps) / (own @ own)
         left = inquiry.mismatches(sums + factor * sample.addend)
         if abs(factor - 1) > _NARROWED and left < _LEFT_BY_BETA * unmatched:
-            text = f"the addend is {factor:.2g} times what it should be"
             is_absent = abs(factor) < _NARROWED
-            return (is_absent and dropped_addend(inquiry)) or Detail(Label.LARGE_ERRORS, text)
+            return (is_absent and dropped_addend(inquiry)) or _off_by(factor)
     return None
 
 
 def addend_in_the_errors(inquiry: Inquiry) -> Detail | None:
     """Rule: in a wide output, the errors follow the addend, which those of no sum do."""
     sample = inquiry.sample
-    values = len(np.unique(sample.addend))
-    if sample.narrow_output or sample.distinct < MIN_FOR_STATISTICS or values < _LEAST_IN_LINE:
+    if sample.narrow_output or sample.distinct < MIN_FOR_STATISTICS:
+        return None
+    if (values := len(np.unique(sample.addend))) < _LEAST_IN_LINE:
         return None
     paths = sample.scaled(np.array([sample.truth - sample.addend, sample.ramp, sample.magnitude]))
     own, errors = (
         each - regress(paths, each)[0] @ paths
         for each in (sample.scaled(sample.addend), inquiry.plain.errors)
     )
-    change = own @ errors / (own @ own)
+    change = float(own @ errors / (own @ own))
     part, left = abs(change) * rms(own), rms(errors - change * own)
     least = _ABSORBED * sample.unit + rms(_OF_A_WALK * inquiry.walk + inquiry.promoted.most)
     if not (abs(change) > _NARROWED and part > max(least, _SIGMAS * left / math.sqrt(values))):
@@ -76,7 +76,7 @@ def addend_in_the_errors(inquiry: Inquiry) -> Detail | None:
     if inquiry.fit(sample.truth + change * sample.addend).healthy and left < _LEFT_BY_BETA * part:
         if abs(1 + change) < _NARROWED:
             return Detail(Label.DROPPED_ADDEND, "the result lacks it")
-        return Detail(Label.LARGE_ERRORS, f"the addend is {1 + change:.2g} times what it should be")
+        return _off_by(1 + change)
     # Larger errors are left to later rules, since a narrow format too can round the addend away.
     return Detail(Label.LARGE_ERRORS, "they follow the addend") if inquiry.plain.healthy else None
 
@@ -100,6 +100,10 @@ def wrong_addend_in_a_line(inquiry: Inquiry) -> Detail | None:
         if any(_misses(sample, line, x).sum() <= most_left for x in _shifted(inquiry, line)):
             return Detail(Label.LARGE_ERRORS, f"at least one {kind} has another addend")
     return None
+
+
+def _off_by(factor: float) -> Detail:
+    return Detail(Label.LARGE_ERRORS, f"the addend is {factor:.2g} times what it should be")
 
 
 def _can_tell(sample: Sample) -> bool:

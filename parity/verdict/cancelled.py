@@ -93,7 +93,9 @@ class Remainder:
             share = abs(self._errors @ magnitude) / max(magnitude @ magnitude, 1.0)
             gaps = gaps - 2 * share * magnitude
         elements = sample.telling(gaps)
-        most = np.minimum(_steps_along(sample, elements).sum(1), _of_fine_terms(sample, elements))
+        running = sample.running_sums(elements) * sample.wide.alpha
+        by_steps = _steps_along(sample, elements, running).sum(1)
+        most = np.minimum(by_steps, _of_fine_terms(sample, elements, running))
         return bool((gaps[elements] > most + _OWN_ROUNDINGS * sample.unit).any())
 
     def is_noisy(self) -> bool:
@@ -150,24 +152,25 @@ class Remainder:
         """That of rounding after each term. Like terms can add to it, as only a replay shows."""
         sample = self._sample
         elements = sample.telling(self._left)
+        running = sample.running_sums(elements) * sample.wide.alpha
         # Another order's path may stray further than this one, if this one happens to stay low.
-        steps = _steps_along(sample, elements, least=sample.spread[elements, None] / 2)
+        steps = _steps_along(sample, elements, running, least=sample.spread[elements, None] / 2)
         by_chance = math.sqrt((steps**2).sum(1).mean() / 12 + (_OWN_ROUNDINGS * sample.unit) ** 2)
         return max(by_chance, _errors_in_order(sample, elements))
 
 
-def _steps_along(sample: Sample, elements: Indices, least: Array | float = 0.0) -> Array:
+def _steps_along(
+    sample: Sample, elements: Indices, running: Array, least: Array | float = 0.0
+) -> Array:
     """The accumulator's step at each term that is not zero, in order of k."""
-    running = sample.running_sums(elements) * sample.wide.alpha
     sizes = np.maximum(np.abs(running[:, 1:]) + np.abs(sample.addend[elements, None]), least)
     steps = step_of(sizes, sample.accumulator) * (np.diff(running) != 0)
     scaled: Array = steps / sample.scale[elements, None]
     return scaled
 
 
-def _of_fine_terms(sample: Sample, elements: Indices) -> Array:
+def _of_fine_terms(sample: Sample, elements: Indices, running: Array) -> Array:
     """A step for each term with bits below it. Coarser ones, as of a row sum, add up exactly."""
-    running = sample.running_sums(elements) * sample.wide.alpha
     step = step_of(2 * (np.abs(running).max(1) + sample.spread[elements]), sample.accumulator)
     fine = np.count_nonzero(np.fmod(np.diff(running), step[:, None]), axis=1)
     most: Array = fine * step / sample.scale[elements]

@@ -30,11 +30,11 @@ Rule = Callable[[Inquiry], Detail | None]
 def narrower_call(inquiry: Inquiry) -> Detail | None:
     """Rule: the result passes as that of the same call in a narrower format, as under autocast."""
     sample = inquiry.sample
+    if losses.is_wiped_out(sample, sample.result):
+        return None
     for detail, product, output in narrower.calls(inquiry):
         narrow = Sample(product, output, output)
         if not np.array_equal(narrow.kept, sample.kept):  # something overflowed
-            continue
-        if losses.is_wiped_out(sample, sample.result):
             continue
         found = first_answer(Inquiry(narrow, probed=inquiry.probed), _RULES_IN_NARROWER_CALL)
         if found is None:

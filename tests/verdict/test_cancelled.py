@@ -100,7 +100,7 @@ def test_where_sums_are_alike_a_gross_merge_needs_a_replay_or_the_probe(device):
 
 
 def test_a_sorted_sum_excuses_no_single_tile(device):
-    _, product = make_product(Random(0), (1, 32, 32, 14_306), (BF16, BF16), "cancelling")
+    product = made(32, 32, 14_306, (BF16, BF16))
     result = torch_gemm(product)
     result[:, :8, :8] = simulate(product, "by value", truncated=True)[:, :8, :8]
     assert verdict(product, result, device) == "wrong"
@@ -128,7 +128,7 @@ def test_slices_in_fp16_do_not_overflow_everywhere_by_chance(device, filling):
 def test_a_sum_that_takes_one_sign_first_does_overflow_everywhere(device, lanes):
     product = made(16, 16, 500, (FP32, FP32), "huge")
     result = simulate(product, "by value", lanes)
-    assert result.isfinite().float().mean() < 0.25
+    assert not result.isfinite().any()
     assert verdict(product, result, device) == "rounding"
 
 
