@@ -34,6 +34,7 @@ def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
             "memory_budget": config.memory_budget,
             "operand_files": {label: str(path) for label, path in config.operand_files.items()},
             **({} if config.probe else {"probe": False}),
+            **({"named": list(config.named)} if config.named else {}),
         },
         backends={name: backend.info for name, backend in pool.backends.items()},
         machine=target.machine(),

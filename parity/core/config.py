@@ -82,3 +82,9 @@ class Config:
     operand_files: dict[str, Path] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()  # lines of case lists that give no case: "file:line: reason"
     notes: tuple[str, ...] = ()  # what was guessed or left out in reading a model
+    named: tuple[str, ...] = ()  # the backends that --backends named
+
+    @property
+    def asked_about(self) -> list[str]:
+        """The backends that must each run a case: the user's functions, and the named ones."""
+        return [x.name for x in self.backends if x.name in self.named or x.traits.is_users]

@@ -25,6 +25,11 @@ class BackendKind:
         """Whether it can compute some rows and columns of a case that is too large."""
         return self.follows_plans or self.replays_profile
 
+    @property
+    def is_users(self) -> bool:
+        """Whether it runs the user's own code."""
+        return "function" in self.required
+
 
 _WORKER_SETTINGS = ("workspace", "tf32", "transpose", "threads", "env", "python")
 _TORCH_SETTINGS = (*_WORKER_SETTINGS, "lt_workspace", "reduced_reduction", "blas")

@@ -9,6 +9,7 @@ import pandas as pd
 from parity.core.config import Known
 from parity.core.errors import bad_choice
 from parity.core.rows import FAIL_LEVELS, RunInfo
+from parity.findings.coverage import NOT_RUN, untested
 from parity.findings.known import accepts, is_about, reason_for
 from parity.store import Run
 from parity.store.info import scope
@@ -50,9 +51,7 @@ class Marked:
         return sorted(found, key=lambda each: (bool(each.known), KINDS.index(each.kind)))
 
     def not_run(self) -> list[Finding]:
-        return group(
-            self.results[self.results["status"].isin(["unsupported", "skipped"])], "status"
-        )
+        return group(self.results[self.results["status"].isin(NOT_RUN)], "status")
 
 
 def mark(run: Run) -> Marked:
@@ -167,7 +166,7 @@ def exit_status(run: Run, fail_on: str = "wrong") -> int:
         return 1
     if fail_on == "different" and not was_compared(marked.pairs).any():
         return 3
-    if scope(run.info).cut_short:
+    if scope(run.info).cut_short or untested(run):
         return 3
     return 0 if (run.results["status"] == "ok").any() or hunted(run.info) else 3
 

@@ -8,8 +8,10 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from parity.core.rows import FAULTS
+from parity.findings.coverage import NOT_RUN, untested
 from parity.findings.diff import Diff
 from parity.findings.marks import Finding, failing_kinds, hunted, mark
+from parity.report.coverage import why_untested
 from parity.report.parts import counted, entries_of, name_of, printable
 from parity.report.summary import unfinished
 from parity.store import Run
@@ -61,6 +63,9 @@ def _changes(suite: Element, diff: Diff, fail_on: str) -> None:
 
 
 def _document(suite: Element, run: Run, is_empty: bool) -> str:
+    reasons = untested(run)
+    for name, why in zip(reasons, why_untested(reasons), strict=True):
+        _test(suite, name, "ran a case", "error", why)
     for problem in (*unfinished(run), *(["Nothing was compared."] if is_empty else [])):
         _test(suite, "run", problem.partition(":")[0], "error", problem)
 
@@ -79,7 +84,7 @@ def _document(suite: Element, run: Run, is_empty: bool) -> str:
 
 
 def _finding(suite: Element, run: Run, finding: Finding, fails: bool) -> None:
-    if finding.known or finding.kind in ("unsupported", "skipped"):
+    if finding.known or finding.kind in NOT_RUN:
         outcome = "skipped"
     elif fails:
         outcome = "error" if finding.kind in FAULTS else "failure"

@@ -6,9 +6,11 @@ import pandas as pd
 
 from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
+from parity.findings.coverage import idle, untested
 from parity.findings.diff import Diff
 from parity.findings.marks import Marked, has_kernel, hunted, mark, was_compared
 from parity.report.compare import headline
+from parity.report.coverage import why_untested
 from parity.report.next_step import after_diff, after_run
 from parity.report.parts import (
     Entry,
@@ -143,9 +145,9 @@ def _conclusion(run: Run, marked: Marked) -> tuple[list[str], str]:
 def _doubts(run: Run) -> list[str]:
     """What the run could not have seen."""
     results, lines = run.results, []
-    active = set(results.loc[results["status"].isin(["ok", *FAULTS]), "backend"])
-    if idle := [name for name in run.info.backends if name not in active]:
-        lines.append(f"{listed(idle)} ran no case.")
+    lines += why_untested(asked := untested(run))
+    if others := [name for name in idle(run) if name not in asked]:
+        lines.append(f"{listed(others)} ran no case.")
     if weak := int((results["evidence"] == "weak").sum()):
         remedy = "The probe settles that: run without --no-probe or `probe: false`."
         if run.info.config.get("probe") is not False:

@@ -1,7 +1,7 @@
 """run.json, and what changed between two of them."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from parity.store.files import INFO, read_file
 
 FORMAT_VERSION = 1
 Key = tuple[str, ...]
+_NOT_FACTS = ("positions", "named", "idle")  # keys of the config that change no row
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,9 @@ class Scope:
     pairs: list[tuple[str, str]] = field(default_factory=list)
     known: list[Known] = field(default_factory=list)
     only: str | None = None  # the glob of --only
+    named: list[str] = field(default_factory=list)  # the backends that --backends named
+    # In a hunt: each backend that ran no case, with the label and text of its commonest reason.
+    idle: dict[str, tuple[str, str]] = field(default_factory=dict)
     hunted: int = 0  # the cases that a hunt checked
     cut_short: bool = False  # the hunt ended before its time, so it cannot pass
     # In a shard: where each of its cases, in the order run, comes in the whole run.
@@ -33,6 +37,12 @@ class Scope:
 
 def scope(info: RunInfo) -> Scope:
     return msgspec.convert(info.config, Scope)
+
+
+def with_named(info: RunInfo, *others: RunInfo) -> RunInfo:
+    """A backend that any part of a run named must run a case in the whole."""
+    named = list(dict.fromkeys(name for each in (info, *others) for name in scope(each).named))
+    return replace(info, config=info.config | {"named": named}) if named else info
 
 
 def dump_info(info: RunInfo) -> bytes:
@@ -74,7 +84,7 @@ def facts(info: RunInfo) -> dict[Key, Any]:
         **{name: getattr(info, name) for name in ("command", "name", "arch", "device", "seed")},
         "machine": info.machine,
         "backends": info.backends,
-        "config": {key: value for key, value in info.config.items() if key != "positions"},
+        "config": {key: value for key, value in info.config.items() if key not in _NOT_FACTS},
     }
     return _flatten(json.loads(json.dumps(tree)), ())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from parity.core.errors import InputError
-from parity.store.info import Key, changes, scope
+from parity.store.info import Key, changes, scope, with_named
 from parity.store.run import Run
 from parity.store.writer import RunWriter
 
@@ -30,7 +30,7 @@ def merge_runs(runs: Sequence[Run]) -> Run:
             "case", key=lambda names: names.map(order), kind="stable", ignore_index=True
         )
 
-    first = shards[0].info
+    first = with_named(*(run.info for run in shards))
     info = replace(
         first,
         config={key: value for key, value in first.config.items() if key != "positions"},

@@ -22,7 +22,8 @@ def with_backends(config: Config, names: Sequence[str] | None = None) -> Config:
         for name in names:
             if name not in known:
                 raise InputError(f"--backends: {bad_choice('backend', name, known)}")
-        config = replace(config, backends=tuple(known[name] for name in dict.fromkeys(names)))
+        named = tuple(dict.fromkeys(names))
+        config = replace(config, backends=tuple(known[name] for name in named), named=named)
     kept = [spec.name for spec in config.backends]
     pairs = tuple(pair for pair in config.pairs or () if set(pair) <= set(kept))
     if not pairs and config.pairs != ():
@@ -44,7 +45,7 @@ def with_functions(config: Config, functions: Sequence[str], names: Sequence[str
     if len({*own, *kept}) < len(own) + len(set(kept)):
         raise InputError("--function: two backends would have one name. Rename a function.")
     config = replace(config, backends=(*config.backends, *specs))
-    return with_backends(config, [*own, *kept])
+    return replace(with_backends(config, [*own, *kept]), named=tuple(names or ()))
 
 
 def with_only(config: Config, pattern: str | None) -> Config:
