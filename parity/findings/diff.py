@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
+from parity.findings.coverage import untested
 from parity.findings.marks import (
     KINDS,
     Finding,
@@ -54,7 +55,8 @@ class Diff:
     def exit_status(self, fail_on: str = "wrong") -> int:
         if self.count(*self.failing(fail_on)):
             return 1
-        return 3 if self.count("incomparable") or not self.compared or not self.new.complete else 0
+        covered = self.compared and self.new.complete and not untested(self.new)
+        return 0 if covered and not self.count("incomparable") else 3
 
 
 def diff_runs(old: Run, new: Run) -> Diff:

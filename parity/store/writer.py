@@ -13,7 +13,7 @@ from parity.core.rows import Pair, Result, RunInfo
 from parity.store.columns import PAIRS, RESULTS, lines
 from parity.store.files import INFO, VIEWS, fresh_folder, replace_file, writing
 from parity.store.frames import from_frame
-from parity.store.info import changes, dump_info, read_info
+from parity.store.info import changes, dump_info, read_info, with_named
 from parity.store.run import Run, read_run
 
 _RESUME = "The finished cases are kept: free some space, then add --resume --out {}"
@@ -105,7 +105,9 @@ class RunWriter:
                 "Undo the change, or start again with another --out."
             )
         run = read_run(self.folder)
-        self.info, self.finished = old, set(run.cases)
+        self.info, self.finished = with_named(old, new), set(run.cases)
+        if self.info != old:
+            replace_file(self.folder / INFO, dump_info(self.info))
         # Written afresh, not truncated: that also undoes a spreadsheet's separators and order.
         for table, frame in ((RESULTS, run.results), (PAIRS, run.pairs)):
             replace_file(self.folder / table.file, table.header + from_frame(table, frame))
