@@ -37,6 +37,8 @@ class Worker:
         gc.enable()
         self.adapter: Adapter = module.create(hello["device"], hello["settings"])
         self.transpose = hello["settings"]["transpose"]
+        # A user's function may return the same buffer each time, as a CUDA graph does.
+        self.may_reuse_output = bool(hello["settings"]["function"])
         self.memory = DeviceMemory() if on_gpu else HostMemory(shared_file)
 
     def describe(self, _: Message) -> Message:
@@ -57,25 +59,27 @@ class Worker:
                 self.adapter.release_memory()
 
     def _compute(self, request: Message) -> list[Message]:
-        # All copies in, all calls, all copies out: the GPU is waited for three times in all.
+        # All copies in, all calls, all copies out: the GPU is not waited for between calls.
+        # Every result is kept to the end, so that no later call is handed its memory.
         calls, made = request["calls"], []
+        one_by_one = request["one_by_one"] or self.may_reuse_output
         inputs = [self._copy_in(call) for call in calls]
         self.memory.synchronize()
         deadline = time.monotonic() + request["seconds"]
         for number, (call, buffers) in enumerate(zip(calls, inputs)):  # noqa: B905 (Python 3.9)
             os.pwrite(self.progress_file, number.to_bytes(4, "little"), 0)
             made.append(self._call(call, buffers))
-            if request["one_by_one"]:
-                self.memory.synchronize()
+            if one_by_one:
+                self._copy_out([call], made[-1:])
             if time.monotonic() > deadline:
                 break
-        self.memory.synchronize()
-        for number, (result, reply) in enumerate(made):
-            if result is not None:
-                reply.update(self._copy_out(calls[number], result))
-                if request["return_operands"]:  # they show whether the call changed them
+        if not one_by_one:
+            self._copy_out(calls, made)
+        if request["return_operands"]:  # they show whether the call changed them
+            for number, (result, _) in enumerate(made):
+                if result is not None:
                     self._return_operands(calls[number], inputs[number])
-        self.memory.synchronize()
+            self.memory.synchronize()
         return [reply for _, reply in made]
 
     def _copy_in(self, call: Message) -> Buffers:
@@ -111,12 +115,17 @@ class Worker:
                 os._exit(0)
         return result, dict(reply, log=self._read_log(), seconds=time.monotonic() - began)
 
-    def _copy_out(self, call: Message, result: Tensor) -> Message:
-        shape, wanted = list(result.shape), call["result"]
-        if math.prod(shape) * result.element_size() == wanted["bytes"]:
-            slot = self.memory.address + call["start"] + wanted["at"]
-            self.memory.copy(slot, result.data_ptr(), wanted["bytes"])
-        return {"shape": shape, "dtype": str(result.dtype).rpartition(".")[2]}
+    def _copy_out(self, calls: list[Message], made: list[tuple[Tensor | None, Message]]) -> None:
+        self.memory.synchronize()
+        for call, (result, reply) in zip(calls, made):  # noqa: B905 (time may have run out)
+            if result is None:
+                continue
+            shape, wanted = list(result.shape), call["result"]
+            if math.prod(shape) * result.element_size() == wanted["bytes"]:
+                slot = self.memory.address + call["start"] + wanted["at"]
+                self.memory.copy(slot, result.data_ptr(), wanted["bytes"])
+            reply.update(shape=shape, dtype=str(result.dtype).rpartition(".")[2])
+        self.memory.synchronize()
 
     def _return_operands(self, call: Message, buffers: Buffers) -> None:
         start = self.memory.address + call["start"]
