@@ -73,6 +73,7 @@ def diff_runs(old: Run, new: Run) -> Diff:
     found = [finding for rows in changed for finding in group(rows, "change")]
     comparable = results["change"] != "incomparable"
     same_finding = (results["finding"] != "") & (results["finding"] == results["old_finding"])
+    same_finding &= results["change"] != "new"
     return Diff(
         old,
         new,
@@ -166,6 +167,11 @@ def _judge_results(rows: pd.DataFrame) -> None:
     _note(rows, had_run & ~ran, "lost", "now " + rows["status"] + because, detail)
     _note(rows, had_run & (rows["status"] == ""), "lost", "not in the new run")
     _note(rows, now.isin(KINDS) & (now != was) & ~better, "new", now + because, detail)
+    # With the same output, another label is only another opinion of the same fault.
+    same_output = (rows["output_hash"] == rows["old_output_hash"]) & (rows["output_hash"] != "")
+    other_fault = (now != "") & (now == was) & (rows["label"] != rows["old_label"]) & ~same_output
+    before = "was " + rows["old_label"].where(rows["old_label"] != "", "unlabelled")
+    _note(rows, other_fault, "new", now + because, (detail + "; ").where(detail != "", "") + before)
     rows["known"] = rows["known"].where(rows["change"].isin(["new", "changed bits"]), "")
 
 

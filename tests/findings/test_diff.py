@@ -2,10 +2,12 @@ import csv
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from program import call
 from stored_runs import APART, cases, make_info, make_run, write_run
 
+import parity
 from parity.findings.diff import diff_runs
 from parity.report.views import write_news, write_views
 from parity.store import read_run
@@ -14,6 +16,11 @@ OK, EXACT = {}, {"verdict": "exact"}
 REDUCED, WRONG = {"verdict": "reduced"}, {"verdict": "wrong"}
 CRASH, SKIPPED = {"status": "crash"}, {"status": "skipped"}
 BITS = {"output_hash": "h1"}
+DROPPED, NAN = (
+    WRONG | BITS | {"detail": label} for label in ("dropped terms: k = 3", "NaN or infinity")
+)
+MISSHAPEN = WRONG | {"detail": "another shape", "output_hash": ""}
+RAISED = {"status": "error", "detail": "RuntimeError: one"}
 
 
 def outcome(old, new):
@@ -45,6 +52,13 @@ def junit_fails(folder):
         (REDUCED, WRONG, (["new"], 1, 1, 0)),
         (WRONG, CRASH, (["new"], 1, 1, 0)),
         (SKIPPED, WRONG, (["new"], 1, 1, 0)),
+        (DROPPED, NAN | {"output_hash": "h2"}, (["new"], 1, 1, 0)),
+        (DROPPED | REDUCED, NAN | REDUCED | {"output_hash": "h2"}, (["new"], 1, 1, 0)),
+        (DROPPED, NAN, ([], 0, 0, 0)),
+        (DROPPED, DROPPED | {"output_hash": "h2"}, (["changed bits"], 0, 1, 0)),
+        (MISSHAPEN, MISSHAPEN | {"detail": "another format"}, (["new"], 1, 1, 0)),
+        (RAISED, RAISED | {"detail": "RuntimeError: two"}, ([], 0, 0, 0)),
+        (RAISED, RAISED | {"detail": "TypeError: one"}, (["new"], 1, 1, 0)),
         (WRONG, REDUCED, (["fixed"], 0, 0, 0)),
         (CRASH, OK, (["fixed"], 0, 0, 0)),
         (OK, SKIPPED, (["lost"], 1, 1, 0)),
@@ -72,6 +86,16 @@ def test_a_new_finding_keeps_its_label_and_particulars():
     [change] = diff_runs(make_run(), new).changes
     assert (change.who, change.count) == (("paddle",), 3)
     assert (change.label, change.detail) == ("reduced (TF32)", "10.2 bits")
+
+
+def test_lost_terms_that_became_nan_are_news():
+    a, b = np.random.default_rng(1).standard_normal((2, 48, 48), "f")
+    old, new = (parity.check(a, b, {"mine": x}) for x in (a[:, 1:] @ b[1:], np.nan * (a @ b)))
+    diff = diff_runs(old, new)
+    [change] = diff.changes
+    assert (diff.exit_status(), diff.standing, change.label) == (1, 0, "wrong (NaN or infinity)")
+    assert change.detail.endswith("; was dropped terms")
+    assert diff_runs(new, new).exit_status() == 0
 
 
 def test_a_case_that_the_baseline_lacks_is_news_only_with_a_finding():
