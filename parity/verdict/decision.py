@@ -73,7 +73,9 @@ def judge(
         results, excused, findings, passes, strict=True
     ):
         if changed and _verdict(detail) == "rounding":
-            detail = Detail(Label.ZERO_TIMES_NAN, "a term with a zero scalar was still read")
+            detail = Detail(Label.ZERO_TIMES_NAN, "the product was computed though alpha is 0")
+        elif detail.label == Label.NOT_FINITE:
+            detail = nonfinite.read_addend(product, judged, truth) or detail
         verdict = _verdict(detail) if detail or scan.inexact else "exact"
         noise = min(max(scan.noise, product.arithmetic.accumulator.unit_roundoff), 1)
         _, m, n = truth.shape

@@ -83,18 +83,27 @@ def _largest_slices(product: Product, chosen: torch.Tensor) -> torch.Tensor:
 
 
 def excuse_zero_times_nan(product: Product, result: torch.Tensor) -> tuple[torch.Tensor, bool]:
-    """IEEE 754 gives NaN where BLAS skips the term. Such NaNs are replaced by the BLAS answer."""
-    ignores_addend = product.beta == 0 and product.c is not None
-    if product.alpha != 0 and not ignores_addend:
+    """At alpha = 0, IEEE 754 gives NaN where BLAS skips the product. It becomes BLAS's answer.
+
+    There is no such excuse at beta = 0: PyTorch and BLAS promise that the addend is not read.
+    """
+    if product.alpha != 0:
         return result, False
-    spoiled = torch.zeros_like(result, dtype=torch.bool)
-    if product.c is not None and ignores_addend:
-        spoiled |= ~product.c.isfinite()
-    if product.alpha == 0:
-        # The product may be NaN or infinite through an operand, or by overflowing.
-        a_norms, b_norms = line_norms(product)
-        spoiled |= ~(a_norms * b_norms < product.out_dtype.largest)
-    if not (spoiled := spoiled & result.isnan()).any():
+    # The product may be NaN or infinite through an operand, or by overflowing.
+    a_norms, b_norms = line_norms(product)
+    spoiled = ~(a_norms * b_norms < product.out_dtype.largest) & result.isnan()
+    if not spoiled.any():
         return result, False
     truth = reference(product)
     return torch.where(spoiled, truth, result), bool((spoiled & ~truth.isnan()).any())
+
+
+def read_addend(product: Product, result: torch.Tensor, truth: torch.Tensor) -> Detail | None:
+    """Whether the result's new NaNs all lie where an addend with beta = 0 is not finite."""
+    if product.beta != 0 or product.c is None:
+        return None
+    lost = ~result.isfinite() & truth.isfinite()
+    if not lost.any() or (lost & product.c.isfinite()).any():
+        return None
+    text = f"the addend was read though beta is 0, which spoiled {elements(int(lost.sum()))}"
+    return Detail(Label.NOT_FINITE, text)

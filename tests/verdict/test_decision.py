@@ -204,14 +204,24 @@ def test_a_bias_may_vanish_after_rounding(device):
     assert judged(product, result, device).verdict == "rounding"
 
 
-def test_either_convention_for_zero_times_nan(device):
-    product = made(16, 16, 8, addend=(16, 16), beta=0.0)
-    product.c[0, 3, 5] = math.nan
+@every_format
+@pytest.mark.parametrize("filling", [math.nan, math.inf])
+def test_an_addend_that_is_read_at_beta_zero_is_wrong(device, formats, filling):
+    product = made(16, 16, 8, formats, addend=(16, 16), beta=0.0)
+    product.c[0, 3, 5] = filling
+    assert outcome(product, reference(product), device) == ("exact", "")
+    judgement = judged(product, reference(product) + 0 * product.c, device)
+    assert judgement.verdict == "wrong" and "read though beta is 0" in judgement.detail.text
+
+
+def test_either_convention_for_an_alpha_of_zero(device):
+    product = made(16, 16, 8, addend=(16, 16), alpha=0.0)
+    product.a[0, 3, 5] = math.nan
     result = reference(product)
     assert outcome(product, result, device) == ("exact", "")
-    result[0, 3, 5] = math.nan
+    result[0, 3] = math.nan
     assert outcome(product, result, device) == ("rounding", "zero times NaN")
-    result[0, 3, 6] = math.nan
+    result[0, 4, 6] = math.nan
     assert outcome(product, result, device) == ("wrong", "NaN or infinity")
 
 
