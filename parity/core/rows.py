@@ -108,6 +108,8 @@ class RunInfo:
     notes: list[str] = field(default_factory=list)  # caveats that every view shows
     left_out: list[str] = field(default_factory=list)
     created: str = ""  # UTC, ISO 8601
+    # Digests of the user's code, profiles and stored operands. None where they were not taken.
+    sources: dict[str, str] | None = None
 
     @property
     def can_be_repeated(self) -> bool:

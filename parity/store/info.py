@@ -83,6 +83,7 @@ def facts(info: RunInfo) -> dict[Key, Any]:
     tree = {
         **{name: getattr(info, name) for name in ("command", "name", "arch", "device", "seed")},
         "machine": info.machine,
+        "sources": info.sources,
         "backends": info.backends,
         "config": {key: value for key, value in info.config.items() if key not in _NOT_FACTS},
     }
@@ -113,7 +114,7 @@ def changes(old: RunInfo, new: RunInfo) -> dict[Key, str]:
 def _label(key: Key) -> str:
     if key[0] == "backends":
         return " ".join([key[1], *(key[3:] or key[2:])])
-    return ".".join(key[1:] if key[0] == "machine" else key)
+    return ".".join(key[1:] if key[0] in ("machine", "sources") else key)
 
 
 def show_fact(name: str, value: object) -> str:
