@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from parity.audit.auditor import auditing
-from parity.audit.jobs import operands_of
 from parity.audit.record import describe_run
+from parity.audit.sources import backend_digests, operand_digests
 from parity.backends import find_target
 from parity.core.case import Case
 from parity.core.config import Config
@@ -34,9 +34,7 @@ def run_config(config: Config, options: Options, track: Track = iter) -> Run:
     config = with_backends(config)
     positions = shard_positions(config.cases, *options.shard)
     cases = [config.cases[position] for position in positions]
-    for case in cases:
-        if case.operands:  # a bad file stops the run before any work
-            operands_of(replace(case, grad=""), config, "cpu")
+    operands = operand_digests(config)  # a bad file stops the run before any work
 
     with auditing(config, find_target(config.arch, options.device)) as auditor:
         info = describe_run(options.command, config, auditor.pool)
@@ -46,6 +44,7 @@ def run_config(config: Config, options: Options, track: Track = iter) -> Run:
             config=info.config | {key: value for key, value in scope.items() if value is not None},
             case_count=len(cases),
             shard=list(options.shard),
+            sources=backend_digests(auditor.pool) | operands,
             notes=[*info.notes, *_notes(config, options)],
         )
         if not options.save:

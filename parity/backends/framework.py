@@ -53,6 +53,11 @@ class FrameworkBackend:
             described["settings"]["transpose"] = self.spec.transpose
         self.info |= described | {"variables": launch.numeric_variables(self.spec)}
 
+    def sources(self) -> dict[str, str]:
+        """Digests of the files that a user's function runs."""
+        self._send({"do": "sources"})
+        return dict(self._expect_ok()["sources"])
+
     def submit(self, job: Job | Partial, *, verbose: bool = False) -> None:
         assert isinstance(job, Job)
         call = describe_call(job.case)

@@ -213,11 +213,14 @@ def _environment(old: Run, new: Run) -> list[str]:
     gone = [name for name in old.info.backends if name not in new.info.backends]
     added = [name for name in new.info.backends if name not in old.info.backends]
     lines = [f"{name}: removed" for name in gone] + [f"{name}: added" for name in added]
+    shared_sources = set(old.info.sources or ()) & set(new.info.sources or ())
     for key, text in changed.items():
         asked = key[:2] == ("config", "backends")
         backend = key[1:2] if key[0] == "backends" else key[2:3] if asked else ()
         took_effect = asked and ("backends", *backend, "settings", *key[3:]) in changed
         listed = key in (("config", "known"), ("config", "pairs"))  # the rows show their effect
-        if not (took_effect or listed or set(backend) & {*gone, *added}):
+        # An older run records no sources, and --only leaves some out.
+        one_sided = key[0] == "sources" and key[1] not in shared_sources
+        if not (took_effect or listed or one_sided or set(backend) & {*gone, *added}):
             lines.append(text)
     return lines

@@ -17,6 +17,11 @@ from parity.store.info import changes, dump_info, read_info, with_named
 from parity.store.run import Run, read_run
 
 _RESUME = "The finished cases are kept: free some space, then add --resume --out {}"
+_BEGUN_AGAIN = (
+    "This folder had no record of the code and operands behind its rows, so every case ran again. "
+    "Any earlier rows are in earlier-results.csv."
+)
+_LISTED = 8  # changes, in a refusal
 
 
 class RunWriter:
@@ -92,6 +97,9 @@ class RunWriter:
 
     def _go_on(self) -> None:
         old, new = read_info(self.folder), self.info
+        unverified = old.sources is None and bool(new.sources)
+        if unverified:
+            old = replace(old, sources=new.sources, notes=[*old.notes, _BEGUN_AGAIN])
         changed = list(changes(old, new).values())
         if list(old.backends) != list(new.backends):  # all their settings would be listed too
             changed = [f"the backends: {', '.join(old.backends)} -> {', '.join(new.backends)}"]
@@ -99,15 +107,20 @@ class RunWriter:
             changed.append("shard: {}/{} -> {}/{}".format(*old.shard, *new.shard))
         elif (old.cases_digest, old.case_count) != (new.cases_digest, new.case_count):
             changed.append(f"the list of cases: {old.case_count} -> {new.case_count} cases")
+        if len(changed) > _LISTED:
+            changed[_LISTED:] = [f"and {len(changed) - _LISTED:,} more"]
         if changed:
             raise InputError(
                 f"cannot resume {self.folder}, because this changed: {'; '.join(changed)}. "
                 "Undo the change, or start again with another --out."
             )
         run = read_run(self.folder)
-        self.info, self.finished = with_named(old, new), set(run.cases)
-        if self.info != old:
-            replace_file(self.folder / INFO, dump_info(self.info))
+        self.info, self.finished = with_named(old, new), set() if unverified else set(run.cases)
         # Written afresh, not truncated: that also undoes a spreadsheet's separators and order.
         for table, frame in ((RESULTS, run.results), (PAIRS, run.pairs)):
-            replace_file(self.folder / table.file, table.header + from_frame(table, frame))
+            path, rows = self.folder / table.file, from_frame(table, frame)
+            if unverified and rows:
+                replace_file(path.with_name(f"earlier-{table.file}"), table.header + rows)
+            replace_file(path, table.header + (b"" if unverified else rows))
+        if self.info != run.info:  # last, so that new sources never stand beside earlier rows
+            replace_file(self.folder / INFO, dump_info(self.info))

@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from . import cublas, driver
 from .adapter import Adapter, ChangedOperand, Tensor, Unsupported
 from .memory import DeviceMemory, HostMemory
+from .sources import sources_of
 from .spelling import CallFailed, Message
 
 _PR_SET_PDEATHSIG = 1
@@ -35,15 +36,18 @@ class Worker:
         module = importlib.import_module(f".{hello['kind']}_adapter", __package__)
         gc.freeze()
         gc.enable()
+        earlier = set(sys.modules)
         self.adapter: Adapter = module.create(hello["device"], hello["settings"])
+        self.function, self.loaded = hello["settings"]["function"], set(sys.modules) - earlier
         self.transpose = hello["settings"]["transpose"]
-        # A user's function may return the same buffer each time, as a CUDA graph does.
-        self.may_reuse_output = bool(hello["settings"]["function"])
         self.memory = DeviceMemory() if on_gpu else HostMemory(shared_file)
 
     def describe(self, _: Message) -> Message:
         loaded = None if self.log is None else cublas.loaded_version()
         return {**self.adapter.describe(), "python": platform.python_version(), "cublas": loaded}
+
+    def sources(self, _: Message) -> Message:
+        return {"sources": sources_of(self.function, self.loaded)}
 
     def compute(self, request: Message) -> Message:
         """Each call has its own part of the shared memory, which begins at its `start`."""
@@ -62,7 +66,8 @@ class Worker:
         # All copies in, all calls, all copies out: the GPU is not waited for between calls.
         # Every result is kept to the end, so that no later call is handed its memory.
         calls, made = request["calls"], []
-        one_by_one = request["one_by_one"] or self.may_reuse_output
+        # A user's function may return the same buffer each time, as a CUDA graph does.
+        one_by_one = request["one_by_one"] or self.function
         inputs = [self._copy_in(call) for call in calls]
         self.memory.synchronize()
         deadline = time.monotonic() + request["seconds"]
