@@ -8,8 +8,9 @@ from parity.report.parts import FILE_LIMIT, Section, Summary, Table, printable
 # Inline markup, then what would start a block, a link or an emoji. `_` inside a word is harmless.
 _MARKUP = re.compile(
     r"[\\`*\[\]|~$@#!]|(?<![^\W_])_|_(?![^\W_])"
-    r"|^[-+=]|(?<=\d)[.)](?= \S)|:(?=//|[a-z]\w*:)|(?<=www)\."
+    r"|^[-+=]|:(?=//|[a-z]\w*:)|(?<=www)\."
 )
+_LIST_NUMBER = re.compile(r"^(\d+)(?=[.)]( |$))")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
@@ -18,7 +19,8 @@ def to_markdown(summaries: Sequence[Summary]) -> str:
 
 
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(text).strip()).translate(_ENTITIES)
+    escaped = _MARKUP.sub(r"\\\g<0>", printable(text).strip())
+    return _LIST_NUMBER.sub(r"\1\\", escaped).translate(_ENTITIES)
 
 
 def _code(text: str) -> str:
@@ -31,18 +33,18 @@ def _blocks(summary: Summary) -> Iterator[str]:
     yield from map(_text, summary.context)
     yield from map(_text, summary.notes)
     for table in summary.tables:
-        yield f"## {table.title}"
+        yield f"## {_text(table.title)}"
         yield "\n".join(_table(table))
         yield from map(_text, table.caption.splitlines())
     for section in summary.sections:
-        yield f"## {section.title}"
+        yield f"## {_text(section.title)}"
         yield "\n".join(_section(section))
     if summary.command:
         yield f"Next: {_code(summary.command)}"
 
 
 def _table(table: Table) -> Iterator[str]:
-    yield f"| {' | '.join([*table.labels, *table.figures])} |"
+    yield f"| {' | '.join(map(_text, [*table.labels, *table.figures]))} |"
     yield "|" + "---|" * len(table.labels) + "--:|" * len(table.figures)
     for row in table.rows:
         yield f"| {' | '.join(map(_text, row))} |"
@@ -50,7 +52,7 @@ def _table(table: Table) -> Iterator[str]:
 
 def _section(section: Section) -> Iterator[str]:
     for entry in section.entries[:FILE_LIMIT]:
-        yield f"- {f'**{entry.tag}** ' if entry.tag else ''}{_text(entry.text)}"
+        yield f"- {f'**{_text(entry.tag)}** ' if entry.tag else ''}{_text(entry.text)}"
         if entry.example:
             yield f"  - e.g. {_code(entry.example)}: {_text(entry.detail)}".removesuffix(": ")
     if len(section.entries) > FILE_LIMIT:
