@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from parity.backends.base import Job, Outcome
-from parity.backends.calls import describe_call
+from parity.backends.calls import ALIGNMENT, describe_call
 from parity.core.case import Case
 from parity.numerics.tensors import torch_dtype
 from parity.worker.memory import NAN_BYTE
 from parity.worker.spelling import Message
 
-_WORD = torch.int64.itemsize
+_WORDS = ALIGNMENT // torch.int64.itemsize  # in a block, which no two tensors share
 
 
 class Batch:
@@ -22,7 +22,6 @@ class Batch:
     def __init__(self, cases: Sequence[Case], device: str, seconds: float = math.inf) -> None:
         """A backend begins no further call after `seconds`."""
         self.cases, self.seconds = cases, seconds
-        self.returns_operands = False
         self.calls: list[Message] = []
         size = 0
         for index, case in enumerate(cases):
@@ -35,25 +34,33 @@ class Batch:
 
     @staticmethod
     def of(jobs: Sequence[Job], device: str) -> "Batch":
-        """With these jobs' operands, which a backend hands back to show that it left them alone."""
+        """With these jobs' operands."""
         batch = Batch([job.case for job in jobs], device)
-        batch.returns_operands = True
         for index, job in enumerate(jobs):
             for role, buffer in batch._buffers(index).items():
                 buffer.copy_(job.buffers[role])
         return batch
 
-    def has_same_operands(self, memory: torch.Tensor) -> bool:
-        """Each call's block holds its operands, and then its result."""
-        lengths = [
-            length
-            for call in self.calls
-            for length in (call["result"]["at"], call["bytes"] - call["result"]["at"])
-        ]
-        flags = torch.tensor([True, False] * len(self.calls), device=memory.device)
-        repeats = torch.tensor(lengths, device=memory.device) // _WORD
-        is_operand = flags.repeat_interleave(repeats, output_size=len(self.memory) // _WORD)
-        return not (is_operand & (memory.view(torch.int64) != self.memory.view(torch.int64))).any()
+    def changed_operands(self, memory: torch.Tensor) -> dict[int, list[str]]:
+        """By the call's index, the roles whose bytes differ in `memory`, padding included.
+
+        One pass covers the whole batch, so that a GPU is not waited for after each call.
+        """
+        before, after = (x[: len(self.memory)].view(torch.int64) for x in (self.memory, memory))
+        differs = (before != after).view(-1, _WORDS).any(1)
+        so_far = torch.nn.functional.pad(differs.cumsum(0), (1, 0))
+        owners, edges = [], []
+        for index, call in enumerate(self.calls):
+            for role, slot in call["operands"].items():
+                start = call["start"] + slot["at"]
+                owners.append((index, role))
+                edges += start // ALIGNMENT, -(-(start + slot["bytes"]) // ALIGNMENT)
+        counts = so_far[torch.tensor(edges, dtype=torch.int64, device=memory.device)].tolist()
+        changed: dict[int, list[str]] = {}
+        for (index, role), first, last in zip(owners, counts[::2], counts[1::2], strict=True):
+            if last > first:
+                changed.setdefault(index, []).append(role)
+        return changed
 
     def operand_starts(self, index: int) -> dict[str, int]:
         call = self.calls[index]

@@ -6,7 +6,7 @@ from parity.core.case import Case
 from parity.core.choices import OPS
 from parity.worker.spelling import Message
 
-_ALIGNMENT = 256  # bytes; each tensor starts at a multiple of it in the shared buffer
+ALIGNMENT = 256  # bytes; each tensor starts at a multiple of it in the shared buffer
 
 
 def describe_call(case: Case, transpose: str | None = None) -> Message:
@@ -56,4 +56,4 @@ def _features(case: Case) -> Message:
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -26,7 +26,7 @@ from parity.sweep.functions import Pickled
 START_SECONDS = 300
 _USUAL_OPTIONS = {
     "verbose": False,
-    "return_operands": False,
+    "return_operands": True,
     "one_by_one": False,
     "seconds": math.inf,
 }
@@ -68,7 +68,7 @@ class FrameworkBackend:
                 slot["at"], slot["bytes"], job.buffers[role].dtype
             )
             self._slots[role].copy_(job.buffers[role])
-        self._request([call], verbose=verbose, return_operands=True)
+        self._request([call], verbose=verbose)
 
     def collect(self) -> Outcome:
         job, reply = self._job, self._replies()[0]
@@ -84,16 +84,12 @@ class FrameworkBackend:
             for role, slot in self._slots.items()
             if not torch.equal(bits(slot), bits(job.buffers[role]))
         ]
-        defect = NO_DETAIL
-        if changed:
-            defect = Detail(Label.OPERAND_CHANGED, f"the call wrote to {' and '.join(changed)}")
-        return replace(outcome, output=output.view(job.whole), defect=defect)
+        return replace(outcome, output=output.view(job.whole), defect=_wrote_to(changed))
 
     def submit_batch(self, batch: Batch, *, one_by_one: bool = False) -> None:
         self._make_room(len(batch.memory))
         self._mailbox.bytes[: len(batch.memory)] = batch.memory
-        options = {"seconds": batch.seconds, "return_operands": batch.returns_operands}
-        self._request(batch.calls, one_by_one=one_by_one, **options)
+        self._request(batch.calls, one_by_one=one_by_one, seconds=batch.seconds)
 
     def collect_batch(self, batch: Batch) -> Answers:
         replies = self._replies()
@@ -104,6 +100,9 @@ class FrameworkBackend:
             again = self._replies()
             replies = again if self._process is None else replies
         outcomes = {index: _outcome(batch.cases[index], each) for index, each in replies.items()}
+        for index, roles in batch.changed_operands(self._mailbox.bytes).items():
+            if (outcome := outcomes.get(index)) and outcome.status == "ok":
+                outcomes[index] = replace(outcome, defect=outcome.defect or _wrote_to(roles))
         return Answers(outcomes, self._mailbox.bytes)
 
     def _make_room(self, size: int) -> None:
@@ -195,6 +194,11 @@ def with_observed(case: Case, outcome: Outcome) -> Outcome:
     # A gradient's product is the second in the log, and an addend's gradient has none.
     gemms = cublas_log.read_gemms(outcome.log)[bool(case.grad) :]
     return replace(outcome, observed=gemms[-1]) if gemms else outcome
+
+
+def _wrote_to(roles: list[str]) -> Detail:
+    text = f"the call wrote to {' and '.join(roles)}"
+    return Detail(Label.OPERAND_CHANGED, text) if roles else NO_DETAIL
 
 
 def _spoils_worker(reply: Message) -> bool:

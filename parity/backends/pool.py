@@ -19,6 +19,7 @@ from parity.backends.supplied import SuppliedBackend
 from parity.backends.target import Target
 from parity.core.config import BackendSpec
 from parity.core.errors import SetupError
+from parity.core.labels import Label
 from parity.numerics import passes
 from parity.worker.driver import DriverError
 
@@ -123,9 +124,9 @@ class Pool:
 
 def _with_outputs(batch: Batch, jobs: Sequence[Job], answers: Answers) -> dict[int, Outcome]:
     """By the job's index. Those that are missing must be run alone."""
-    memory = answers.memory[: len(batch.memory)].clone()
-    if not batch.has_same_operands(memory):
+    if any(each.defect.label == Label.OPERAND_CHANGED for each in answers.outcomes.values()):
         return {}
+    memory = answers.memory[: len(batch.memory)].clone()
     outcomes = {}
     for index, outcome in answers.outcomes.items():
         if outcome.status == "ok" and not outcome.defect:
