@@ -1,12 +1,19 @@
 """`parity hunt`"""
 
+import signal
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from parity.cli.options import Backends, Device, Functions, Out, split_names
+
+
+def _interrupt(*_: object) -> NoReturn:
+    # `timeout` signals the process and then its group. The second must not stop the saving.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def hunt(
@@ -33,6 +40,8 @@ def hunt(
     device: Device = "auto",
 ) -> None:
     """Search for a case that a backend gets wrong, shrink it, and find a way out."""
+    signal.signal(signal.SIGTERM, _interrupt)
+
     from parity.core.config import Config
     from parity.core.errors import Interrupted
     from parity.core.formats import parse_format

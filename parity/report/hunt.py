@@ -1,11 +1,13 @@
 """What a hunt found, as a bug report, and what it did and did not cover."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from parity.core.rows import Result
+from parity.findings.coverage import untested
+from parity.report.coverage import why_untested
 from parity.report.explain import script_section, step, ways_out
-from parity.report.parts import Entry, Section, Summary, counted, listed, name_of
+from parity.report.parts import Entry, Section, Summary, counted, listed, name_of, shorten
 from parity.report.views import write_views
 from parity.store.info import scope
 from parity.studies.hunt.faults import Fault
@@ -17,20 +19,27 @@ from parity.studies.hunt.search import Hunter
 
 _VERBS = {"wrong": "is wrong", "error": "raises", "crash": "crashes", "timeout": "hangs"}
 _LISTED = 24  # names in one list
+_WHAT_IS_DRAWN = (
+    "To choose the calls, give --dtype or a config with sweeps. Only those bring FP8, with its "
+    "scales, and int8."
+)
 
 
 def summarize_hunt(found: Hunt) -> Summary:
     run, info = found.run, found.run.info
     unannounced = _unannounced(found)
     has_news = bool(unannounced) or not all(map(_is_known, found.faults))
-    conclusion = [_outcome(found, hunter) for hunter in found.hunters]
+    conclusion = [_in_all(found, len(unannounced))] if len(found.hunters) > 1 else []
+    conclusion += [_outcome(found, hunter) for hunter in found.hunters]
     conclusion += [
         f"But {_who_fails_how(found, row)} on a case to which another's failure was shrunk."
         for row in unannounced
     ]
+    if cut_short := scope(info).cut_short:
+        conclusion[0] = f"Unfinished: {conclusion[0]}"
     if found.interrupted:
-        conclusion.append("Stopped by Ctrl-C. What was found so far is kept.")
-    elif scope(info).cut_short:
+        conclusion.append("Stopped by Ctrl-C or SIGTERM. What was found so far is kept.")
+    elif cut_short:
         conclusion.append("The GPU failed before the hunt was over, so it does not pass.")
     sections = [_fault_section(found, fault) for fault in sorted(found.faults, key=_is_known)]
     sections += [script_section(found.repro)] if found.repro else []
@@ -38,10 +47,12 @@ def summarize_hunt(found: Hunt) -> Summary:
     sections.append(Section("Coverage", covered, len(covered)))
     place = info.machine.get("gpu", "the CPU")
     idle = any(not hunter.tally.checked for hunter in found.hunters)
+    doubtful = idle or cut_short or bool(found.faults)
     return Summary(
         title=f"Hunted for {found.seconds:.0f} s on {place}, with seed {info.seed}",
         conclusion=conclusion,
-        tone="bad" if has_news else "warn" if idle or found.faults else "good",
+        context=[_WHAT_IS_DRAWN] if idle else [],
+        tone="bad" if has_news or untested(run) else "warn" if doubtful else "good",
         sections=sections,
         notes=[
             *info.notes,
@@ -72,22 +83,43 @@ def _who_fails_how(found: Hunt, row: Result) -> str:
     return f"{name_of(found.run.info, [row.backend])} {_VERBS[row.verdict or row.status]}"
 
 
+def _in_all(found: Hunt, unannounced: int) -> str:
+    """The first line of a hunt of several backends."""
+    tallies = [hunter.tally for hunter in found.hunters]
+    failed = sum(len(fault.members) for fault in found.faults) + unannounced
+    checked = counted(sum(each.checked for each in tallies) + unannounced, "case")
+    parts = [f"{f'{failed:,}' if failed else 'None'} of {checked} failed"]
+    parts[0] += _how_many_known(found.faults, failed)
+    if declined := sum(each.refusals.total() for each in tallies):
+        parts.append(f"{declined:,} more were declined")
+    if idle := [hunter.name for hunter in found.hunters if not hunter.tally.checked]:
+        parts.append(f"{listed(idle)} ran no case")
+    return f"{'; '.join(parts)}."
+
+
+def _how_many_known(faults: Sequence[Fault], failed: int) -> str:
+    known = sum(len(fault.members) for fault in faults if _is_known(fault))
+    return f", {'all' if known == failed else f'{known:,}'} known" if known else ""
+
+
 def _outcome(found: Hunt, hunter: Hunter) -> str:
     name, tally = name_of(found.run.info, [hunter.name]), hunter.tally
     own = [fault for fault in found.faults if fault.backend == hunter.name]
     if not tally.checked:
-        return f"{name} ran no case, so nothing is known of it."
+        return why_untested({name: tally.usual_refusal})[0]
+    declined = f"; it declined {tally.refusals.total():,} more" if tally.refusals else ""
     if not own:
-        return f"{name} is right on all {counted(tally.checked, 'case')}."
+        return f"{name} is right on all {counted(tally.checked, 'case')}{declined}."
     counts = {
         verb: sum(len(fault.members) for fault in own if fault.smallest.state == state)
         for state, verb in _VERBS.items()
     }
     said = listed([f"{verb} on {count:,}" for verb, count in counts.items() if count])
     alike = list(dict.fromkeys(other for fault in own for other in fault.same_bits))
-    same = f"; {listed(alike)} give{'s' * (len(alike) == 1)} the same bits" if alike else ""
-    known = ", all known" if all(map(_is_known, own)) else ""
-    return f"{name} {said} of {counted(tally.checked, 'case')}{known}{same}."
+    some = " on some" * any(fault.same_bits != alike for fault in own)
+    same = f"; {listed(alike)} give{'s' * (len(alike) == 1)} the same bits{some}" if alike else ""
+    known = _how_many_known(own, sum(counts.values()))
+    return f"{name} {said} of {counted(tally.checked, 'case')}{known}{declined}{same}."
 
 
 def _fault_section(found: Hunt, fault: Fault) -> Section:
@@ -149,8 +181,8 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
     missing = [*facts["never_ran"], f"matrices past {largest.get('elements', 0):,} elements"]
     if hunter.guide.space.plain_calls_only:
         missing.append("gradients, vectors and empty operands, unless a config has them")
-    declined = sum(facts["declined"].values())
-    why = f" It declined {declined:,}, mostly: {next(iter(facts['declined']))}." if declined else ""
+    declined, usual = hunter.tally.refusals.total(), shorten(str(hunter.tally.usual_refusal))
+    why = f" It declined {declined:,}, mostly: {usual.rstrip('.')}." if declined else ""
     yield step("Left out", f"{name}: {_some(missing)}.{why}")
 
 

@@ -11,7 +11,6 @@ from parity.audit.rows import Rows
 from parity.core.case import Case
 from parity.core.labels import Detail, Label
 from parity.core.rows import FAULTS, Result
-from parity.findings.known import is_about
 from parity.studies.explain.remedy import Remedy
 from parity.studies.hunt.narrowing import TestedRule, generalise, shrink, size_of
 from parity.studies.hunt.rules import inside
@@ -45,10 +44,15 @@ def sort_failures(
     """Each kind is given before it is studied, so that Ctrl-C loses none."""
     groups: dict[object, list[Sighting]] = {}
     for each in sorted(hunter.failures, key=lambda each: size_of(each.case)):
-        # A known finding must not hide another that merely looks like it.
-        known = _maybe_known(auditor, hunter.name, each.case)
-        groups.setdefault((each.symptom, known), []).append(each)
+        groups.setdefault(hunter.group_of(each), []).append(each)
     queue = sorted(groups.values(), key=lambda group: group[0].state != "wrong")
+
+    def queue_if_new(failure: Sighting) -> None:
+        """The study of one fault may meet another, which the search missed."""
+        if hunter.group_of(failure) not in hunter.groups:
+            hunter.add_failures([failure])
+            queue.append([failure])
+
     for kinds in itertools.count():
         if not queue:
             return
@@ -56,15 +60,15 @@ def sort_failures(
         fault = Fault(hunter.name, group[0], group)
         yield fault
         began, share = time.monotonic(), seconds / min(len(queue) + 2, 4) * (kinds < _MOST_KINDS)
-        bench = Bench(auditor.pool, hunter.name, hunter.random)
+        bench = Bench(auditor.pool, hunter.name, hunter.random, on_failure=queue_if_new)
         has_labels = check_labels and group[0].state == "wrong"
-        if has_labels and _is_known_by_label(auditor, fault):
+        if has_labels and _is_known_by_label(hunter, fault):
             if stray := _study_by_label(fault, bench, share, hunter, auditor):
-                hunter.add_failure(stray)
+                hunter.add_failures([stray])
                 group = [*group, stray]
             seconds -= min(share, time.monotonic() - began)  # checking labels takes from no other
         elif share > 0:
-            _study(fault, bench.for_at_most(share), hunter, auditor)
+            _study(fault, bench.for_at_most(share), hunter)
             if has_labels and not (fault.repeats or (fault.rule and fault.rule.holds)):
                 _keep_alike(fault, auditor, began + seconds)
             seconds -= time.monotonic() - began
@@ -73,9 +77,9 @@ def sort_failures(
             queue.append(sorted(rest, key=lambda each: size_of(each.case)))
 
 
-def _is_known_by_label(auditor: Auditor, fault: Fault) -> bool:
-    about = _maybe_known(auditor, fault.backend, fault.smallest.case)
-    return any(known.label for known in itertools.compress(auditor.config.known, about))
+def _is_known_by_label(hunter: Hunter, fault: Fault) -> bool:
+    about = hunter.maybe_known(fault.smallest.case)
+    return any(known.label for known in itertools.compress(hunter.config.known, about))
 
 
 def _study_by_label(
@@ -90,7 +94,7 @@ def _study_by_label(
     _keep_alike(fault, auditor, math.inf)
     if seconds > 0:
         bench.relabel = _setting_apart(auditor, name, first, strays)
-        _study(fault, bench.for_at_most(seconds), hunter, auditor)
+        _study(fault, bench.for_at_most(seconds), hunter)
     if not fault.repeats and _label_of(auditor, name, fault.smallest) != _label_of(
         auditor, name, first
     ):
@@ -145,17 +149,12 @@ def _setting_apart(
     return relabel
 
 
-def _maybe_known(auditor: Auditor, name: str, case: Case) -> tuple[bool, ...]:
-    infos = {name: auditor.pool.backends[name].info}
-    return tuple(is_about(known, infos, case.name, [name]) for known in auditor.config.known)
-
-
-def _study(fault: Fault, bench: Bench, hunter: Hunter, auditor: Auditor) -> None:
+def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     seed, group = fault.smallest, fault.members
-    coverage = _maybe_known(auditor, fault.backend, seed.case)
+    coverage = hunter.maybe_known(seed.case)
 
     def stays(case: Case) -> bool:
-        return _maybe_known(auditor, fault.backend, case) == coverage
+        return hunter.maybe_known(case) == coverage
 
     if seed.is_costly:
         again = Bench(bench.pool, bench.name, bench.random).run([seed.round])
@@ -221,21 +220,32 @@ def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[F
             if fault.repeats or not row.failed:
                 seen = witnesses[fault.backend].get(fault.smallest.round.key)
                 detail = diagnose([seen])[0] if seen else fault.smallest.detail
-                row = auditor.with_known(_as_seen(row, fault, detail))
+                row = auditor.with_known(as_seen(row, fault.smallest.state, detail, fault.repeats))
             fault.row = by_name[fault.backend] = row
-            others = (each for each in rows if each.backend != row.backend and not fault.repeats)
-            fault.same_bits = [o.backend for o in others if o.output_hash == row.output_hash != ""]
+            fault.same_bits = [other.backend for other in rows if _is_wrong_alike(row, other)]
         results += by_name.values()
         pairs += new_pairs
     return results, pairs
 
 
-def _as_seen(row: Result, fault: Fault, detail: Detail) -> Result:
+def _is_wrong_alike(row: Result, other: Result) -> bool:
+    """A right backend may have the same hash: a fault need not show in the case's own output."""
+    same_finding = (
+        other.verdict == row.verdict == "wrong" and other.detail.label == row.detail.label
+    )
+    return (
+        other.backend != row.backend and same_finding and other.output_hash == row.output_hash != ""
+    )
+
+
+def as_seen(
+    row: Result, state: str, detail: Detail, repeats: tuple[int, int] | None = None
+) -> Result:
     """The row with the failure that the search saw, whether or not the audit saw it too."""
     detail = detail or Detail(Label.LARGE_ERRORS, "the probe got an exact sum wrong")
-    if fault.repeats:
-        rate = "it failed in {} of {} runs".format(*fault.repeats)
+    if repeats:
+        rate = "it failed in {} of {} runs".format(*repeats)
         detail = Detail(Label.UNSTABLE, f"{rate}, as {detail}")
-    if fault.smallest.state in FAULTS:
-        return replace(row, status=fault.smallest.state, verdict="", detail=detail, evidence="")
+    if state in FAULTS:
+        return replace(row, status=state, verdict="", detail=detail, evidence="")
     return replace(row, status="ok", verdict="wrong", detail=detail, evidence="probed")

@@ -114,7 +114,7 @@ class _Fitting:
         fresh = (_neighbour(random.choice(parents), self.guide, random) for _ in range(count))
         cases = [case for case in fresh if case and case not in self.tried]
         self.tried.update(cases)
-        # A case with another symptom says nothing about this one.
+        # A case with another symptom says nothing about this one. The bench reports it.
         seen = self.bench.for_at_most(self.seconds_per_fit).try_cases(cases)
         return [each for each in seen if each.state == "right" or each.symptom == self.symptom]
 

@@ -1,11 +1,12 @@
-"""The two files that a hunt writes beside its run. docs/hunt.md lists their keys."""
+"""What a hunt adds to its run: some keys of run.json, and the two files of docs/hunt.md."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from parity.core.case import Case
 from parity.core.config import Config
+from parity.core.rows import RunInfo
 from parity.studies.explain.remedy import Way
 from parity.studies.hunt.faults import Fault
 from parity.studies.hunt.guide import RESIDUES
@@ -15,6 +16,17 @@ from parity.sweep.writing import one_line, settings_of, sweep_of
 
 RECORD, CONFIG = "hunt.json", "found.yaml"
 _CALL_TRAITS = ("example", "formats", "call", "option", "layout", "form", "extra")
+
+
+def with_tallies(info: RunInfo, hunters: Sequence[Hunter], *, cut_short: bool) -> RunInfo:
+    """The rows hold only failures, so run.json must say what else ran."""
+    tallies = {hunter.name: hunter.tally for hunter in hunters}
+    scope = {
+        "hunted": sum(each.checked for each in tallies.values()),
+        "idle": {name: list(x.usual_refusal) for name, x in tallies.items() if not x.checked},
+        "cut_short": cut_short,
+    }
+    return replace(info, config=info.config | scope)
 
 
 def hunt_record(
@@ -84,8 +96,13 @@ def _way(way: Way, cases: int) -> dict[str, Any]:
     return {"change": change, "right": way.mended, "of": cases}
 
 
-def found_config(config: Config, faults: Sequence[Fault]) -> str:
-    lines = ["# The smallest case of each fault that the hunt found.", "name: found"]
+def sweep_line(case: Case, comment: str = "") -> str:
+    return f"  - {one_line(sweep_of(case))}" + (f"  # {comment}" if comment else "")
+
+
+def found_config(config: Config, sweeps: Sequence[str]) -> str:
+    """`sweeps` are from `sweep_line`."""
+    lines = ["# Cases that failed in a hunt.", "name: found"]
     lines += [f"arch: {config.arch}"] if config.arch else []
     lines += [
         f"seed: {config.seed}",
@@ -99,8 +116,5 @@ def found_config(config: Config, faults: Sequence[Fault]) -> str:
             settings["plan"] = {key: value for key, value in settings["plan"].items() if value}
         entry = f"  {one_line({spec.name: settings})[1:-1]}"
         lines.append(entry + "  # Name the function's file here." * spec.is_in_memory)
-    lines.append("sweeps:" if faults else "sweeps: []  # It found none.")
-    for fault in faults:
-        unstable = "  # It fails only at times." * bool(fault.repeats)
-        lines.append(f"  - {one_line(sweep_of(fault.smallest.case))}{unstable}")
+    lines += ["sweeps:", *sweeps] if sweeps else ["sweeps: []  # It found none."]
     return "\n".join(lines) + "\n"

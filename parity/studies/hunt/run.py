@@ -1,11 +1,12 @@
 """A whole hunt: the search, then what it found, sorted, audited and stored."""
 
-import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,13 +16,15 @@ from parity.backends import Pool, find_target
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.formats import Format
-from parity.store import Run, save_run
-from parity.store.files import INFO, refuse_overwriting, replace_file, writing
+from parity.store import Run
+from parity.store.files import INFO, refuse_overwriting
+from parity.store.info import scope
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import find_remedy
 from parity.studies.explain.repro import Repro, check_place, write_repro
 from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
-from parity.studies.hunt.record import CONFIG, RECORD, found_config, hunt_record
+from parity.studies.hunt.folder import hunt_folder
+from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
 from parity.studies.hunt.space import Space
 from parity.worker.driver import DriverError
@@ -69,46 +72,70 @@ def hunt(
     timeout = min(config.timeout, max(_LEAST_TIMEOUT, options.seconds / 6))
     config = replace(config, probe=True, timeout=timeout, cpu_budget=max(config.cpu_budget, 2**33))
     seconds = max(_LEAST_STUDY[target.device], options.seconds / 3)
-    faults: list[Fault] = []
-    with auditing(config, target) as auditor:
-        hunters = [Hunter(auditor.pool, name, space, config.seed) for name, space in spaces.items()]
-        start, taken, interrupted, notes = time.monotonic(), 0.0, False, []
+    with ExitStack() as stack:
+        with auditing(config, target) as auditor:
+            hunters = [Hunter(auditor, name, space) for name, space in spaces.items()]
+            folder = None
+            if options.save:
+                folder = stack.enter_context(hunt_folder(options.out, auditor, hunters))
+            found = _find(auditor, hunters, options.seconds, seconds, watch, announce)
+        cut_short = scope(found.run.info).cut_short
+        if folder:
+            found.run = folder.finish(found.run, found.faults, cut_short=cut_short)
+            folder.write_record(_record(found))
+            stack.callback(lambda: folder.write_record(_record(found)))  # with the ways out
         try:
-            with more_workers(auditor.pool, hunters):
-                for hunter in hunters:
-                    hunter.warm_up()
-                start = time.monotonic()
-                search(hunters, options.seconds, watch)
-                taken = time.monotonic() - start
-            for hunter in hunters:
-                hunter.try_giants(min(auditor.memory_budget, target.free_memory()) // len(hunters))
-            for hunter in (hunter for hunter in hunters if hunter.failures):
-                announce(f"Shrinking what {hunter.name} got wrong")
-                for fault in sort_failures(auditor, hunter, seconds):
-                    faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
+            if found.faults and not cut_short:
+                announce("Looking for a way out")
+                with Pool(target, config.timeout) as pool:
+                    _mend(found, Lab(replace(config, known=()), pool), seconds, options.repro)
         except KeyboardInterrupt:
-            interrupted = True
-        except (torch.OutOfMemoryError, DriverError) as error:
-            if not any(hunter.failures for hunter in hunters):
-                raise
-            notes.append(f"The GPU failed, so the hunt ended early: {str(error).split('. ')[0]}.")
-        if cut_short := interrupted or bool(notes):
-            announce("Stopped. Saving what was found")
-            faults += _unsorted(auditor, hunters, faults)
-        run = _as_run(auditor, hunters, faults, notes, cut_short=cut_short)
-    if options.save:
-        run = save_run(run, options.out)
-    found = Hunt(run, hunters, faults, taken or time.monotonic() - start, interrupted)
-    try:
-        if faults and not cut_short:
-            announce("Looking for a way out")
-            with Pool(target, config.timeout) as pool:
-                _mend(found, Lab(replace(config, known=()), pool), seconds, options.repro)
-    except KeyboardInterrupt:
-        found.interrupted = True
-    finally:
-        _write_beside(found, config)
+            found.interrupted = True
     return found
+
+
+def _find(
+    auditor: Auditor,
+    hunters: list[Hunter],
+    search_seconds: float,
+    study_seconds: float,
+    watch: Watch,
+    announce: Callable[[str], None],
+) -> Hunt:
+    """Searches, then sorts the failures into faults, and audits those."""
+    faults: list[Fault] = []
+    start, taken, notes = time.monotonic(), 0.0, []
+    try:
+        with more_workers(auditor.pool, hunters):
+            for hunter in hunters:
+                hunter.warm_up()
+            start = time.monotonic()
+            search(hunters, search_seconds, watch)
+            taken = time.monotonic() - start
+        for hunter in hunters:
+            memory = min(auditor.memory_budget, auditor.target.free_memory())
+            hunter.try_giants(memory // len(hunters))
+        for hunter in (hunter for hunter in hunters if hunter.failures):
+            announce(f"Shrinking what {hunter.name} got wrong")
+            for fault in sort_failures(auditor, hunter, study_seconds):
+                faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
+        return Hunt(_as_run(auditor, hunters, faults, [], cut_short=False), hunters, faults, taken)
+    except KeyboardInterrupt:
+        pass
+    except (torch.OutOfMemoryError, DriverError) as error:
+        if not any(hunter.failures for hunter in hunters):
+            raise
+        notes.append(f"The GPU failed, so the hunt ended early: {str(error).split('. ')[0]}.")
+    taken = taken or time.monotonic() - start
+    announce("Stopped. Saving what was found")
+    faults += _unsorted(auditor, hunters, faults)
+    run = _as_run(auditor, hunters, faults, notes, cut_short=True)
+    return Hunt(run, hunters, faults, taken, interrupted=not notes)
+
+
+def _record(found: Hunt) -> dict[str, Any]:
+    record = hunt_record(found.hunters, found.faults, found.run.info.seed, found.seconds)
+    return record | {"interrupted": found.interrupted}
 
 
 def _check(config: Config, options: Options) -> None:
@@ -148,8 +175,7 @@ def _as_run(
     results, pairs = audit_faults(auditor, hunters, faults)
     audited = replace(auditor.config, cases=tuple(dict.fromkeys(row.case for row in results)))
     info = describe_run("hunt", audited, auditor.pool)
-    scope = {"hunted": sum(hunter.tally.checked for hunter in hunters), "cut_short": cut_short}
-    info = replace(info, config=info.config | scope, notes=[*info.notes, *notes])
+    info = with_tallies(replace(info, notes=[*info.notes, *notes]), hunters, cut_short=cut_short)
     return Run.from_rows(info, results, pairs)
 
 
@@ -174,12 +200,3 @@ def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
         first = next((each for each in scriptable if each.smallest.state != "timeout"), None)
         if first:
             found.repro = write_repro(lab, first.smallest.case, [specs[first.backend]], repro)
-
-
-def _write_beside(found: Hunt, config: Config) -> None:
-    if folder := found.run.folder:
-        record = hunt_record(found.hunters, found.faults, config.seed, found.seconds)
-        record["interrupted"] = found.interrupted
-        with writing(folder):
-            replace_file(folder / RECORD, (json.dumps(record, indent=2) + "\n").encode())
-            replace_file(folder / CONFIG, found_config(config, found.faults).encode())

@@ -4,17 +4,20 @@ import gc
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from random import Random
 
 import torch
 
+from parity.audit.auditor import Auditor
 from parity.audit.probing import in_batches, kept_result, make_batch
 from parity.backends import Answers, Batch, Pool
-from parity.core.labels import Detail
+from parity.core.case import Case
+from parity.core.labels import NO_DETAIL, Detail
 from parity.cublas.choice import Choice
+from parity.findings.known import is_about
 from parity.numerics.product import Product
 from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.space import Space
@@ -31,7 +34,9 @@ _LARGEST_BATCH = 300  # cases
 _MOST_WORKERS, _WORKER_BYTES = 8, 2**32  # for all backends together, and the GPU memory for each
 _CRASH_WEIGHT = 50  # declined draws that steer as much as one crash or hang
 _OBJECTS_PER_COLLECTION = 200_000
-_KEPT_FAILURES, _KEPT_WITNESSES, _WITNESS_BYTES = 20_000, 32, 2**24
+_KEPT_FAILURES = 20_000  # in each group, so that a common fault leaves room for a rare one
+_KEPT_WITNESSES, _WITNESS_BYTES = 32, 2**24
+_SHOWN_REFUSALS = 3
 
 Watch = Callable[[Sequence["Hunter"], float], None]  # told of the hunters and the seconds so far
 
@@ -49,7 +54,7 @@ class _Pending:
 class Tally:
     right: int = 0
     failed: int = 0
-    declined: Counter[str] = field(default_factory=Counter)  # by the reason
+    refusals: Counter[Detail] = field(default_factory=Counter)
     largest: dict[str, int] = field(default_factory=dict)  # of each side and tensor that ran
     # Now and then: the seconds, the distinct choices and the cases so far.
     choices: list[tuple[float, int, int]] = field(default_factory=list)
@@ -58,14 +63,35 @@ class Tally:
     def checked(self) -> int:
         return self.right + self.failed
 
+    @property
+    def declined(self) -> Counter[str]:
+        """By the reason's label."""
+        counts: Counter[str] = Counter()
+        for why, count in self.refusals.items():
+            counts[str(why.label)] += count
+        return counts
+
+    @property
+    def usual_refusal(self) -> Detail:
+        """The commonest label, with its commonest texts: each may name another keyword."""
+        if not self.refusals:
+            return NO_DETAIL
+        label = self.declined.most_common(1)[0][0]
+        texts = [why.text for why, _ in self.refusals.most_common() if why.label == label]
+        return Detail(label, "; ".join(filter(None, texts[:_SHOWN_REFUSALS])))
+
 
 class Hunter:
     """One backend's search. While its workers compute some batches, the next one is drawn."""
 
-    def __init__(self, pool: Pool, name: str, space: Space, seed: int) -> None:
-        self.pool, self.name, self.random = pool, name, Random(f"hunt {seed}")
+    def __init__(self, auditor: Auditor, name: str, space: Space) -> None:
+        self.pool, self.config, self.name = auditor.pool, auditor.config, name
+        self.random = Random(f"hunt {self.config.seed}")
         self.guide, self.tally = Guide(space, self.random), Tally()
         self.failures: list[Sighting] = []
+        self.groups: Counter[Hashable] = Counter()  # of all its failures, by `group_of`
+        # Told after each batch of its new failures, if any.
+        self.report: Callable[[Hunter, Sequence[Sighting]], None] = lambda hunter, failures: None
         # What some wrong rounds really gave, by their keys: a fault may never show itself again.
         self.witnesses: dict[int, tuple[Product, torch.Tensor]] = {}
         self._size, self._long_batches = 8, 0
@@ -107,10 +133,22 @@ class Hunter:
             seen = bench.run(covering_rounds(Sums(case), self.random, 1)[:1])
             self._note([(Draw(case, {}), each) for each in seen], steer=False)
 
-    def add_failure(self, sighting: Sighting) -> None:
-        self.tally.failed += 1
-        if len(self.failures) < _KEPT_FAILURES:
-            self.failures.append(sighting)
+    def maybe_known(self, case: Case) -> tuple[bool, ...]:
+        """For each `known` entry, whether it is about this backend on this case."""
+        infos = {self.name: self.pool.backends[self.name].info}
+        return tuple(is_about(known, infos, case.name, [self.name]) for known in self.config.known)
+
+    def group_of(self, failure: Sighting) -> Hashable:
+        """A known finding must not hide another that merely looks like it."""
+        return failure.symptom, self.maybe_known(failure.case)
+
+    def add_failures(self, failures: Sequence[Sighting]) -> None:
+        self.tally.failed += len(failures)
+        for each in failures:
+            self.groups[group := self.group_of(each)] += 1
+            if self.groups[group] <= _KEPT_FAILURES:
+                self.failures.append(each)
+        self.report(self, failures)
 
     def _prepare(self) -> _Pending | None:
         if len(self._waiting) < self._size:
@@ -171,11 +209,9 @@ class Hunter:
                 )
                 self.guide.note(draw, ran, each.seconds, each.choice, weight)
             if each.state == "declined":
-                tally.declined[_reason(each.detail)] += 1
-            elif each.failed:
-                self.add_failure(each)
-            else:
-                tally.right += 1
+                tally.refusals[each.detail] += 1
+            tally.right += each.state == "right"
+        self.add_failures([each for _, each in seen if each.failed])
         timed = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
         self.guide.pace(timed)
         for name, sizes in (
@@ -183,10 +219,6 @@ class Hunter:
             ("elements", [max(case.m * case.n, case.k * max(case.m, case.n)) for case, _ in timed]),
         ):
             tally.largest[name] = max(tally.largest.get(name, 0), *sizes, 0)
-
-
-def _reason(detail: Detail) -> str:
-    return str(detail.label)[:80]
 
 
 @contextmanager

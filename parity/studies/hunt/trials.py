@@ -76,6 +76,7 @@ class Bench:
     random: Random
     deadline: float = math.inf
     relabel: Callable[[Sighting], Sighting] | None = None  # sees each failure of `try_cases`
+    on_failure: Callable[[Sighting], None] = lambda failure: None  # so does this, before it
 
     @property
     def has_time(self) -> bool:
@@ -113,6 +114,7 @@ class Bench:
         found = []
         for rounds, seen in zip(planned, by_case.values(), strict=True):
             if failure := next((each for each in seen if each.failed), None):
+                self.on_failure(failure)
                 found.append(self.relabel(failure) if self.relabel else failure)
             elif len(seen) == len(rounds):
                 found.append(seen[0])
