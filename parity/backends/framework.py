@@ -26,7 +26,6 @@ from parity.sweep.functions import Pickled
 START_SECONDS = 300
 _USUAL_OPTIONS = {
     "verbose": False,
-    "return_operands": True,
     "one_by_one": False,
     "seconds": math.inf,
 }

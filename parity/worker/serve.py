@@ -80,11 +80,10 @@ class Worker:
                 break
         if not one_by_one:
             self._copy_out(calls, made)
-        if request["return_operands"]:  # they show whether the call changed them
-            for number, (result, _) in enumerate(made):
-                if result is not None:
-                    self._return_operands(calls[number], inputs[number])
-            self.memory.synchronize()
+        for number, (result, _) in enumerate(made):
+            if result is not None:  # its operands show whether the call changed them
+                self._return_operands(calls[number], inputs[number])
+        self.memory.synchronize()
         return [reply for _, reply in made]
 
     def _copy_in(self, call: Message) -> Buffers:
