@@ -35,6 +35,7 @@ def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
             "operand_files": {label: str(path) for label, path in config.operand_files.items()},
             **({} if config.probe else {"probe": False}),
             **({"named": list(config.named)} if config.named else {}),
+            **({"source_notes": list(config.notes)} if config.notes else {}),
         },
         backends={name: backend.info for name, backend in pool.backends.items()},
         machine=target.machine(),

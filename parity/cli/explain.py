@@ -30,6 +30,6 @@ def explain(
         if explanation.causes and case is None and not explanation.obstacle:
             write_table(explanation)
     finally:
-        show_summary(summarize_explanation(explanation), make_console())
+        show_summary(summarize_explanation(explanation, case), make_console())
     failed = explanation.obstacle or (explanation.repro and not explanation.repro.shown)
     raise typer.Exit(3 if failed else 0)

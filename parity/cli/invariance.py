@@ -30,7 +30,7 @@ def invariance(
     from parity.report import invariance as view
     from parity.report.terminal import make_console, show_summary
     from parity.store.files import refuse_overwriting
-    from parity.studies.invariance import UNSPLIT, study_invariance
+    from parity.studies.invariance import study_invariance
     from parity.sweep.selection import with_functions
 
     target = find_target(None, device)
@@ -44,5 +44,4 @@ def invariance(
     if out:
         view.write_invariance(out, summary, readings)
     show_summary(summary, make_console())
-    ran = {each.backend for each in readings if each.status == "ok"} - {UNSPLIT.name}
-    raise typer.Exit(0 if ran else 3)
+    raise typer.Exit(3 if found.untested else 0)

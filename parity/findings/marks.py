@@ -11,6 +11,7 @@ from parity.core.errors import bad_choice
 from parity.core.rows import FAIL_LEVELS, RunInfo
 from parity.findings.coverage import NOT_RUN, untested
 from parity.findings.known import accepts, is_about, reason_for
+from parity.findings.undecided import decided_nothing
 from parity.store import Run
 from parity.store.info import scope
 
@@ -164,11 +165,15 @@ def exit_status(run: Run, fail_on: str = "wrong") -> int:
     failing, marked = failing_kinds(fail_on), mark(run)
     if any(each.kind in failing and not each.known for each in marked.findings()):
         return 1
-    if fail_on == "different" and not was_compared(marked.pairs).any():
+    if lacks_pairs(marked, fail_on) or untested(run) or decided_nothing(run):
         return 3
-    if scope(run.info).cut_short or untested(run):
+    if scope(run.info).cut_short or not run.complete:
         return 3
     return 0 if (run.results["status"] == "ok").any() or hunted(run.info) else 3
+
+
+def lacks_pairs(marked: Marked, fail_on: str) -> bool:
+    return fail_on == "different" and not was_compared(marked.pairs).any()
 
 
 def hunted(info: RunInfo) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from parity.core.arch import SMALL_WORKSPACE, Arch, parse_arch
 from parity.core.kinds import KINDS
 from parity.core.sizes import show_size
 from parity.cublas.defaults import default_workspace, paddle_allows_tf32
-from parity.cublas.profile import file_to_extend
+from parity.cublas.profile import NOT_RECORDED, file_to_extend
 from parity.report.parts import counted
 from parity.report.replay import SIZES, Replay, read_replay
 from parity.store import Run
@@ -25,13 +26,15 @@ def headline(run: Run) -> list[str]:
     arch = parse_arch(run.info.arch)
     once = f"Both sizes are {show_size(arch.workspace)} on {arch}: compared once."
     sizes = [once] if arch.workspace == SMALL_WORKSPACE else []
-    defaults = _defaults(run, arch)
     if run.info.device == "cuda":
-        return [*_on_gpu(run, arch), *sizes, *defaults]
+        return [*_on_gpu(run, arch), *sizes, *_defaults(run, arch)]
     replay = read_replay(run)
     if replay and replay.arch == arch.name:
-        return [*_replayed(replay), *defaults, _shipped_measurement()]
+        return [*_replayed(replay), *_defaults(run, arch), _shipped_measurement()]
+    defaults = _defaults(run, arch, f" (0 of {counted(len(run.cases), 'case')} measured)")
     unmeasured = f"No GPU and no profile of {arch}, so nothing is measured on it."
+    if not replay and arch.workspace != SMALL_WORKSPACE:  # it would have had a profile
+        unmeasured = "No GPU, and --backends leaves out cublas, so no case is decided."
     guide = _judging_by(replay) if replay else sizes
     return [*defaults, unmeasured, *guide, _shipped_measurement()]
 
@@ -96,7 +99,9 @@ def _against(run: Run, arch: Arch, kind: str, called: str, sizes: list[int]) -> 
     for size in sizes:
         differ, cases = _count(run, sized_name("torch", arch.workspace), sized_name(kind, size))
         if cases:
-            parts.append(f"from {called} at {show_size(size)} on {differ} of {cases} cases")
+            rest = len(run.cases) - cases
+            apart = f" ({rest} more did not run in both)" if rest else ""
+            parts.append(f"from {called} at {show_size(size)} on {differ} of {cases} cases{apart}")
     return (
         f"PyTorch at {show_size(arch.workspace)} differs {', and '.join(parts)}." if parts else ""
     )
@@ -106,8 +111,16 @@ def _replayed(replay: Replay) -> list[str]:
     name = Path(replay.profile).name
     origin = f"There is no GPU here: this replays the profile {name}, with TF32 off."
     if not replay.decided:
-        return [f"No answer for {replay.source}: every case is undecided.", origin]
+        cases = counted(len(replay.undecided), "case")
+        reasons = Counter(replay.undecided.values()).most_common(1)
+        why = [f"{counted(count, 'case')}: {_remedied(reason)}." for reason, count in reasons]
+        return [f"No answer: 0 of {cases} decided for {replay.source}.", *why, origin]
     return [f"On {replay.source}, the workspace changes the bits of {_counts(replay)}.", origin]
+
+
+def _remedied(reason: str) -> str:
+    remedy = ". Record what is missing with `parity profile`, and give its file as --profile"
+    return reason + remedy * (reason == NOT_RECORDED)
 
 
 def _judging_by(replay: Replay) -> list[str]:
@@ -127,7 +140,7 @@ def _counts(replay: Replay) -> str:
     return f"{len(replay.changed):,} of {counted(replay.decided, 'case')} ({SIZES}){undecided}"
 
 
-def _defaults(run: Run, arch: Arch) -> list[str]:
+def _defaults(run: Run, arch: Arch, scope: str = "") -> list[str]:
     """Whether the installed releases agree, and the setting that makes them."""
     versions = {each.get("kind"): str(each.get("version")) for each in run.info.backends.values()}
     parts, sizes = [], {}
@@ -137,7 +150,7 @@ def _defaults(run: Run, arch: Arch) -> list[str]:
         parts.append(f"{_NAMES[kind]} {versions[kind]} has {show_size(default.workspace)}{caveat}")
         sizes[kind] = default.workspace
     if len(sizes) < 2:
-        return [f"Defaults on {arch}: {part}." for part in parts]
+        return [f"Defaults on {arch}{scope}: {part}." for part in parts]
     # PyTorch is the one to move: Paddle ignores the variable from 3.3.1.
     setting = f"CUBLAS_WORKSPACE_CONFIG=:{sizes['paddle'] // 1024}:1"
     if sizes["torch"] == sizes["paddle"]:
@@ -146,7 +159,7 @@ def _defaults(run: Run, arch: Arch) -> list[str]:
         verdict, fix = "disagree", f"Fix: export {setting}, which moves PyTorch to Paddle's size."
     if paddle_allows_tf32(versions["paddle"]):
         fix += " For fp32, this Paddle also needs NVIDIA_TF32_OVERRIDE=0."
-    return [f"Defaults on {arch} {verdict}: {', '.join(parts)}.", fix]
+    return [f"Defaults on {arch} {verdict}{scope}: {', '.join(parts)}.", fix]
 
 
 def _shipped_measurement() -> str:

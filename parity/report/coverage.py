@@ -1,14 +1,13 @@
-"""Says what a run did not look at, and what would make it look."""
+"""Says why a backend ran no case, and what would run it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from parity.core.labels import Detail
+from parity.report.parts import listed
 
 # By the label of a row that did not run.
 _REMEDIES = {
-    "the function does not take these arguments": (
-        "Give the function the keywords that the cases need, or choose cases without them."
-    ),
+    "the function does not take these arguments": "Mend its signature, or choose other cases.",
     "the function has no gradient": "Choose cases without `grad`, or let autograd see the call.",
     "the function declined": "Choose cases that it takes.",
     "past cpu_budget": "Raise --cpu-budget, or run on a GPU.",
@@ -16,11 +15,17 @@ _REMEDIES = {
     "past the free memory": "Free the GPU's memory, or choose smaller cases.",
     "the forced plan is past the workspace": "Raise its `workspace`, or change its `plan`.",
 }
-_OTHERWISE = "Choose cases that it can run here, or leave it out with --backends."
+_OTHERWISE = "Choose cases that it can run here."
+
+
+def not_tested(names: Collection[str]) -> str:
+    """A sentence to put before a first line, or "" if there are no names."""
+    verb = "was" if len(names) == 1 else "were"
+    return f"{listed(list(names))} {verb} not tested. " if names else ""
 
 
 def why_untested(reasons: Mapping[str, Detail]) -> list[str]:
-    """A line for each backend that was asked about and ran no case."""
+    """A line for each backend."""
     return [
         f"{name} ran no case: {_in_words(why)}. {_REMEDIES.get(why.label, _OTHERWISE)}"
         if why

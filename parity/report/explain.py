@@ -1,5 +1,6 @@
 """What `parity explain` found: observed, reproduced, and fixed by."""
 
+import fnmatch
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +11,11 @@ from parity.backends import launch
 from parity.core.config import BackendSpec
 from parity.core.rows import RunInfo
 from parity.core.sizes import show_size
-from parity.findings.marks import Finding, find
+from parity.findings.marks import Finding, find, mark, was_compared
 from parity.report.causes import cause_in_brief, cause_steps
+from parity.report.conclusion import qualified, unfinished
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed, name_of
+from parity.store import Run
 from parity.store.columns import to_csv
 from parity.store.files import replace_file, writing
 from parity.studies.explain.fixes import Change
@@ -37,19 +40,24 @@ _TONES = {
 _MERGES = {"wide": "in fp32", "narrow": "in the output format", "serial": "in place"}
 
 
-def summarize_explanation(explanation: Explanation) -> Summary:
+def summarize_explanation(explanation: Explanation, pattern: str | None = None) -> Summary:
+    """`pattern` is the glob that chose the cases."""
     run, causes, repro = explanation.run, explanation.causes, explanation.repro
     tested = sum(len(cause.tested) for cause in causes)
     total = tested + sum(len(cause.alike) for cause in causes)
     fixed = sum(len(c.tested) for c in causes if c.study and c.study.outcome == "fixed")
     others = sum(len(c.tested) for c in causes if c.study and cause_in_brief(c.study))
-    conclusion = "No pair differs, so there is no difference to explain."
+    compared, apart = _count_pairs(run, pattern)
+    conclusion = f"No pair differs, of {compared:,} compared"
+    if not compared:
+        conclusion = "No pair was compared, so there is no difference to explain"
     if total:
         conclusion = (
             f"{counted(total, 'differing pair')} in {counted(len(causes), 'group')}: "
             f"{tested:,} tested, {fixed:,} with a fix that was run"
             + (f", {others:,} with a cause shown by experiment." if others else ".")
         )
+    conclusion = qualified(conclusion, [f"{counted(apart, 'pair')} did not run"] if apart else [])
     wrong = [_wrong_section(run.info, *each) for each in explanation.wrong]
     mended = sum(bool(r and r.ways) for _, r in explanation.wrong)
     lines = [conclusion] if total or not wrong else []
@@ -70,16 +78,25 @@ def summarize_explanation(explanation: Explanation) -> Summary:
         )
     if repro:
         sections.append(script_section(repro))
+    is_settled = compared and not (apart or wrong or fixed < total)
     saved = causes and run.folder and (run.folder / TABLE).exists()
     return Summary(
         title=f"{run.info.name}: time budget {explanation.seconds:g} s",
-        conclusion=lines,
-        tone="bad" if verdict == "wrong" else "warn" if wrong or fixed < total else "good",
+        conclusion=[*unfinished(run), *lines],
+        tone="bad" if verdict == "wrong" else "good" if is_settled else "warn",
         context=context,
         sections=sections,
         notes=[f"Each case and its cause: {run.folder}/{TABLE}"] if saved else [],
         command=_next_command(explanation),
     )
+
+
+def _count_pairs(run: Run, pattern: str | None) -> tuple[int, int]:
+    """Those that were compared, and those of which a side gave no result."""
+    pairs = mark(run).pairs
+    pairs = pairs[pairs["counted"] & pairs["case"].isin(fnmatch.filter(run.cases, pattern or "*"))]
+    compared = int(was_compared(pairs).sum())
+    return compared, len(pairs) - compared
 
 
 def script_section(repro: Repro) -> Section:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, fields
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
+from parity.report.conclusion import qualified
+from parity.report.coverage import not_tested, why_untested
 from parity.report.markdown import to_markdown
 from parity.report.parts import Entry, Section, Summary, Table, listed
 from parity.store.columns import to_csv
@@ -33,14 +35,11 @@ def summarize_invariance(found: Invariance) -> Summary:
             missing.append(Entry(f"{name}, {listed([f[0] for f in calls])}: {detail}", status))
 
     varying = [row[0] for row in rows if "yes" in row[2:]]
-    conclusion = "No backend that ran changed the row's bits."
-    if varying:
-        conclusion = f"A row's bits are not invariant in {listed(varying)}."
+    most = max(each.m for each in readings)
     price = "Its cost in speed is measured only on a GPU."
     if cost:
         ratios = listed([f"{ratio:.2f}x at M = {m}" for m, ratio in cost.items()])
         price = f"Beside the usual workspace it takes {ratios}."
-    most = max(each.m for each in readings)
     sections = [
         Section(f"Ranges of M that share bits, in mm, up to {most:,}", ranges, len(ranges)),
         Section("Did not run", missing, len(missing)),
@@ -48,8 +47,8 @@ def summarize_invariance(found: Invariance) -> Summary:
     return Summary(
         title=f"Mx{case.n}x{case.k} {case.dtype} {case.layout} for {target.arch}, on "
         + target.machine().get("gpu", "the CPU"),
-        conclusion=[conclusion],
-        tone="warn" if varying else "good",
+        conclusion=_conclusion(found, varying, most),
+        tone="warn" if varying or missing else "good",
         tables=[Table("Do the bits depend on ...?", ["backend", "fidelity"], _QUESTIONS, rows)],
         sections=[section for section in sections if section.entries],
         notes=[
@@ -68,12 +67,27 @@ def write_invariance(folder: Path, summary: Summary, readings: Sequence[Reading]
         replace_file(folder / MARKDOWN, to_markdown([summary]).encode())
 
 
+def _conclusion(found: Invariance, varying: Sequence[str], most: int) -> list[str]:
+    readings, untested = found.readings, found.untested
+    first = f"No row's bits changed, up to M = {most:,}"
+    if varying:
+        first = f"A row's bits are not invariant in {listed(varying)}"
+    failed = sum(each.status != "ok" for each in readings)
+    gaps = [f"{failed:,} of {len(readings):,} calls did not run"] if failed else []
+    if untested and not varying:
+        first = not_tested(untested)
+    lines = [qualified(first.strip(), gaps), *why_untested(untested)]
+    ran = {each.backend for each in readings if each.status == "ok"}
+    others = [name for name in found.fidelities if name not in ran and name not in untested]
+    return [*lines, f"{listed(others)} ran no case."] if others else lines
+
+
 def _answers(ran: Sequence[Reading]) -> list[str]:
     by_size = {each.m: each.row_hash for each in ran if each.call == "mm"}
     calls = [each for each in ran if each.call != "mm" and each.m in by_size]
     evidence = [
-        [row_hash != next(iter(by_size.values())) for row_hash in by_size.values()],
-        [not each.same_in_every_position for each in ran],
+        [before != after for before, after in pairwise(by_size.values())],
+        [not each.same_in_every_position for each in ran if each.m > 1],
         [each.row_hash != by_size[each.m] for each in calls],
         [not each.same_when_repeated for each in ran],
     ]

@@ -10,10 +10,11 @@ from xml.etree.ElementTree import Element, SubElement
 from parity.core.rows import FAULTS
 from parity.findings.coverage import NOT_RUN, untested
 from parity.findings.diff import Diff
-from parity.findings.marks import Finding, failing_kinds, hunted, mark
+from parity.findings.marks import Finding, failing_kinds, hunted, lacks_pairs, mark
+from parity.findings.undecided import decided_nothing
+from parity.report.conclusion import unfinished
 from parity.report.coverage import why_untested
 from parity.report.parts import counted, entries_of, name_of, printable
-from parity.report.summary import unfinished
 from parity.store import Run
 from parity.store.info import scope
 
@@ -34,6 +35,10 @@ def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
         _test(suite, "hunt", "searched", "system-out", counted(checked, "case"))
     if scope(run.info).cut_short:
         _test(suite, "hunt", "finished", "error", "it ended before its time")
+    if decided_nothing(run):
+        _test(suite, "compare", "decided a case", "error", "every case is undecided")
+    if not diff and lacks_pairs(marked, fail_on):
+        _test(suite, "run", "compared a pair", "error", "--fail-on different had no pair to count")
 
     # Against a baseline only news fails, so the run's own findings are there to be read.
     failing = () if diff else failing_kinds(fail_on)

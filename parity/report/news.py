@@ -3,9 +3,9 @@
 import shlex
 
 from parity.findings.diff import BITS, NEWS, ROW_COLUMNS, Diff
+from parity.report.conclusion import with_coverage
 from parity.report.next_step import after_diff
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed
-from parity.report.summary import unfinished
 from parity.store.columns import to_csv
 
 _SECTIONS = {
@@ -38,14 +38,15 @@ def summarize_diff(diff: Diff) -> Summary:
     report = (
         shlex.join(["parity", "report", str(new.folder)]) if new.folder and diff.changes else ""
     )
-    return Summary(
+    summary = Summary(
         title=f"{old.folder or old.info.name} -> {new.folder or new.info.name}",
-        conclusion=[*unfinished(new), *_conclusion(diff)],
+        conclusion=_conclusion(diff),
         tone={0: "warn" if diff.count(*BITS) else "good", 1: "bad", 3: "warn"}[diff.exit_status()],
         sections=[Section(title, some, brief=12) for title, some in entries.items() if some],
         notes=notes,
         command=after_diff(diff) or report,
     )
+    return with_coverage(summary, diff)
 
 
 def news_to_csv(diff: Diff) -> bytes:

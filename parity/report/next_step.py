@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from parity.core.config import BackendSpec
 from parity.core.rows import RunInfo
+from parity.findings.coverage import untested
 from parity.findings.diff import Diff
 from parity.findings.marks import Finding, exit_status, hunted
 from parity.store import Run
@@ -18,8 +19,8 @@ def after_run(run: Run, findings: Sequence[Finding], fail_on: str) -> str:
     if news := [each for each in findings if not each.known]:
         return _for_findings(run, news)
     if run.complete and not (run.results["status"] == "ok").any() and not hunted(run.info):
-        return "parity doctor"
-    is_baseline = run.complete and not exit_status(run, fail_on)
+        return "" if untested(run) else "parity doctor"  # the conclusion has the remedy
+    is_baseline = not exit_status(run, fail_on)
     return shlex.join(["parity", "diff", str(run.folder), "LATER_RUN"]) if is_baseline else ""
 
 

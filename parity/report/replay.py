@@ -6,12 +6,11 @@ from typing import Any
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
 from parity.core.sizes import show_size
 from parity.cublas.profile import NOT_RECORDED
+from parity.findings.undecided import replayed_pair, rows_by_case, undecided
 from parity.report.parts import Entry, Section, Table, figure
 from parity.store import Run
-from parity.studies.compare import sized_name
 
 SIZES = f"{show_size(SMALL_WORKSPACE)} against {show_size(LARGE_WORKSPACE)}"
-_SMALL, _LARGE = (sized_name("cublas", size) for size in (SMALL_WORKSPACE, LARGE_WORKSPACE))
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,24 +35,16 @@ class Replay:
 def read_replay(run: Run) -> Replay | None:
     """None unless this is a `compare` that replayed a profile in place of a GPU."""
     info = run.info
-    if info.command != "compare" or info.device == "cuda" or _LARGE not in info.backends:
+    if not (names := replayed_pair(info)):
         return None
-    small, large = (
-        {row["case"]: row for row in run.results[run.results["backend"] == x].to_dict("records")}
-        for x in (_SMALL, _LARGE)
-    )
-    pairs = run.pairs[(run.pairs["a"] == _LARGE) & (run.pairs["b"] == _SMALL)].to_dict("records")
-    changed, undecided = [], {}
-    for pair in pairs:
-        case = pair["case"]
-        if pair["verdict"] == "different":
-            changed.append(_table_row(pair, small[case], large[case]))
-        elif why := _why_undecided(small[case], large[case]):
-            undecided[case] = why
-    facts = info.backends[_LARGE]
+    large, small = (rows_by_case(run, name) for name in names)
+    pairs = run.pairs[(run.pairs["a"] == names[0]) & (run.pairs["b"] == names[1])]
+    differing = pairs[pairs["verdict"] == "different"].to_dict("records")
+    changed = [_table_row(each, small[each["case"]], large[each["case"]]) for each in differing]
+    reasons, facts = undecided(run, names), info.backends[names[0]]
     profile, arch, cublas = (str(facts.get(key)) for key in ("profile", "arch", "cublas"))
-    gpu, decided = str(facts.get("gpu")), len(pairs) - len(undecided)
-    return Replay(profile, gpu, arch, cublas, changed, undecided, decided)
+    gpu, decided = str(facts.get("gpu")), len(pairs) - len(reasons)
+    return Replay(profile, gpu, arch, cublas, changed, reasons, decided)
 
 
 def replay_tables(run: Run) -> list[Table]:
@@ -67,18 +58,8 @@ def replay_tables(run: Run) -> list[Table]:
 
 
 def replay_sections(run: Run) -> list[Section]:
-    undecided = replay.undecided if (replay := read_replay(run)) else {}
-    return [Section("Undecided", [Entry(f"{case}: {why}") for case, why in undecided.items()])]
-
-
-def _why_undecided(small: dict[Any, Any], large: dict[Any, Any]) -> str:
-    """For a case whose bits were not seen to differ. Empty if they are the same."""
-    for row in (small, large):
-        if row["status"] != "ok":
-            return NOT_RECORDED if row["label"] == NOT_RECORDED else str(row["detail"])
-    if small["plan"] != large["plan"] and small["output_hash"].startswith("partial:"):
-        return "the order changes, but no computed element does. Raise --cpu-budget"
-    return ""
+    reasons = replay.undecided if (replay := read_replay(run)) else {}
+    return [Section("Undecided", [Entry(f"{case}: {why}") for case, why in reasons.items()])]
 
 
 def _table_row(pair: dict[Any, Any], small: dict[Any, Any], large: dict[Any, Any]) -> list[str]:

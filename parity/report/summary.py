@@ -6,11 +6,11 @@ import pandas as pd
 
 from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
-from parity.findings.coverage import idle, untested
 from parity.findings.diff import Diff
-from parity.findings.marks import Marked, has_kernel, hunted, mark, was_compared
+from parity.findings.marks import Marked, has_kernel, mark, was_compared
+from parity.findings.undecided import decided_nothing
 from parity.report.compare import headline
-from parity.report.coverage import why_untested
+from parity.report.conclusion import conclude, doubts, gaps, qualified, tally, unfinished
 from parity.report.next_step import after_diff, after_run
 from parity.report.parts import (
     Entry,
@@ -21,13 +21,12 @@ from parity.report.parts import (
     entries_of,
     figure,
     formats,
-    listed,
     name_of,
     pair_order,
 )
 from parity.report.replay import replay_sections, replay_tables
 from parity.store import Run
-from parity.store.info import show_fact
+from parity.store.info import scope, show_fact
 
 _FIDELITIES = {
     "measured": "ran on a GPU of the target's architecture",
@@ -50,13 +49,17 @@ def summarize(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Sum
     differences = [each for each in findings if each.kind == "different"]
     differences.sort(key=lambda each: has_kernel(run.info, each.who))
     problems = [each for each in findings if each.kind != "different"]
-    conclusion, tone = _conclusion(run, marked)
+    conclusion, tone = conclude(run, marked)
     context: list[str] = []
     if run.info.command == "compare":
         answer, *context = headline(run)
         conclusion = [answer, *(conclusion[:1] if tone == "bad" else [])]
+        if tone != "bad" and (counts := [*tally(marked), *gaps(run, marked)]):
+            given = counted(int((run.results["status"] == "ok").sum()), "result")
+            context.append(qualified(f"The backends gave {given}", counts))
         # With no GPU, the answer does not rest on the frameworks, which skip the large cases.
-        (conclusion if run.info.device == "cuda" else context).extend(_doubts(run))
+        (conclusion if run.info.device == "cuda" else context).extend(doubts(run))
+        tone = "warn" if tone == "good" and decided_nothing(run) else tone
     tables = [_backend_table(run), _pair_table(run.info, marked.pairs), _error_table(run)]
     tables = [*replay_tables(run), *tables]
     sections = [
@@ -89,77 +92,6 @@ def _title(run: Run) -> str:
     shard = " (shard {}/{})".format(*info.shard) if info.shard[1] > 1 else ""
     place = info.machine.get("gpu", "a GPU") if info.device == "cuda" else "the CPU"
     return f"{info.name}{shard}: {counted(len(run.cases), 'case')} for {info.arch}, on {place}"
-
-
-def unfinished(run: Run) -> list[str]:
-    if run.complete:
-        return []
-    return [
-        f"Unfinished: {len(run.cases):,} of {run.info.case_count:,} cases. Go on with --resume."
-    ]
-
-
-def _conclusion(run: Run, marked: Marked) -> tuple[list[str], str]:
-    results, pairs = marked.results, marked.pairs
-    ran = int((results["status"] == "ok").sum())
-    found = results[results["finding"] != ""]
-    kinds = Counter(found.loc[found["known"] == "", "finding"].tolist())
-    faults = sum(kinds[fault] for fault in FAULTS)
-    known = len(found) - kinds.total()
-    counts = {
-        "wrong": kinds["wrong"],
-        "ended in a fault": faults,
-        "at reduced precision": kinds["reduced"],
-    }
-    said = [f"{count:,} {what}" for what, count in counts.items() if count]
-    if said:
-        lines = [f"Of {counted(ran + found['status'].ne('ok').sum(), 'result')}: {listed(said)}."]
-    elif known:
-        lines = [f"Nothing is wrong, apart from {counted(known, 'result')} with a known finding."]
-    else:
-        lines = [f"Nothing is wrong: {ran:,} of {ran:,} results are exact or within rounding."]
-    if (checked := hunted(run.info)) and results.empty:
-        return [f"No wrong answer in the {counted(checked, 'case')} that the hunt tried."], "good"
-    if not ran and not checked:
-        return ["Nothing was compared: no backend gave a result.", *(lines if said else [])], "bad"
-
-    doubts = _doubts(run)
-    if doubts and not said:  # "nothing is wrong" would claim more than was seen
-        lines = [lines[0].replace("Nothing is wrong", "No fault was seen")]
-    lines += doubts
-    compared = pairs[was_compared(pairs)]
-    differing = compared.loc[compared["finding"] != "", "case"].nunique()
-    cases = counted(compared["case"].nunique(), "case")
-    modelled = results.loc[results["fidelity"].isin(["modelled", "replayed"]), "backend"].unique()
-    has_model = compared[["a", "b"]].isin(modelled).any(axis=None)
-    caveat = " This counts modelled pairs." if has_model else ""
-    if differing:
-        lines.append(f"Backends differ in their bits on {differing:,} of {cases}.{caveat}")
-    elif len(compared):
-        lines.append(f"Every pair compared is bit-identical, on {cases}.{caveat}")
-    if kinds["wrong"] or faults:
-        return lines, "bad"
-    return lines, "warn" if kinds["reduced"] or doubts or not run.complete else "good"
-
-
-def _doubts(run: Run) -> list[str]:
-    """What the run could not have seen."""
-    results, lines = run.results, []
-    lines += why_untested(asked := untested(run))
-    if others := [name for name in idle(run) if name not in asked]:
-        lines.append(f"{listed(others)} ran no case.")
-    if weak := int((results["evidence"] == "weak").sum()):
-        remedy = "The probe settles that: run without --no-probe or `probe: false`."
-        if run.info.config.get("probe") is not False:
-            remedy = (
-                "To settle that, check more outputs or a shorter K, or let `parity run` make the "
-                "whole call, which it then probes."
-            )
-        lines.append(
-            f"The evidence is weak for {counted(weak, 'result')}: one term lost from every sum "
-            f"would not have shown. {remedy}"
-        )
-    return lines
 
 
 def _backend_table(run: Run) -> Table:
@@ -239,9 +171,13 @@ def _environment(info: RunInfo) -> list[Entry]:
 
 
 def _notes(run: Run, marked: Marked) -> list[str]:
-    notes = list(run.info.notes)
+    in_conclusion = scope(run.info).source_notes
+    notes = [note for note in run.info.notes if note not in in_conclusion]
     if partial := int(run.results["output_hash"].str.startswith("partial:").sum()):
-        notes.append(f"In {counted(partial, 'result')}, only a sample of elements was computed.")
+        notes.append(
+            f"In {counted(partial, 'result')}, only a sample of elements was computed. "
+            "--cpu-budget gives more."
+        )
     if not marked.pairs["counted"].all():
         notes.append("Pairs of a modelled and a host backend are in pairs.csv, but not counted.")
     return notes

@@ -40,8 +40,8 @@ def show_run(run: Run, console: Console, diff: Diff | None = None, fail_on: str 
 
 
 def show_diff(diff: Diff, console: Console) -> None:
-    """Before its run, whose summary ends with the next command."""
-    show_summary(replace(summarize_diff(diff), command=""), console)
+    """Before its run, whose summary has the caveats and ends with the next command."""
+    show_summary(replace(summarize_diff(diff), context=[], command=""), console)
 
 
 def show_summary(summary: Summary, console: Console, footer: str = "") -> None:

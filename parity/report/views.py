@@ -23,7 +23,8 @@ def write_views(
     own = summarize_any(run, diff, fail_on)
     summaries = [*filter(None, [lead]), own]
     if diff:
-        summaries.insert(0, replace(summarize_diff(diff), title="Against the baseline", command=""))
+        news = replace(summarize_diff(diff), title="Against the baseline", context=[], command="")
+        summaries.insert(0, news)
     views = {
         MARKDOWN: to_markdown(summaries),
         JUNIT: to_junit(run, diff, fail_on),

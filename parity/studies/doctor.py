@@ -96,7 +96,7 @@ def _backend(spec: BackendSpec, target: Target) -> tuple[Check, dict[str, Any]]:
     text = f"{', '.join(parts)}. A small fp32 product: {row.verdict or row.status}{detail}."
     if row.failed:
         return Check("broken", spec.name, f"{text} Install a build made for this machine."), info
-    return Check("ok", spec.name, text), info
+    return Check("ok" if row.status == "ok" else "broken", spec.name, text), info
 
 
 def settings_under(target: Target, variables: Variables) -> list[Settings]:

@@ -14,6 +14,7 @@ from parity.core.arch import Arch
 from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
+from parity.core.labels import Detail
 from parity.kernel import gpu
 from parity.kernel.planner import choose_plan
 from parity.numerics import forms
@@ -51,6 +52,18 @@ class Invariance:
     fidelities: dict[str, str]  # by backend
     readings: list[Reading]
     cost: dict[int, float]  # see `Experiment.cost_of_not_splitting`; empty on a CPU
+    asked_about: list[str]  # the backends that must each give a result
+
+    @property
+    def untested(self) -> dict[str, Detail]:
+        """Those that gave none, with the first reason. With no result at all, every backend."""
+        ran = {each.backend for each in self.readings if each.status == "ok"} - {UNSPLIT.name}
+        required = self.asked_about if ran else self.fidelities.keys() - {UNSPLIT.name}
+        reasons: dict[str, Detail] = {}
+        for each in self.readings:
+            if each.backend in required and each.backend not in ran:
+                reasons.setdefault(each.backend, Detail(*each.detail.split(": ", 1)))
+        return reasons
 
 
 def study_invariance(config: Config, target: Target, track: Track) -> Invariance:
@@ -63,7 +76,7 @@ def study_invariance(config: Config, target: Target, track: Track) -> Invariance
         readings = experiment.run(track)
         fidelities = {name: each.info["fidelity"] for name, each in auditor.pool.backends.items()}
     cost = experiment.cost_of_not_splitting(target.arch) if target.gpu else {}
-    return Invariance(case, target, fidelities, readings, cost)
+    return Invariance(case, target, fidelities, readings, cost, config.asked_about)
 
 
 class Experiment:

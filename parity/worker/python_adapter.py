@@ -31,10 +31,8 @@ class PythonAdapter(TorchAdapter):
             self.function = partial(_through_numpy, self.function)
 
     def multiply(self, call: Message, names: dict[str, Any]) -> None:
-        try:
-            self.signature.bind("a", "b", **python_call.keywords(call))
-        except TypeError as error:
-            raise Unsupported("the function does not take these arguments", error) from None
+        if why := python_call.why_unfit(self.signature, call):
+            raise Unsupported("the function does not take these arguments", why)
         if call["grad"] and self.takes_numpy:
             raise Unsupported("the function has no gradient")
         execute(torch_call.before(call), names)

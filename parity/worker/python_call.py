@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os.path
 
 from . import torch_call
@@ -47,6 +48,20 @@ def keywords(call: Message) -> dict[str, str]:
     if widens(call):
         given["out_dtype"] = f"torch.{call['out_dtype']}"
     return {**given, "out": "out"} if call["out"] else given
+
+
+def why_unfit(signature: inspect.Signature, call: Message) -> str:
+    """Why a function with this signature cannot take the call, or "" if it can."""
+    needed = keywords(call)
+    try:
+        signature.bind("a", "b", **needed)
+    except TypeError as error:
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        lacking = [name for name in needed if not takes_any and name not in signature.parameters]
+        if not lacking:
+            return str(error)
+        return f"it lacks the keyword{'s' * (len(lacking) > 1)} {', '.join(map(repr, lacking))}"
+    return ""
 
 
 def invocation(call: Message) -> str:

@@ -80,7 +80,7 @@ def test_healthy_functions_pass_and_are_probed(run, name):
 
 
 def test_a_backend_that_ran_nothing_is_named_in_the_conclusion(run):
-    assert "**idle ran no case.**" in (run.folder / "summary.md").read_text()
+    assert "**idle ran no case: " in (run.folder / "summary.md").read_text()
 
 
 def test_a_known_entry_covers_only_its_label_and_cublas(run):
