@@ -142,7 +142,7 @@ def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep, monkeypatch):
 
 def test_invariance_finds_the_ranges_of_the_planner(tmp_path):
     arguments = "--n", 64, "--k", 1024, "--dtype", "bf16", "--device", "cpu", "--out", tmp_path
-    output = call("invariance", *arguments, "--backends", "kernel,paddle")
+    output = call("invariance", *arguments, "--backends", "kernel,paddle", status=3)
     assert "kernel-0 modelled no no no no kernel modelled yes no no no" in output
     assert "paddle host not run not run not run not run" in output
     assert "kernel-0: 1-4096 " in output
