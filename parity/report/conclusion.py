@@ -23,7 +23,9 @@ def conclude(run: Run, marked: Marked) -> tuple[list[str], str]:
     if checked and results.empty:
         line = f"No wrong answer in the {counted(checked, 'case')} that the hunt tried."
         asked = untested(run)
-        return [not_tested(asked) + line, *doubts(run)], "warn" if idle(run) else "good"
+        return [not_tested(asked) + line, *doubts(run)], "warn" if idle(run) or unfinished(
+            run
+        ) else "good"
 
     ran = results[~results["status"].isin(NOT_RUN)]
     total, found, unseen = counted(len(ran), "result"), tally(marked), gaps(run, marked)
@@ -32,7 +34,7 @@ def conclude(run: Run, marked: Marked) -> tuple[list[str], str]:
         return [first, *why_untested(idle(run) if len(results) else {})], "bad"
 
     caveats = doubts(run)
-    is_whole = run.complete and not unseen and not caveats
+    is_whole = not unfinished(run) and not unseen and not caveats
     if found:
         first = f"Of {total}: {listed(found)}"
     elif asked := untested(run):
@@ -109,6 +111,8 @@ def doubts(run: Run) -> list[str]:
 
 
 def unfinished(run: Run) -> list[str]:
+    if scope(run.info).cut_short:
+        return ["Unfinished: the hunt stopped before its end, so it does not pass."]
     if run.complete:
         return []
     return [

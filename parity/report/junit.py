@@ -16,7 +16,6 @@ from parity.report.conclusion import unfinished
 from parity.report.coverage import why_untested
 from parity.report.parts import counted, entries_of, name_of, printable
 from parity.store import Run
-from parity.store.info import scope
 
 
 def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
@@ -33,8 +32,6 @@ def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
 
     if checked := hunted(run.info):
         _test(suite, "hunt", "searched", "system-out", counted(checked, "case"))
-    if scope(run.info).cut_short:
-        _test(suite, "hunt", "finished", "error", "it ended before its time")
     if decided_nothing(run):
         _test(suite, "compare", "decided a case", "error", "every case is undecided")
     if not diff and lacks_pairs(marked, fail_on):
