@@ -14,7 +14,9 @@ from parity.audit.rows import Outcomes, Rows, make_rows, rows_without_output
 from parity.backends import Job, Outcome, Partial, Pool, Target
 from parity.core.case import Case
 from parity.core.config import KNOWN_FINDINGS, Config
+from parity.core.errors import InputError
 from parity.core.labels import Detail
+from parity.core.limits import check_size
 from parity.core.rows import Result
 from parity.findings.known import reason_for
 from parity.worker.driver import DriverError
@@ -78,6 +80,10 @@ class Auditor:
 
     def prepare(self, case: Case) -> Job | Partial | Detail:
         """As much of the case as the budgets allow, or why none of it can run."""
+        try:
+            check_size(case)  # a stored run can hold a case that no config may ask for
+        except InputError as error:
+            return Detail("too large", str(error))
         if not self.target.gpu and (why := budget.past_cpu_work(case, self.config.cpu_budget)):
             has_twin = any(spec.traits.computes_parts for spec in self.config.backends)
             return (has_twin and make_partial(case, self.config, why)) or why

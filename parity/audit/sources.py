@@ -26,7 +26,7 @@ def operand_digests(config: Config) -> dict[str, str]:
 
 
 def backend_digests(pool: Pool) -> dict[str, str]:
-    digests = {}
+    digests: dict[str, str] = {}
     for name, spec in pool.specs.items():
         backend, files = pool.backends[name], {}
         if isinstance(backend, FrameworkBackend) and spec.function and not spec.is_in_memory:

@@ -60,9 +60,13 @@ def check(
     """Audit your own saved results of alpha * A @ B + beta * C."""
     from parity.core.arch import parse_arch
     from parity.core.formats import parse_format
+    from parity.sweep.files import refuse_inflated, split_source
 
     formats = [parse_format(text) if text else None for text in (dtype, out_dtype, b_dtype)]
     target = parse_arch(arch) if arch else None
+    for source in (a, b, addend, scale_a, scale_b, offsets, *(results or ())):
+        if source:  # before PyTorch is imported, which takes seconds
+            refuse_inflated(*split_source(source.split("=", 1)[-1]))
 
     from parity.cli.status import exit_by_findings
     from parity.report import write_views

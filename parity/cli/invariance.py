@@ -22,6 +22,10 @@ def invariance(
     functions: Functions = None,
 ) -> None:
     """Ask whether a row's result depends on its batch, its position, the call or the run."""
+    from parity.core.limits import check_weight
+
+    check_weight(n, k)
+
     from parity.backends import find_target
     from parity.cli.progress import track
     from parity.core.case import Case

@@ -16,6 +16,7 @@ TF32_ROUNDINGS = ("even", "away", "zero")
 #   paired  as chain; then the slices share half as many buffers, which the last slice adds up
 FOLDS = ("chain", "tree", "dot", "paired")
 MOST_LANES = 1024
+MOST_LANES_PER_TERM = 128  # of a slice. Hopper's cuBLAS has up to 32.
 # How a sum x is multiplied by the scales of A and of B:
 #   joint    x * (a * b)
 #   a_first  (x * a) * b
@@ -63,6 +64,11 @@ class Plan:
             and self.fold in FOLDS
             and self.scaling in SCALINGS
         )
+
+    @property
+    def is_within_limits(self) -> bool:
+        """For a plan from a file. Idle lanes cost the twin as much as busy ones."""
+        return self.is_valid and not 0 < self.width * MOST_LANES_PER_TERM < self.lanes
 
     def __str__(self) -> str:
         parts = [f"width={self.width}" if self.width else "unsplit"]

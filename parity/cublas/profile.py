@@ -19,8 +19,11 @@ from parity.cublas.log import Observed, read_gemms
 
 FORMAT = 1
 NOT_RECORDED = "not in the profile"
-MAX_BYTES = 2**28  # of JSON; a million cases need a third of that
+# Of JSON, with room for 250,000 cases. A value of three bytes can take a hundred once it is read,
+# so values and objects are limited too, and counted by their punctuation.
+MAX_BYTES, MAX_VALUES, MAX_OBJECTS = 2**25, 3_200_000, 100_000
 _SHIPPED = Path(__file__).with_name("profiles")
+_XZ_MEMORY = 2**27  # `xz -9` needs half of it
 _XZ_MAGIC = b"\xfd7zXZ"
 
 
@@ -116,6 +119,7 @@ def find_profile(text: str, folder: Path = Path()) -> str:
             f"there is no profile {text[:200]!r}. Name a file that `parity profile` wrote, or one "
             f"of: {', '.join(shipped_profiles())}."
         )
+    read_profile(path.absolute())  # a bad one stops the command before any work
     return str(path.absolute())
 
 
@@ -130,6 +134,8 @@ def read_profile(name: str | Path) -> Profile:
         text = _read_json(path)
         if (version := msgspec.json.decode(text, type=_Version).parity_profile) <= FORMAT:
             return _unpack(msgspec.json.decode(text, type=_File))
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(f"cannot read the profile {path}: {error.strerror}.") from None
     except (lzma.LZMAError, ValueError, RecursionError) as error:
@@ -154,6 +160,8 @@ def encode_profile(profile: Profile, path: Path) -> bytes:
     text = msgspec.json.encode(
         _File(FORMAT, profile.source, profile.sizes, list(logs), list(checks), cases)
     )
+    if limit := _limit_passed(text):
+        raise InputError(f"{path} would be past the limit of {limit}. Choose another --out.")
     return text if path.suffix.lower() == ".json" else lzma.compress(text)
 
 
@@ -168,13 +176,24 @@ def _read_json(path: Path) -> bytes:
     with path.open("rb") as file:
         text = file.read(MAX_BYTES + 1)
     if text.startswith(_XZ_MAGIC):
-        stream = lzma.LZMADecompressor(memlimit=MAX_BYTES)
+        stream = lzma.LZMADecompressor(memlimit=_XZ_MEMORY)
         text = stream.decompress(text, MAX_BYTES + 1)
         if len(text) <= MAX_BYTES and not stream.eof:
             raise ValueError("it is cut short")
-    if len(text) > MAX_BYTES:
-        raise ValueError(f"it is past the limit of {MAX_BYTES // 2**20} MiB")
+    if limit := _limit_passed(text):
+        raise InputError(
+            f"{path} is past the limit of {limit}. A profile may hold about 250,000 cases: "
+            "record it again in parts, with `parity profile`."
+        )
     return text.removeprefix(b"\xef\xbb\xbf")
+
+
+def _limit_passed(text: bytes) -> str:
+    if len(text) > MAX_BYTES:
+        return f"{MAX_BYTES // 2**20} MiB of JSON"
+    if text.count(b"{") > MAX_OBJECTS:
+        return f"{MAX_OBJECTS:,} JSON objects"
+    return f"{MAX_VALUES:,} JSON values" if sum(map(text.count, b",:[")) > MAX_VALUES else ""
 
 
 def _unpack(file: _File) -> Profile:
@@ -182,15 +201,14 @@ def _unpack(file: _File) -> Profile:
         raise ValueError(f"this parity does not know the architecture {file.source.arch}")
     if not file.sizes or any(len(each) != len(file.sizes) for each in file.cases.values()):
         raise ValueError("a case lacks a workspace size")
-    if not all(x.plan.is_valid if x.plan else x.why_not for x in file.checks):
+    if not all(x.plan.is_within_limits if x.plan else x.why_not for x in file.checks):
         raise ValueError("a check has neither a valid plan nor a reason")
-    logs, checks = dict(enumerate(file.logs)), dict(enumerate(file.checks))
+    logs, checks = file.logs, file.checks
     # Many cases share a choice, so each is built once.
     entries = {entry for each in file.cases.values() for entry in each}
-    try:
-        choices = {x: Choice(logs[x[0]], x[1], checks[x[2]]) for x in entries}
-    except KeyError:
-        raise ValueError("a case points outside the tables") from None
+    if not all(0 <= log < len(logs) and 0 <= check < len(checks) for log, _, check in entries):
+        raise ValueError("a case points outside the tables")
+    choices = {x: Choice(logs[x[0]], x[1], checks[x[2]]) for x in entries}
     cases = {name: tuple(map(choices.__getitem__, each)) for name, each in file.cases.items()}
     return Profile(file.source, file.sizes, cases)
 

@@ -31,6 +31,10 @@ class _Recorded:
 
 
 class PickledArray(_Recorded):
+    def size(self) -> int:
+        """In bytes."""
+        return len(self.state[-1])
+
     def build(self) -> NDArray[Any]:
         import ml_dtypes  # here, since it can add a second to the start of every command
 
@@ -44,6 +48,9 @@ class PickledArray(_Recorded):
 
 
 class _PiecedArray(PickledArray):
+    def size(self) -> int:
+        return sum(piece.size() for piece in self.arguments[1])
+
     def build(self) -> NDArray[Any]:
         shape, pieces = self.arguments
         return np.concatenate([piece.build() for piece in pieces]).reshape(shape)

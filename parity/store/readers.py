@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import re
 import warnings
 import zipfile
 from collections import Counter
@@ -17,25 +16,16 @@ import torch
 
 from parity.core.errors import InputError
 from parity.store import paddle_pickle
+from parity.sweep.files import TENSOR_SUFFIXES, read_bytes, refuse_growth, refuse_inflated
 
 _LISTED_KEYS = 20
+_MOST_INDEX_BYTES = 2**26
 # One dict may be saved under several keys, but the walk of a list that holds itself must end.
 _MOST_VISITS = 16
 _ZIP = b"PK\x03\x04"
 # Before its zip format, torch.save began a file with a pickle of this number.
 _OLD_TORCH = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _LAST_SAFE_PROTOCOL = 3  # PyTorch's safe reader lacks the opcodes of later pickles
-
-
-def split_source(source: str) -> tuple[Path, str | None]:
-    """`weights.safetensors:key` is a file and a key."""
-    suffixes = "|".join(map(re.escape, READERS))
-    match = re.fullmatch(rf"(.*?(?:{suffixes})):(.*)", source, re.IGNORECASE | re.DOTALL)
-    file, key = (match[1], match[2] or None) if match else (source, None)
-    try:
-        return Path(file).expanduser(), key
-    except RuntimeError:
-        raise InputError(f"{file[:80]!r} names no user's home. Write the path in full.") from None
 
 
 def read_file(path: Path, key: str | None) -> object:
@@ -48,6 +38,7 @@ def read_file(path: Path, key: str | None) -> object:
         )
     if _head(path).startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    refuse_inflated(path, key)
     try:
         return READERS[suffix](path, key)
     except InputError:
@@ -91,7 +82,7 @@ def _read_safetensors(path: Path, key: str | None) -> object:
 def _read_index(path: Path, key: str | None) -> object:
     """The index of a sharded checkpoint says which file beside it holds each key."""
     try:
-        shards = dict(json.loads(path.read_bytes())["weight_map"])
+        shards = dict(json.loads(read_bytes(path, _MOST_INDEX_BYTES))["weight_map"])
     except json.JSONDecodeError as error:
         raise InputError(f"{path} is not JSON: {error}. Restore the file.") from None
     except (KeyError, TypeError):
@@ -118,10 +109,20 @@ def _read_torch(path: Path, key: str | None) -> object:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch warns of a pickle that it then refuses
             # Mapped, so that only the chosen tensor is read from the disk.
-            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+            mapped = zipped and not _is_compressed(path)
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
         raise _why_torch_refused(path, zipped) from None
-    return _pick(path, key, stored, torch.Tensor).clone()
+    tensor = _pick(path, key, stored, torch.Tensor)
+    # A sparse tensor, or a view that repeats its elements, is about to become dense.
+    refuse_growth(path, tensor.numel() * tensor.element_size(), path.stat().st_size)
+    return tensor.clone()
+
+
+def _is_compressed(path: Path) -> bool:
+    """Mapping such a file would take the compressed bytes for the values."""
+    with zipfile.ZipFile(path) as archive:
+        return any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist())
 
 
 def _why_torch_refused(path: Path, zipped: bool) -> InputError:
@@ -154,7 +155,9 @@ def _read_paddle(path: Path, key: str | None) -> object:
     try:
         with path.open("rb") as stream:
             stored = paddle_pickle.load(stream)
-        return _pick(path, key, stored, paddle_pickle.PickledArray).build()
+        array = _pick(path, key, stored, paddle_pickle.PickledArray)
+        refuse_growth(path, array.size(), path.stat().st_size)
+        return array.build()
     except paddle_pickle.ForbiddenName as error:
         raise _could_run_code(path, str(error), "paddle.save") from None
 
@@ -211,11 +214,12 @@ def _choose(path: Path, key: str | None, keys: Collection[str]) -> str:
     raise InputError(f"{path}: unknown key {key[:200]!r}.{hint} Choose from: {listed}.")
 
 
-READERS: dict[str, Callable[[Path, str | None], object]] = {
-    ".npy": _read_npy,
-    ".npz": _read_npz,
-    ".safetensors": _read_safetensors,
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), _read_torch),
-    **dict.fromkeys((".pdparams", ".pdtensor", ".pdopt"), _read_paddle),
-    ".json": _read_index,
+_BY_KIND: dict[str, Callable[[Path, str | None], object]] = {
+    "npy": _read_npy,
+    "npz": _read_npz,
+    "safetensors": _read_safetensors,
+    "torch": _read_torch,
+    "paddle": _read_paddle,
+    "index": _read_index,
 }
+READERS = {suffix: read for kind, read in _BY_KIND.items() for suffix in TENSOR_SUFFIXES[kind]}

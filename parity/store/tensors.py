@@ -26,7 +26,8 @@ from parity.core.formats import (
     Format,
 )
 from parity.numerics.tensors import torch_dtype
-from parity.store.readers import read_file, split_source
+from parity.store.readers import read_file
+from parity.sweep.files import split_source
 
 RAW_BITS, RAW_BYTES = torch.int16, torch.uint8
 _WIDE_INTEGERS = ("int64", "uint32", "uint64")  # offsets and sums often come in these

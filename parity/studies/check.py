@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from parity.audit.auditor import auditing
+from parity.audit.budget import past_memory
 from parity.audit.record import describe_run
 from parity.audit.rows import Outcomes, Rows
 from parity.backends import Job, Outcome, Pool, Target, find_target
@@ -24,11 +25,11 @@ from parity.core.rows import Result, RunInfo
 from parity.numerics import passes
 from parity.numerics.tensors import format_of
 from parity.store import Run
-from parity.store.readers import split_source
 from parity.studies.explain.grouping import Cause, differences, find_causes
 from parity.studies.explain.lab import Lab, Trial
 from parity.studies.explain.plans import Replay, reproduce
 from parity.studies.given import Given, Interpretation, interpret
+from parity.sweep.files import split_source
 from parity.sweep.selection import with_backends
 
 
@@ -87,6 +88,10 @@ def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
         raise InputError("no backend multiplies or replays e2m1. Give a RESULT, and no --explain.")
     supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in read.results)
     config = with_backends(Config("check", (case,), supplied or DEFAULT_BACKENDS), request.backends)
+    # Small operands can have a huge product. The budget is half of a CPU's memory.
+    why = past_memory(case, len(config.backends), 2 * target.memory_budget())
+    if why and not supplied:
+        raise InputError(f"{case.name} is too large to multiply: {why.text}. Check the shapes.")
     job = Job.of(case, {role: tensor.to(device) for role, tensor in read.operands.items()})
     misfits = _misfits(read)
     saved = {

@@ -9,6 +9,7 @@ from parity.core.case import Case, split_forms
 from parity.core.choices import ACTIVATIONS, FAMILIES, LAYOUTS, OPS, TRANSPOSES
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import E2M1, E4M3, FP32, SCALED_FORMATS, Format, parse_format
+from parity.core.limits import check_size
 from parity.core.operand import Shape, broadcast
 from parity.sweep.values import (
     choice,
@@ -123,7 +124,9 @@ def make_cases(settings: Settings) -> list[Case]:
     grads = [fields.pop("grad", "")]
     if grads == ["all"]:
         grads = ["a", "b"] if fields["addend"] is None else ["a", "b", "c"]
-    return [Case(**fields, grad=grad) for grad in grads]
+    cases = [Case(**fields, grad=grad) for grad in grads]
+    check_size(cases[0])
+    return cases
 
 
 def _addend_shape(fields: Settings) -> Shape | None:

@@ -12,7 +12,15 @@ from parity.core.config import BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Know
 from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind
 from parity.core.labels import Label
-from parity.core.plan import FOLDS, MERGES, MOST_LANES, SCALINGS, TF32_ROUNDINGS, Plan
+from parity.core.plan import (
+    FOLDS,
+    MERGES,
+    MOST_LANES,
+    MOST_LANES_PER_TERM,
+    SCALINGS,
+    TF32_ROUNDINGS,
+    Plan,
+)
 from parity.core.sizes import parse_size
 from parity.cublas.profile import find_profile
 from parity.sweep.files import locate
@@ -28,6 +36,7 @@ from parity.sweep.values import (
     plain_characters,
 )
 
+MAX_BACKENDS, MAX_THREADS = 256, 4096
 _parse_kind = choice("backend kind", KINDS)
 _PLAN: dict[str, Callable[[str], Any]] = {
     "width": parse_count,
@@ -47,6 +56,8 @@ _PLAN: dict[str, Callable[[str], Any]] = {
 
 def read_backends(node: Node, folder: Path) -> tuple[BackendSpec, ...]:
     if isinstance(node.value, dict) and node.value:
+        if len(node.value) > MAX_BACKENDS:
+            raise node.error(f"this is past the limit of {MAX_BACKENDS} backends. Split it.")
         return tuple(_backend(name, each, folder) for name, each in node.entries().items())
     backends: dict[str, BackendSpec] = {}
     for item in node.items():
@@ -98,8 +109,11 @@ def _backend(name: str, node: Node, folder: Path) -> BackendSpec:
 def _setting(key: str, node: Node, kind: BackendKind, folder: Path) -> Any:
     if key == "plan":
         plan = Plan(**{name: each.read(_PLAN[name]) for name, each in node.fields(_PLAN).items()})
-        if not plan.is_valid:
-            raise node.error(f"a count is too large. Keep under 2^40, and to {MOST_LANES} lanes.")
+        if not plan.is_within_limits:
+            raise node.error(
+                f"a count is too large. Keep under 2^40, and to {MOST_LANES} lanes, "
+                f"or {MOST_LANES_PER_TERM} for each unit of `width`."
+            )
         return plan
     if key in ("env", "flags"):
         return _variables(node, prefix="FLAGS_" if key == "flags" else "")
@@ -110,13 +124,19 @@ def _setting(key: str, node: Node, kind: BackendKind, folder: Path) -> Any:
         "reduced_reduction": parse_switch,
         "blas": choice("BLAS library", BLAS_LIBRARIES),
         "transpose": partial(_transpose, kind=kind),
-        "threads": parse_positive,
+        "threads": _threads,
         "python": partial(_interpreter, folder=folder),
         "function": partial(parse_function, folder=folder),
         "arrays": choice("array library", ("torch", "numpy")),
         "profile": partial(find_profile, folder=folder),
     }
     return node.read(parsers[key])
+
+
+def _threads(text: str) -> int:
+    if (count := parse_positive(text)) > MAX_THREADS:
+        raise InputError(f"this is past the limit of {MAX_THREADS:,} threads. Lower it.")
+    return count
 
 
 def _whole_kib(text: str) -> int:

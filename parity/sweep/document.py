@@ -28,6 +28,8 @@ _SHIELD = "\N{WORD JOINER}"
 
 def read_yaml(path: Path) -> Node:
     data = _BUFFER_PAIRS.sub(_SHIELD.encode(), read_bytes(path, MAX_BYTES))
+    if data.count(b",") > MAX_VALUES:  # parsing that many would take seconds
+        raise InputError(f"{path}: {_TOO_MANY}")
     try:
         return _Composer(str(path), yaml.parse(data, _LOADER)).document()
     except yaml.reader.ReaderError as error:

@@ -13,8 +13,13 @@ from parity.sweep.layer import Layer
 from parity.sweep.model_keys import GeneralKeys
 
 MAX_BYTES = 4 * 2**20
-# transformers makes lists of these lengths as it reads a config. By the end of the key's name:
-_LIMITS = {re.compile(r"(layers?|_blocks|depth)$"): 2**10, re.compile(r"num_labels$"): 2**20}
+# By the key's name. transformers makes lists of some of these lengths as it reads a config.
+_LIMITS = {
+    re.compile(r"(layers?|_blocks|depths?)$"): 2**10,
+    re.compile(r"(_experts|heads?)$"): 2**16,
+    re.compile(r"(num_labels|hidden_size|d_model|n_embd|_dim|_rank)$"): 2**20,
+    re.compile(r"(vocab_size|intermediate_size|n_inner|d_ff)$"): 2**24,
+}
 _SIZE = re.compile(r"^(n|num|d)_|(size|dim|rank|heads?|layers?|experts|embeddings|window)$")
 
 
@@ -22,6 +27,7 @@ class Model:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.outer = _read_json(path)
+        self._check_limits()
         nested = self.outer.get("text_config")
         self.keys: dict[str, Any] = nested if isinstance(nested, dict) else self.outer
 
@@ -43,7 +49,6 @@ class Model:
         from parity.sweep.model_build import CannotBuild, build
         from parity.sweep.model_weights import read_layers
 
-        self._check_limits()
         try:
             layers, notes = read_layers(build(self._candidates()))
         except CannotBuild as why:
@@ -73,8 +78,10 @@ class Model:
             for key, value in objects.pop().items():
                 if isinstance(value, dict):
                     objects.append(value)
+                sizes = value if isinstance(value, list) and key.endswith("depths") else [value]
+                largest = max((each for each in sizes if isinstance(each, int)), default=0)
                 for name, limit in _LIMITS.items():
-                    if isinstance(value, int) and value > limit and name.search(key):
+                    if largest > limit and name.search(key):
                         raise InputError(
                             f"{self.path}: `{key[:40]}` is past the limit of {limit:,}. Lower it."
                         )

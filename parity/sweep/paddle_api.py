@@ -56,10 +56,10 @@ _Arguments = dict[str, Tensor | str]
 
 def read_case_list(path: Path) -> Iterator[tuple[int, Settings | str]]:
     """Each line's number, and its settings or why it has none. Blanks and comments are skipped."""
-    text = read_bytes(path, MAX_BYTES).decode("utf-8-sig", errors="replace")
-    lines = re.split(r"\r\n?|\n", text, maxsplit=MAX_LINES)
-    if len(lines) > MAX_LINES:
+    data = read_bytes(path, MAX_BYTES)
+    if data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n") >= MAX_LINES:
         raise InputError(f"{path} is past the limit of {MAX_LINES:,} lines. Split it.")
+    lines = re.split(r"\r\n?|\n", data.decode("utf-8-sig", errors="replace"))
     for number, line in enumerate(lines, 1):
         if line.strip() and not line.lstrip().startswith("#"):
             try:

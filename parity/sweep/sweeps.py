@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from parity.core.case import FORM_KEYS, Case, spell_option
 from parity.core.errors import InputError
+from parity.core.limits import check_shape
 from parity.sweep.axes import AXES, Settings, make_cases
-from parity.sweep.files import existing_file, locate
+from parity.sweep.files import existing_file, locate, refuse_inflated
 from parity.sweep.model import Model
 from parity.sweep.node import Node
 from parity.sweep.paddle_api import read_case_list
@@ -21,6 +22,8 @@ from parity.sweep.random_shapes import draw_shapes
 from parity.sweep.values import parse_count, parse_positive, parse_shape
 
 MAX_CASES = 1_000_000
+MAX_TOKENS = 2**26
+MAX_AXIS = 4096  # values of one key, other than the shapes
 
 _FOR_ANY_CALL = ("inputs", "grad", "transpose", "offset", "a_offset", "b_offset", "addend_offset")
 _FOR_FP8 = ("b_dtype", "scales", "fast_accum")
@@ -72,6 +75,7 @@ class Sweeps:
         self.operand_files: dict[str, Path] = {}
         self.left_out: dict[str, None] = {}  # a set that keeps its order
         self.notes: dict[str, None] = {}
+        self._lists: dict[str, tuple[list[_Line], int]] = {}
 
     def expand(self, node: Node) -> tuple[Case, ...]:
         sweeps, total = [], 0
@@ -79,10 +83,7 @@ class Sweeps:
             sweeps.append(self._read(item))
             total += sweeps[-1].count
             if total > MAX_CASES:
-                raise item.error(
-                    f"this brings the config to {total:,} cases, past the limit of "
-                    f"{MAX_CASES:,}. Shorten an axis, or split the config."
-                )
+                raise _too_many(item, total)
         cases = tuple(dict.fromkeys(chain.from_iterable(map(self._cases, sweeps))))
         if not cases:
             first = next(iter(self.left_out), "the list is empty")
@@ -92,22 +93,29 @@ class Sweeps:
     def _read(self, node: Node) -> _Sweep:
         given = node.fields(_KEYS)
         source = _source(node, given)
+        for key in given.keys() & AXES.keys():
+            if isinstance(values := given[key].value, list) and len(values) > MAX_AXIS:
+                raise given[key].error(f"this is past the limit of {MAX_AXIS:,} values. Split it.")
         axes = {key: given[key].axis(parse) for key, parse in AXES.items() if key in given}
         if "operands" in given:
             axes["operands"] = given["operands"].axis(self._operand_label)
+        batches = (each for key in ("batch", "a_batch", "b_batch") for each in axes.get(key, ()))
+        batch = max(map(math.prod, batches), default=1)
         if source == "random":
-            return _Sweep(node, *_random(given[source], self.seed), axes)
+            return _Sweep(node, *_random(given[source], self.seed, batch), axes)
         if source == "model":
             return self._model(node, given, axes)
         if source == "paddle_api":
-            lines = list(chain.from_iterable(given[source].axis(self._lines)))
-            return _Sweep(node, lines, sum(not isinstance(x.base, str) for x in lines), axes)
-        return _Sweep(node, *_shapes(given[source]), axes)
+            lists, counts = zip(*given[source].axis(self._lines), strict=True)
+            return _Sweep(node, chain.from_iterable(lists), sum(counts), axes)
+        return _Sweep(node, *_shapes(given[source], batch), axes)
 
     def _model(self, node: Node, given: dict[str, Node], axes: dict[str, list[Any]]) -> _Sweep:
         if "tokens" not in given:
             raise node.error("a model needs token counts. Add `tokens: [1, 2048]`.")
         tokens = given["tokens"].axis(parse_positive)
+        if max(tokens) > MAX_TOKENS:
+            raise given["tokens"].error(f"this is past the limit of {MAX_TOKENS:,}. Lower it.")
         layers = []
         for item in given["model"].items():
             path = item.read(self._model_file)
@@ -124,9 +132,13 @@ class Sweeps:
         bases = ({**layer.settings(m), **formats} for m in tokens for layer, formats in layers)
         return _Sweep(node, bases, len(tokens) * len(layers), axes)
 
-    def _lines(self, text: str) -> list[_Line]:
-        path = existing_file(text, self.folder)
-        return [_Line(f"{text}:{number}", base) for number, base in read_case_list(path)]
+    def _lines(self, text: str) -> tuple[list[_Line], int]:
+        """And how many are calls. A list is read once, however often it is named."""
+        if text not in self._lists:
+            path = existing_file(text, self.folder)
+            lines = [_Line(f"{text}:{number}", base) for number, base in read_case_list(path)]
+            self._lists[text] = lines, sum(not isinstance(x.base, str) for x in lines)
+        return self._lists[text]
 
     def _cases(self, sweep: _Sweep) -> Iterator[Case]:
         for base in sweep.bases:
@@ -157,11 +169,19 @@ class Sweeps:
     def _operand_label(self, text: str) -> str:
         """It is part of the case's name, so it depends on nothing outside the config."""
         path = existing_file(text, self.folder).absolute()
+        refuse_inflated(path)
         label = re.sub(r"[^A-Za-z0-9_.-]", "_", path.stem)[:40]
         if self.operand_files.setdefault(label, path) != path:
             label += "-" + hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
             self.operand_files[label] = path
         return label
+
+
+def _too_many(node: Node, count: int) -> InputError:
+    return node.error(
+        f"this brings the config to {count:,} cases, past the limit of {MAX_CASES:,}. "
+        "Shorten an axis, or split the config."
+    )
 
 
 def _source(node: Node, given: dict[str, Node]) -> str:
@@ -181,21 +201,27 @@ def _source(node: Node, given: dict[str, Node]) -> str:
     return source
 
 
-def _shapes(node: Node) -> tuple[Iterator[Settings], int]:
+def _shapes(node: Node, batch: int) -> tuple[Iterator[Settings], int]:
     grids: list[list[list[int]]] = []
     for item in node.items():
         if isinstance(item.value, dict):
             sides = item.fields(("m", "n", "k"), required=("m", "n", "k"))
+            lengths = (len(x.value) for x in sides.values() if isinstance(x.value, list))
+            if (count := math.prod(lengths)) > MAX_CASES:
+                raise _too_many(item, count)
             grids.append([sides[side].axis(parse_count) for side in "mnk"])
         elif isinstance(item.value, list) and len(item.value) == 3:
             grids.append([[size] for size in item.axis(parse_count)])
         else:
             grids.append([[size] for size in item.read(parse_shape)])
+        with item.blamed():  # now, and not after a million smaller cases
+            m, n, k = map(max, grids[-1])
+            check_shape(m, n, k, batch)
     bases = ({"m": m, "n": n, "k": k} for grid in grids for m, n, k in product(*grid))
     return bases, sum(math.prod(map(len, grid)) for grid in grids)
 
 
-def _random(node: Node, seed: int) -> tuple[Iterator[Settings], int]:
+def _random(node: Node, seed: int, batch: int) -> tuple[Iterator[Settings], int]:
     given = node.fields(("count", "m", "n", "k", "seed"), required=("count", "m", "n", "k"))
     count = given["count"].read(parse_positive)
     bounds = []
@@ -204,6 +230,9 @@ def _random(node: Node, seed: int) -> tuple[Iterator[Settings], int]:
         if len(ends) > 2 or ends[0] > ends[-1]:
             raise given[side].error("these are not bounds. Write [least, greatest], or one size.")
         bounds.append((ends[0], ends[-1]))
+    with node.blamed():
+        (_, m), (_, n), (_, k) = bounds
+        check_shape(m, n, k, batch)
     if "seed" in given:
         seed = given["seed"].read(parse_count)
     return ({"m": m, "n": n, "k": k} for m, n, k in draw_shapes(count, bounds, seed)), count

@@ -5,8 +5,10 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection
 from decimal import Decimal
+from functools import lru_cache
 
 from parity.core.errors import InputError, bad_choice
+from parity.core.limits import check_shape
 from parity.core.operand import Shape
 from parity.core.validation import MAX_GROUPS
 
@@ -86,6 +88,7 @@ def parse_sizes(text: str) -> Shape:
     return tuple(parse_count(part.strip()) for part in parts)
 
 
+@lru_cache(4096)  # aliases can repeat a long list of groups many times
 def parse_groups(text: str) -> tuple[int, ...]:
     """Reads the rows of each group: `16+0+184+56`, or `8x32` for 8 groups of 32 rows."""
     groups: list[int] = []
@@ -110,6 +113,7 @@ def parse_shape(text: str) -> tuple[int, int, int]:
         raise InputError(
             f"{text[:80]!r} is not a shape. Write MxNxK in whole numbers, like 128x768x4096."
         ) from None
+    check_shape(m, n, k)
     return m, n, k
 
 

@@ -210,7 +210,7 @@ BAD = [
     ("sweeps: {shapes: 1x1x1, bias: true}", "takes no bias"),
     ("sweeps: {shapes: 1x1x1, expand: a}", "needs a batch"),
     ("sweeps: {shapes: 1x1x1, op: addmm, alpha: .nan}", "not a finite number"),
-    ("sweeps: {shapes: 2^40x2^40x1}", "past 2^62"),
+    ("sweeps: {shapes: 2^40x2^40x1}", "past the limit of 2^54"),
     ("sweeps: &a [*a]", "no finished anchor"),
     ("sweeps: " + "[" * 21 + "]" * 21, "nested more than 20"),
     ("sweeps: " + "[" * 200_000, "nest"),  # some builds of libyaml stop it first

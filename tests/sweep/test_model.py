@@ -172,7 +172,7 @@ def test_the_dtype_is_the_files_unless_the_sweep_says(cases):
         ({}, "`hidden_size` is missing"),
         (DENSE | {"hidden_size": True}, "`hidden_size` is True"),
         (DENSE | {"hidden_size": float("nan")}, "`hidden_size` is nan"),
-        (DENSE | {"vocab_size": 10**400}, "`vocab_size` is 1000"),
+        (DENSE | {"vocab_size": 10**400}, "`vocab_size` is past the limit"),
         (DENSE | {"intermediate_size": None}, "`intermediate_size` is missing"),
         (DENSE | {"num_attention_heads": 7}, "do not divide"),
         (DENSE | {"num_experts": 4}, "`num_experts_per_tok` is missing"),
