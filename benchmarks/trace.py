@@ -20,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from trials import ports
 
 import parity
+from parity.tracing.unmatched import Unmatched
 
 
 def measure(command):
@@ -55,17 +56,21 @@ def faults(folder, options):
     missing = [name for name in ports.VERSIONS if not (folder / name).exists()]
     command = [sys.executable, ports.__file__, folder, options.model, *missing]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    print(f"{'version':22}exit blamed {'first':8}{'layer':32}{'distance':>9}{'margin':>9}")
+    print(f"{'version':22}exit blamed {'first':10}{'layer':32}{'distance':>9}{'margin':>9}")
     for name in list(ports.VERSIONS)[1:]:
         version = ports.VERSIONS[name]
         other = "healthy" if version.script == "original.py" else "original"
         alignment = parity.align(folder / other, folder / name)
         notable = [x for x in alignment.rulings if x.origin == "call" and not x.is_rounding]
         closest = max(alignment.rulings, key=lambda x: x.operand_distance / x.allowed)
-        first = [*alignment.faults, *notable, closest][0]
+        first = [*alignment.failing, *notable, closest][0]
+        start = f"{name:22}{alignment.exit_status():4}{len(alignment.faults):7}"
+        if isinstance(first, Unmatched):
+            print(f"{start} unmatched {first.call.layer}")
+            continue
         layer = first.pairing.b.layer + " (backward)" * first.pairing.b.backward
         print(
-            f"{name:22}{alignment.exit_status():4}{len(alignment.faults):7} {first.origin:9}"
+            f"{start} {first.origin:10}"
             f"{layer:32}{first.operand_distance:8.1e}"
             f"{first.operand_distance / first.allowed:9.2g}"
         )

@@ -165,7 +165,7 @@ def test_the_page_on_porting_a_model_runs(tmp_path):
     output = call(*aligning, cwd=tmp_path)
     agreeing, _ = code_blocks("trace.md", "")  # tracing/test_port.py plants the second's fault
     assert_shown(agreeing, output)
-    assert "111 of A's 111 calls match 147 of B's 147" in output
+    assert "111 of trace A's 111 calls match 147 of trace B's 147" in output
     assert sum(path.stat().st_size for path in (tmp_path / "port").iterdir()) <= 147 * 256 * 1024
 
 

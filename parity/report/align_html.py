@@ -38,7 +38,7 @@ def _plot(pairs: pd.DataFrame) -> dict[str, Any]:
     if pairs.empty:
         return {}
     distances = pairs[["operand_distance", "output_distance"]]
-    smallest = distances[distances > 1e-18].min().min()
+    smallest = distances[distances > 1e-18].clip(upper=1).min().min()
     zero = min(math.floor(math.log10(smallest)) if smallest > 0 else -8, -2) - 1
     last = max(int(pairs["call_a"].max()), 1)
 

@@ -1,7 +1,8 @@
 """What a trace keeps of each call beside its row, and the file that holds it."""
 
 import struct
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -36,6 +37,8 @@ class Call:
     lacks_bias: bool  # its layer has no parameter that could be added after the call
     groups: tuple[int, ...] = ()  # the rows of `a` that each matrix of `b` multiplies
     activation: str = ""  # applied last
+    # `tensors` holds an operand times its scales. These are hashes of its stored values, by role.
+    unscaled: dict[str, str] = field(default_factory=dict)
 
     @property
     def batch(self) -> int:
@@ -44,7 +47,12 @@ class Call:
     @property
     def sizes(self) -> dict[str, int]:
         (_, m, k), n = self.tensors["a"].shape, self.tensors["b"].shape[2]
-        return {"m": m, "n": n, "k": k}
+        return {"batch": self.batch, "m": m, "n": n, "k": k}
+
+    @property
+    def weights(self) -> list[str]:
+        """The roles of the operands that are parameters."""
+        return [role for role in "ab" if self.tensors[role].parameter]
 
     @property
     def formats(self) -> tuple[Format, Format]:
@@ -54,13 +62,15 @@ class Call:
         """The same sums, written as out.T = b.T @ a.T."""
         other = {"a": "b", "b": "a"}
         tensors = {other.get(role, role): x.transposed() for role, x in self.tensors.items()}
-        return replace(self, tensors=tensors, hashes=self.hashes[::-1])
+        unscaled = {other[role]: each for role, each in self.unscaled.items()}
+        return replace(self, tensors=tensors, hashes=self.hashes[::-1], unscaled=unscaled)
 
     def part(self, axis: str, start: int, count: int) -> "Call | None":
         """What one of several calls would have done. Along K, the output stays the whole sum."""
         tensors = {}
         for role, x in self.tensors.items():
-            cut = x.run(1 + AXES[role].index(axis), start, count) if axis in AXES[role] else x
+            axes = ["batch", *AXES[role]]
+            cut = x.run(axes.index(axis), start, count) if axis in axes else x
             if cut is None:
                 return None
             tensors[role] = cut
@@ -71,6 +81,20 @@ class Call:
 class Trace:
     run: Run
     calls: list[Call]
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.run.info.config.get("failure")
+
+    @property
+    def unrecorded(self) -> Counter[str]:
+        """The calls that it could not record, by the reason."""
+        return Counter(self.run.info.config.get("unrecorded", {}))
+
+    @property
+    def has_line_hashes(self) -> bool:
+        rows = (x.rows for call in self.calls for x in call.tensors.values())
+        return any(each and each.hashes for each in rows)
 
 
 def encode(call: Call) -> bytes:
@@ -117,6 +141,8 @@ def read_trace(folder: Path) -> Trace:
 def _is_sound(call: Call) -> bool:
     if not {"a", "b", "out"} <= call.tensors.keys() <= AXES.keys():
         return False
+    if not call.unscaled.keys() <= {"a", "b"}:
+        return False
     if call.dtype not in OPERAND_FORMATS or call.out_dtype not in ALL_FORMATS:
         return False
     matrices = dict.fromkeys(AXES, call.batch) | {"b": len(call.groups) or call.batch}
@@ -125,6 +151,7 @@ def _is_sound(call: Call) -> bool:
         and lines is not None
         and lines.width > 0
         and len(lines.bins) == -(-x.shape[0] * count // lines.width)
+        and {len(lines.hashes), len(lines.tallies)} <= {0, 8 * len(lines.bins)}
         for role, x in call.tensors.items()
         for lines, count in ((x.rows, x.shape[1]), (x.columns, x.shape[2]))
     )

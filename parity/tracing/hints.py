@@ -3,29 +3,46 @@
 from parity.tracing.pairing import ALIKE, Pairing
 from parity.tracing.sketch import distance, ratio
 
-_NAMES = {"a": "A", "b": "B", "c": "the addend"}
+SIDES = "trace A", "trace B"
 _SOME_ZEROS = 0.01  # a share that chance does not give
 
 
 def name_of(pairing: Pairing, role: str) -> str:
-    """As trace A's call has it."""
+    """By what it is for. Left and right are as trace A's call has them."""
+    if role == "out":
+        return "the output"
     if pairing.is_parameter(role):
-        return "the bias" if role == "c" else f"the weight ({_NAMES[role]})"
-    return _NAMES[role] if role == "c" else f"operand {_NAMES[role]}"
+        return "the bias" if role == "c" else "the weight"
+    if role == "c":
+        return "the addend"
+    if any(map(pairing.is_parameter, "ab")):
+        return "the incoming gradient" if pairing.a.backward else "the input"
+    return "the left operand" if role == "a" else "the right operand"
+
+
+def difference(pairing: Pairing, role: str, size: float, allowed: float | None = None) -> str:
+    name = name_of(pairing, role)
+    if role in pairing.nonfinite:
+        x, y = pairing.tensors(role)
+        if x.is_finite or y.is_finite:
+            return f"{name} holds NaN or infinity in {SIDES[x.is_finite]} only"
+        return f"{name} holds NaN or infinity in both traces, but of other kinds or in other places"
+    limit = "" if allowed is None else f", where earlier differences allow {allowed:.1e}"
+    return f"{name} differs by {size:.1e}{limit}"
 
 
 def hint(pairing: Pairing, role: str, tolerance: float) -> str:
     """Empty unless the relation leaves no more of the difference than `tolerance` allows."""
-    (x, y), name = pairing.tensors(role), _NAMES[role]
+    (x, y), name = pairing.tensors(role), name_of(pairing, role)
     tolerance = min(tolerance, pairing.distances[role] / 8, ALIKE)
-    if x.is_finite != y.is_finite:
-        return f"{name} holds NaN or infinity in trace {'B' if x.is_finite else 'A'} only"
+    if role in pairing.nonfinite:
+        return ""
     if not (x.norm and y.norm):
-        return f"{name} is all zeros in trace {'B' if x.norm else 'A'}"
+        return f"{name} is all zeros in {SIDES[bool(x.norm)]}"
     if x.shape[1] == x.shape[2] and distance(x, y.transposed()) <= tolerance:
-        return f"{name} is the other side's transpose"
+        return f"{name} in trace B is the transpose of that in trace A"
     if factor := ratio(x, y, tolerance):
-        return f"{name} is {factor:.6g} times as large in the second trace"
+        return f"{name} is {factor:.6g} times as large in trace B"
     if not pairing.part and abs(x.zeros - y.zeros) > _SOME_ZEROS:
-        return f"{name} is {x.zeros:.0%} zeros in the first trace and {y.zeros:.0%} in the second"
+        return f"{name} is {x.zeros:.0%} zeros in trace A and {y.zeros:.0%} in trace B"
     return ""

@@ -20,6 +20,7 @@ _LOOK_BACK = 8  # calls
 class History:
     def __init__(self, pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call]) -> None:
         self.level = 0.0  # the largest distance so far, or the coarsest format's rounding
+        self.measured = 0.0  # the largest distance so far
         self.blamed: set[tuple[str, ...]] = set()  # pairs of parameters, by their identities
         self._calls = a, b
         self._matched = {x.a.place for x in pairings}, {x.b.place for x in pairings}
@@ -35,6 +36,9 @@ class History:
         self._follows_loss = pairing.a.backward and not self._is_backward
         self._has_gradients |= self._is_backward
         self._is_backward = pairing.a.backward
+
+    def add(self, distance: float) -> None:
+        self.level, self.measured = max(self.level, distance), max(self.measured, distance)
 
     def _feeding(self, side: int, place: int) -> Iterator[Call]:
         """The last two matched calls before this one, and the unmatched ones among them."""

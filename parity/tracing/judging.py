@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from parity.core.case import Case
 from parity.core.rows import Result
@@ -15,12 +16,13 @@ from parity.numerics.operands import Operands, to_product
 from parity.numerics.product import Product
 from parity.numerics.scales import Scale
 from parity.tracing.calls import Call
-from parity.tracing.sketch import KEPT, SQUARES, Lines, Sketch, probes
+from parity.tracing.sketch import ELEMENT_BASE, KEPT, SQUARES, Lines, Sketch, powers, probes
 from parity.verdict.decision import judge
 
 _BLOCK = 2**18  # elements that are widened to fp64 at once; on a CPU they stay in its cache
 _GPU_BLOCK = 2**25
 _LARGEST = 1e140  # its square can still be summed
+_NAN, _PLUS_INF, _MINUS_INF = 1, 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # weights in a tally
 
 
 def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tuple[Result, Call]:
@@ -98,12 +100,20 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
         lacks_bias=message["lacks_bias"],
         groups=case.groups,
         activation=case.activation,
+        # Both along K, so that the operands of the transposed product have the same hashes.
+        unscaled={"a": tensor_hash(product.a), "b": tensor_hash(product.b.mT)}
+        if product.scale_a
+        else {},
     )
 
 
 def _scaled(operand: torch.Tensor, scale: Scale | None) -> torch.Tensor:
     """The values that it stands for, which another trace may hold in a wider format."""
     return operand.float().mul_(scale.per_element(operand.shape)) if scale else operand
+
+
+def _on_host(lines: torch.Tensor) -> NDArray[Any]:
+    return lines.flatten(0, 1).cpu().numpy()
 
 
 def sketch(stack: torch.Tensor, parameter: bool = False) -> Sketch:
@@ -116,22 +126,41 @@ def sketch(stack: torch.Tensor, parameter: bool = False) -> Sketch:
         return torch.from_numpy(probes(start, stop)).to(stack.device)
 
     rows, columns = (stack.new_zeros(batch, n, KEPT, dtype=torch.float64) for n in (height, length))
+    hashes, tallies = (
+        [stack.new_zeros(batch, n, dtype=torch.int64) for n in (height, length)] for _ in range(2)
+    )
+    weights = torch.from_numpy(powers(ELEMENT_BASE, max(height, length)).view(np.int64))
+    weights = weights.to(stack.device)
     across, largest, nonzero, is_finite = probing(0, length), 0.0, 0, True
     step = max((_GPU_BLOCK if stack.is_cuda else _BLOCK) // max(batch * length, 1), 1)
     for start in range(0, height if stack.numel() else 0, step):
-        given = stack[:, start : start + step]
+        here = slice(start, min(start + step, height))
+        given = stack[:, here]
         block = given.to(torch.float64, copy=True)
         nonzero += int(torch.count_nonzero(given))
         least, most = torch.aminmax(given)
-        if not (size := max(-float(least), float(most))) < _LARGEST:
-            is_finite &= math.isfinite(size)
+        if not math.isfinite(size := max(-float(least), float(most))):
+            is_finite = False
+            block.masked_fill_(block.isnan(), math.nan)  # all NaNs hash alike
+            kinds = block.isnan() * _NAN + block.isposinf() * _PLUS_INF
+            kinds += block.isneginf() * _MINUS_INF
+            tallies[0][:, here] = kinds.sum(2)
+            tallies[1] += kinds.sum(1)
+        # A product modulo 2^64 carries only upwards, so the sign and the exponent are copied down.
+        bits = (block.view(torch.int64) >> 32).add_(block.view(torch.int64))
+        hashes[0][:, here] = (bits * weights[:length]).sum(2)
+        hashes[1] += bits.mul_(weights[here, None]).sum(1)
+        if not size < _LARGEST:
             size = float(block.nan_to_num_(0, 0, 0).clamp_(-_LARGEST, _LARGEST).abs().max())
         largest = max(largest, size)
-        rows[:, start : start + step, :SQUARES] = block @ across
-        columns[..., :SQUARES] += (probing(start, start + block.shape[1]).T @ block).mT
-        rows[:, start : start + step, SQUARES] = block.square_().sum(2)
+        rows[:, here, :SQUARES] = block @ across
+        columns[..., :SQUARES] += (probing(start, here.stop).T @ block).mT
+        rows[:, here, SQUARES] = block.square_().sum(2)
         columns[..., SQUARES] += block.sum(1)
-    lines = [Lines.of(each.flatten(0, 1).cpu().numpy()) for each in (rows, columns)]
+    lines = [
+        Lines.of(_on_host(sums), *(_on_host(each).view(np.uint64) for each in words))
+        for sums, *words in zip((rows, columns), hashes, tallies, strict=True)
+    ]
     norm, zeros = math.sqrt(rows[..., SQUARES].sum()), 1 - nonzero / max(stack.numel(), 1)
     shape = batch, height, length
     return Sketch(shape, lines[0], lines[1], norm, largest, zeros, is_finite, parameter)

@@ -24,6 +24,11 @@ def _one_operand_agrees(pairing: Pairing) -> bool:
     return pairing.may_be_alike > 0 and pairing.alike > 0
 
 
+def _a_weight_agrees(pairing: Pairing) -> bool:
+    is_possible = pairing.a.weights and _same_kind(pairing) and pairing.may_be_alike
+    return bool(is_possible) and any(pairing.distances[x] <= ALIKE for x in pairing.a.weights)
+
+
 def _same_kind(pairing: Pairing) -> bool:
     return pairing.has_same_parameters
 
@@ -34,6 +39,7 @@ class _Matcher:
         # For each side, by a call's place: its pairings so far.
         self.found: tuple[list[list[Pairing]], ...] = tuple([[] for _ in x] for x in (a, b))
         self.layers: set[tuple[str, str]] = set()  # the pairs of layers that have been matched
+        self.fused: dict[tuple[object, ...], int] = {}  # the call of B that these weights are in
 
     def of_matched_layers(self, pairing: Pairing) -> bool:
         """A layer's gradients belong with those of the layer that its forward call was given."""
@@ -50,14 +56,15 @@ class _Matcher:
 
     def play(self, test: Test, in_parts: bool) -> None:
         open_b = [b.place for b in self.calls[1] if self.is_open(1, b.place)]
-        expected = misses = 0
+        misses, before = 0, [-1]  # the partners of the last call that had any
         searches = _SEARCHES if test is _both_operands_agree else 0
         for a in self.calls[0]:
             while open_b and self.is_open(0, a.place):
                 # One side may make a long run of calls that the other does not. So now and then,
                 # while nothing is found nearby, a sure match is looked for everywhere.
                 everywhere = searches > 0 and misses.bit_count() <= 1
-                places = islice(_outwards(open_b, expected), None if everywhere else 2 * _NEARBY)
+                nearest = _outwards(open_b, self._expected(a, before))
+                places = islice(nearest, None if everywhere else 2 * _NEARBY)
                 choices = (self._best(a, self.calls[1][place], test, in_parts) for place in places)
                 if not (pairing := next(filter(None, choices), None)):
                     misses, searches = misses + 1, searches - everywhere
@@ -65,11 +72,19 @@ class _Matcher:
                 self.found[0][a.place].append(pairing)
                 self.found[1][pairing.b.place].append(pairing)
                 self.layers.add((a.layer, pairing.b.layer))
+                if pairing.part and pairing.part.side:
+                    self.fused[_weights(a)] = pairing.b.place
                 if not self.is_open(1, pairing.b.place):
                     open_b.remove(pairing.b.place)
                 misses = 0
-            if self.found[0][a.place]:
-                expected = self.found[0][a.place][-1].b.place + 1
+            before = [each.b.place for each in self.found[0][a.place]] or before
+
+    def _expected(self, a: Call, before: list[int]) -> int:
+        """The place of its next partner. Decoding spreads a call's parts over many passes."""
+        fused, found = self.fused.get(_weights(a)), self.found[0][a.place]
+        if a.weights and fused is not None and self.is_open(1, fused):
+            return fused
+        return 1 + (before[len(found)] if len(found) < len(before) else found[-1].b.place)
 
     def _best(self, a: Call, b: Call, test: Test, in_parts: bool) -> Pairing | None:
         if a.backward != b.backward and test is not _both_operands_agree:
@@ -102,6 +117,10 @@ class _Matcher:
                 found[:] = [each for each in found if each is not pairing]
 
 
+def _weights(call: Call) -> tuple[object, ...]:
+    return call.backward, *(call.tensors[role].norm for role in call.weights)
+
+
 def _outwards(places: list[int], centre: int) -> Iterator[int]:
     """The sorted `places`, by their distance from `centre`."""
     after = bisect_left(places, centre)
@@ -120,6 +139,7 @@ def match(a: Sequence[Call], b: Sequence[Call]) -> list[Pairing]:
     matcher = _Matcher(a, b)
     rounds: tuple[Test, ...] = (
         _both_operands_agree,
+        _a_weight_agrees,  # before the input, which the layer after a missing one gets too
         lambda pairing: matcher.of_matched_layers(pairing) and _one_operand_agrees(pairing),
         lambda pairing: _same_kind(pairing) and _one_operand_agrees(pairing),
         lambda pairing: not _same_kind(pairing) and _one_operand_agrees(pairing),

@@ -8,18 +8,26 @@ from typing import NamedTuple
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import SCALED_FORMATS
+from parity.tracing.arguments import (
+    Argument,
+    are_masks,
+    differing_argument,
+    rescaled,
+    scalars_cancel,
+)
 from parity.tracing.calls import Call
-from parity.tracing.hints import hint, name_of
+from parity.tracing.hints import difference, hint
 from parity.tracing.history import GROWTH, History, identity, output_size
 from parity.tracing.pairing import ALIKE, Pairing
 from parity.tracing.sketch import Sketch, distance, distance_without_outliers, ratio
 
-ORIGINS = ("unmatched", "weights", "between", "none", "call", "upstream")
-FAULTS = ("weights", "between")
+FAULTS = ("weights", "between", "arguments", "nonfinite")
+ORIGINS = ("unmatched", *FAULTS, "none", "call", "upstream")
 
 _ESTIMATE = 4.0  # room for the error of a sketch, and of the estimate that it is held against
 _SKETCH_ROUNDING = 1e-13  # sketches are summed in fp64, and in any order
 _LOOK_AHEAD = 3  # both of a call's gradients, and the call that takes them in
+_MOVED = "a scale is applied elsewhere"
 
 
 class _Answer(NamedTuple):
@@ -42,12 +50,16 @@ class Ruling:
     what: str
     hint: str
     is_rounding: bool
+    has_same_bits: bool | None  # None if they cannot be compared
+    parted: tuple[str, ...]  # the roles of the operands that are past their allowance
+    argument: Argument | None  # one that differs, and that no later call has yet decided on
 
 
 class _Outputs(NamedTuple):
     distance: float  # NaN if they cannot be compared
     operands: float = 0.0  # the distance of other calls' operands that went into them
     is_due: bool = True  # those calls have all been ruled on, so it may account for later ones
+    is_complete: bool = False  # the other side's calls together give the fused one's whole output
 
 
 class _Question:
@@ -57,28 +69,42 @@ class _Question:
         self, pairing: Pairing, outputs: _Outputs, past: History, later: Sequence[Pairing]
     ) -> None:
         self.pairing, self.outputs, self.past, self.later = pairing, outputs, past, later
-        self.distances = {r: x for r, x in pairing.distances.items() if r != "out" and x >= 0}
+        self.distances = {r: x for r in pairing.operands if (x := _distance(pairing, r)) >= 0}
+        if outputs.is_complete:
+            self.distances.pop("c", None)  # a piece's may be the sum of the pieces before
         self.parameters = [role for role in self.distances if pairing.is_parameter(role)]
         self.trained = [role for role in self.parameters if past.was_trained(pairing, role)]
-        if "c" in self.trained:
+        if "c" in self.trained and "c" not in pairing.nonfinite:
             # A bias that starts at zero may hold nothing but its gradient's rounding errors, so
             # it is measured against the output that it joins.
             bias, output = (pairing.a.tensors[role].norm for role in ("c", "out"))
             self.distances["c"] *= min(bias / (output or 1), 1)
         self.allowed = {role: past.allowed(pairing, role) for role in self.distances}
         self.operands = max(self.distances.values())
+        self.rescaled = rescaled(pairing, past.measured)
         self.parted = [
             role
             for role in self.distances
-            if role not in self.parameters and self._new_distance(role) > self.allowed[role]
+            if role not in (*self.parameters, *self.rescaled)
+            and self._new_distance(role) > self.allowed[role]
         ]
+        self.argument = None
+        if not outputs.is_complete:
+            self.argument = differing_argument(pairing, self.rescaled, "c" in self.parted)
 
     def _new_distance(self, role: str) -> float:
         """Rounding may put a value on the other side of a ReLU's kink, and stop its gradient."""
         whole = self.distances[role]
-        if self.pairing.a.backward:
+        if self.pairing.a.backward and whole < math.inf:
             return min(whole, distance_without_outliers(*self.pairing.tensors(role)))
         return whole
+
+
+def _scalars_have_moved(q: _Question) -> _Answer | None:
+    """What one side passes as alpha, beta or a scale, the other has put into an operand."""
+    if q.argument and not q.pairing.nonfinite and scalars_cancel(q.pairing, q.past.level):
+        return _Answer("upstream", _MOVED, accounts=False)
+    return None
 
 
 def _parameter_differs(q: _Question) -> _Answer | None:
@@ -89,9 +115,9 @@ def _parameter_differs(q: _Question) -> _Answer | None:
         is_computed = role in q.trained or x.parameter != y.parameter
         room = _change_of_format(q.pairing, role) + (q.allowed[role] if is_computed else 0)
         both = identity(x, role), identity(y, role)
-        if q.distances[role] > room and both not in q.past.blamed:
+        if q.distances[role] > room and both not in q.past.blamed and role not in q.rescaled:
             q.past.blamed.add(both)
-            what = f"{name_of(q.pairing, role)} differs by {q.distances[role]:.1e}"
+            what = difference(q.pairing, role, q.distances[role])
             answers.append(_Answer("weights", what, hint(q.pairing, role, room)))
     return answers[0] if answers else None
 
@@ -105,17 +131,6 @@ def _change_of_format(pairing: Pairing, role: str) -> float:
     # Scales keep the values of their formats clear of underflow.
     underflow = max((x.smallest_subnormal for x in formats - {*SCALED_FORMATS}), default=0) / size
     return 1.5 * (max(each.unit_roundoff for each in formats) + underflow)
-
-
-def _last_bias_is_missing(q: _Question) -> _Answer | None:
-    """At any other call, the next one shows whether the bias was added after it."""
-    a, b = q.pairing.a, q.pairing.b
-    if a.backward or (q.later and not q.later[0].a.backward) or not q.pairing.is_parameter("c"):
-        return None
-    for side, own, other in (("A", a, b), ("B", b, a)):
-        if "c" not in own.tensors and own.lacks_bias and other.tensors["c"].norm:
-            return _Answer("weights", f"the layer has no bias in trace {side}")
-    return None
 
 
 def _scale_has_moved(q: _Question) -> _Answer | None:
@@ -136,23 +151,24 @@ def _scale_has_moved(q: _Question) -> _Answer | None:
     a, b = q.pairing.a, q.pairing.b
     # A weight's gradient feeds no later call, so none could vouch for it.
     may_feed = a.batch > 1 or not a.backward
-    if not (q.parted and "c" not in q.parted and may_feed and is_scaled(q.pairing)):
+    is_possible = q.parted and "c" not in q.parted and not q.pairing.nonfinite
+    if not (is_possible and may_feed and is_scaled(q.pairing)):
         return None
     following = next((each for each in q.later if agrees(each) or not is_scaled(each)), None)
     if following and agrees(following):
-        return _Answer("upstream", "a scale is applied elsewhere", accounts=False)
+        return _Answer("upstream", _MOVED, accounts=False)
     return None
 
 
 def _operand_differs(q: _Question) -> _Answer | None:
-    if not q.parted:
+    """Two masks may hide the same scores with other numbers, so a later call decides on those."""
+    parted = [role for role in q.parted if role != "c" or not are_masks(q.pairing)]
+    if not parted:
         return None
-    role = max(q.parted, key=q.distances.__getitem__)
-    what = (
-        f"{name_of(q.pairing, role)} differs by {q.distances[role]:.1e}, where earlier "
-        f"differences allow {q.allowed[role]:.1e}"
-    )
-    return _Answer("between", what, hint(q.pairing, role, q.allowed[role]))
+    role = max(parted, key=lambda each: (each != "c", q.distances[each]))
+    what = difference(q.pairing, role, q.distances[role], q.allowed[role])
+    origin = "arguments" if role == "c" else "between"
+    return _Answer(origin, what, hint(q.pairing, role, q.allowed[role]))
 
 
 def _groups_differ(q: _Question) -> _Answer | None:
@@ -163,25 +179,26 @@ def _groups_differ(q: _Question) -> _Answer | None:
 
 
 def _outputs_are_identical(q: _Question) -> _Answer | None:
-    own, other = q.pairing.a.hashes[0], q.pairing.b.hashes[0]
-    return _Answer("none") if own and own == other else None
+    return _Answer("none", accounts=not q.parted) if q.pairing.has_same_bits("out") else None
+
+
+def _outputs_cannot_be_compared(q: _Question) -> _Answer | None:
+    """With one addend or none, they are compared as if the arguments were the same."""
+    if q.argument and q.argument.is_on_both_sides:
+        return _Answer("upstream", accounts=False)
+    return None
+
+
+def _only_one_output_is_finite(q: _Question) -> _Answer | None:
+    """As when one side overflows, which is no mere rounding."""
+    if q.outputs.distance == math.inf and math.inf not in (q.past.level, q.outputs.operands):
+        return _Answer("nonfinite", difference(q.pairing, "out", math.inf))
+    return None
 
 
 def _formats_differ(q: _Question) -> _Answer | None:
     a, b = (":".join(dict.fromkeys(map(str, x.formats))) for x in (q.pairing.a, q.pairing.b))
-    return _Answer("call", f"it runs in {a} and in {b}") if a != b else None
-
-
-def _epilogues_differ(q: _Question) -> _Answer | None:
-    """In two calls with addends. Elsewhere the outputs are compared as if they did not."""
-    a, b = q.pairing.a, q.pairing.b
-    if a.activation and b.activation and a.activation != b.activation:
-        return _Answer("call", f"it applies {a.activation} and {b.activation}", accounts=False)
-    if "c" in a.tensors and "c" in b.tensors:
-        for name, x, y in (("alpha", a.alpha, b.alpha), ("beta", a.beta, b.beta)):
-            if not math.isclose(x, y, rel_tol=a.formats[0].unit_roundoff):
-                return _Answer("call", f"{name} is {x:g} and {y:g}", accounts=False)
-    return None
+    return _Answer("call", f"it runs in {a} in trace A, and in {b} in trace B") if a != b else None
 
 
 def _outputs_outgrow_operands(q: _Question) -> _Answer | None:
@@ -190,7 +207,7 @@ def _outputs_outgrow_operands(q: _Question) -> _Answer | None:
     carried = max(q.operands, q.outputs.operands) * cancellation
     # A change of less than a unit in the last place moves some outputs by a whole one.
     carried += math.sqrt(carried * unit)
-    is_the_same_call = q.operands == 0 and not pairing.part and pairing.has_same_epilogue
+    is_the_same_call = q.operands == 0 and pairing.has_same_bits("out") is False
     if not (is_the_same_call or output > _ESTIMATE * carried + _SKETCH_ROUNDING):
         return None
     what = f"the outputs differ by {output:.1e}, and the operands by {q.operands:.1e}"
@@ -209,30 +226,57 @@ def _cancellation(call: Call) -> float:
 
 # The first that answers decides. If none does, the origin is `upstream`.
 _RULES: tuple[Callable[[_Question], _Answer | None], ...] = (
+    _scalars_have_moved,
     _parameter_differs,
-    _last_bias_is_missing,
     _scale_has_moved,
     _operand_differs,
     _groups_differ,
     _outputs_are_identical,
+    _outputs_cannot_be_compared,
+    _only_one_output_is_finite,
     _formats_differ,
-    _epilogues_differ,
     _outputs_outgrow_operands,
 )
 
 
 def rule(pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call]) -> Iterator[Ruling]:
+    """Each pair by what came before it. `hindsight.py` then settles what later calls show."""
     past, sums = History(pairings, a, b), _summed_outputs(pairings)
     for number, pairing in enumerate(pairings, 1):
         past.move_to(pairing)
-        outputs = sums.get(id(pairing)) or _Outputs(pairing.distances.get("out", math.nan))
+        outputs = sums.get(id(pairing)) or _Outputs(_distance(pairing, "out"))
         q = _Question(pairing, outputs, past, pairings[number : number + _LOOK_AHEAD])
         answer = next(filter(None, (each(q) for each in _RULES)), _Answer("upstream"))
         if answer.accounts:
             due = outputs.distance if outputs.is_due and outputs.distance > 0 else 0
-            past.level = max(past.level, q.operands, due)
-        allowed = max(q.allowed[r] for r in "ab" if r == "a" or r not in q.parameters)
-        yield Ruling(pairing, q.operands, outputs.distance, allowed, *answer[:4])
+            past.add(max(q.operands, due))
+        is_open = answer.origin not in (*FAULTS, "none") and answer.what != _MOVED
+        yield Ruling(
+            pairing,
+            q.operands,
+            outputs.distance,
+            max(q.allowed[r] for r in "ab" if r == "a" or r not in q.parameters),
+            *answer[:4],
+            has_same_bits=_has_same_bits(pairing, is_meant_to=answer.accounts),
+            parted=tuple(q.parted),
+            argument=q.argument if is_open else None,
+        )
+
+
+def _distance(pairing: Pairing, role: str) -> float:
+    if role in pairing.nonfinite:
+        return math.inf
+    return 0.0 if pairing.has_same_bits(role) else pairing.distances.get(role, math.nan)
+
+
+def _has_same_bits(pairing: Pairing, is_meant_to: bool) -> bool | None:
+    """The outputs decide. Where they cannot be compared, an operand may still differ."""
+    same = pairing.has_same_bits("out")
+    if not (same or is_meant_to):
+        return None
+    if same is None and False in map(pairing.has_same_bits, "ab"):
+        return False
+    return same
 
 
 def _summed_outputs(pairings: Sequence[Pairing]) -> dict[int, _Outputs]:
@@ -247,11 +291,21 @@ def _summed_outputs(pairings: Sequence[Pairing]) -> dict[int, _Outputs]:
         fused, pieces = (group[0].a, group[0].b)[side], [(x.b, x.a)[side] for x in group]
         if sum(piece.sizes["k"] for piece in pieces) == total and not fused.activation:
             summed = distance(_bare(fused), reduce(Sketch.plus, map(_bare, pieces)))
-            operands = max(x.distances[role] for x in group for role in "ab")
+            operands = max(_distance(x, role) for x in group for role in "ab")
+            whole, partial = fused.tensors["out"], [piece.tensors["out"] for piece in pieces]
+            if whole.is_finite and not all(each.is_finite for each in partial):
+                summed = math.inf
+            elif not whole.is_finite:  # an infinite term hides the finite ones beside it
+                summed = math.nan
+            # One piece may add the bias, or each may add to the one before.
+            gap = min(distance(whole, each) for each in (reduce(Sketch.plus, partial), *partial))
+            is_complete = gap <= _ESTIMATE * (summed + fused.formats[1].unit_roundoff)
             for x in group:
-                outputs[id(x)] = _Outputs(summed, operands, is_due=x is group[-1])
+                outputs[id(x)] = _Outputs(summed, operands, x is group[-1], is_complete)
     return outputs
 
 
 def _bare(call: Call) -> Sketch:
-    return call.tensors["out"].plus(call.tensors.get("c"), -call.beta)
+    """The product alone."""
+    scale = 1 / (call.alpha or 1)
+    return call.tensors["out"].plus(call.tensors.get("c"), -call.beta * scale, scale)

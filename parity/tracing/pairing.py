@@ -6,10 +6,13 @@ from functools import cached_property
 
 from parity.tracing.calls import AXES, Call
 from parity.tracing.sketch import (
+    MOST_LINES,
     Sketch,
+    are_identical,
     can_compare,
     distance,
     distance_in_any_row_order,
+    nonfinite_values_differ,
     surely_apart,
 )
 
@@ -24,7 +27,7 @@ class Part:
     """A stretch of a fused call, which the other side makes as a call of its own."""
 
     side: int  # of the fused call: 0 for trace A, 1 for trace B
-    axis: str  # m, n or k, as the fused call has it
+    axis: str  # batch, m, n or k, as the fused call has it
     start: int
     stop: int
     total: int
@@ -38,6 +41,10 @@ class Pairing:
     b: Call
     transposed: bool = False  # b is
     part: Part | None = None
+
+    @property
+    def places(self) -> tuple[int, int]:
+        return self.a.place, self.b.place
 
     def tensors(self, role: str) -> tuple[Sketch, Sketch]:
         return self.a.tensors[role], self.b.tensors[role]
@@ -53,7 +60,7 @@ class Pairing:
 
     @property
     def has_same_epilogue(self) -> bool:
-        a, b = ((x.alpha, x.activation, x.tensors.keys()) for x in (self.a, self.b))
+        a, b = ((x.alpha, "c" in x.tensors and x.beta, x.activation) for x in (self.a, self.b))
         return a == b
 
     def is_parameter(self, role: str) -> bool:
@@ -74,15 +81,29 @@ class Pairing:
                 else (x, y)
             )
         fused, bare = (a, b) if "c" in a.tensors else (b, a)
-        if not (fused.tensors["c"].is_finite and bare.alpha):
+        if not (x.is_finite and y.is_finite and bare.alpha):
             return None
         added = bare.tensors["out"].plus(fused.tensors["c"], fused.beta, fused.alpha / bare.alpha)
         return (x, added) if fused is a else (added, y)
 
-    @cached_property
+    @property
+    def operands(self) -> list[str]:
+        """The roles that both calls have."""
+        return [role for role in "abc" if role in self.a.tensors and role in self.b.tensors]
+
+    @property
     def distances(self) -> dict[str, float]:
-        """By role, for the tensors that both calls have."""
-        pairs = {r: self.tensors(r) for r in "abc" if r in self.a.tensors and r in self.b.tensors}
+        """By role, for the tensors that both calls have. NaN and infinity count as zero."""
+        return self._measured[0]
+
+    @property
+    def reordered(self) -> list[str]:
+        """The roles of the tensors whose tokens come in another order."""
+        return self._measured[1]
+
+    @cached_property
+    def _measured(self) -> tuple[dict[str, float], list[str]]:
+        pairs = {role: self.tensors(role) for role in self.operands}
         if self.outputs and not self.is_summand:
             pairs["out"] = self.outputs
         plain = {role: distance(*pair) for role, pair in pairs.items()}
@@ -93,8 +114,34 @@ class Pairing:
             reordered = {role: _in_any_order(*pairs[role], AXES[role][0] == axis) for role in along}
             closer = max(plain[role] for role in along) / _REORDERING_GAIN
             if all(each < closer for each in reordered.values()):
-                return plain | {role: min(plain[role], reordered[role]) for role in along}
-        return plain
+                nearest = {role: min(plain[role], reordered[role]) for role in along}
+                return plain | nearest, [role for role in AXES if axis in AXES[role]]
+        return plain, []
+
+    def has_same_bits(self, role: str) -> bool | None:
+        """By exact hashes. None if there are none, or if the two are not meant to be equal."""
+        same = are_identical(*self.tensors(role))
+        if role == "out":
+            if self.a.hashes[0] and self.b.hashes[0]:
+                same = self.a.hashes[0] == self.b.hashes[0]
+            elif self.a.out_dtype != self.b.out_dtype:
+                same = False
+            if self.is_summand or not (same or self.has_same_epilogue):
+                return None
+        return None if not same and role in self.reordered else same
+
+    @cached_property
+    def nonfinite(self) -> list[str]:
+        """The roles of the tensors that differ in where they hold NaN or infinity."""
+        calls = self.a, self.b
+        is_masked = any(not x.tensors["c"].is_finite for x in calls if "c" in x.tensors)
+        is_alike = self.a.activation == self.b.activation and self.a.alpha * self.b.alpha > 0
+        has_output = is_alike and not self.is_summand and ("c" in self.operands or not is_masked)
+        return [
+            role
+            for role in [*self.operands, *["out"] * has_output]
+            if nonfinite_values_differ(*self.tensors(role), role in self.reordered)
+        ]
 
     @property
     def alike(self) -> int:
@@ -122,18 +169,18 @@ def whole_pairings(a: Call, b: Call) -> Iterator[Pairing]:
 
 def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Iterator[Pairing]:
     """Those in which one call is a part of the other. `taken` has each one's earlier parts."""
-    if a.batch != 1 or b.batch != 1 or a.groups or b.groups:
+    if a.groups or b.groups:
         return
     for transposed in (False, True):
         own = {"m": "n", "n": "m"} if transposed else {}  # b's axis, for each of a's
-        sizes = a.sizes, {axis: b.sizes[own.get(axis, axis)] for axis in "mnk"}
-        unequal = [axis for axis in "mnk" if sizes[0][axis] != sizes[1][axis]]
-        if len(unequal) != 1:
+        sizes = a.sizes, {axis: b.sizes[own.get(axis, axis)] for axis in b.sizes}
+        unequal = [axis for axis in sizes[0] if sizes[0][axis] != sizes[1][axis]]
+        if len(unequal) != 1 or (a.batch == b.batch != 1):
             continue
         [axis] = unequal
         side = int(sizes[1][axis] > sizes[0][axis])
         total, count = sizes[side][axis], sizes[1 - side][axis]
-        if taken[1 - side] or total > count * _MOST_PARTS:
+        if taken[1 - side] or total > max(count * _MOST_PARTS, MOST_LINES):
             continue
         part = Part(side, own.get(axis, axis) if side else axis, 0, count, total)
         for start in _free_starts(part, taken[side]):
@@ -147,15 +194,18 @@ def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Ite
 
 
 def _free_starts(part: Part, taken: list[Part]) -> list[int]:
-    """Beside an end or an earlier part, or up to two more parts of its size away from one."""
+    """Beside an end or an earlier part, or up to two more parts of its size away from one.
+
+    Where rows repeat, as a token's do, the first of these wins. So the next in order leads.
+    """
     if any(each.axis != part.axis for each in taken):
         return []
-    count = part.stop
+    count, following = part.stop, taken[-1].stop if taken else 0
     starts = {edge + i * count for edge in (0, *(x.stop for x in taken)) for i in range(3)}
     starts |= {edge - i * count for edge in (part.total, *(x.start for x in taken)) for i in (1, 2)}
     return [
         start
-        for start in sorted(starts)
+        for start in sorted(starts, key=lambda start: (start - following) % part.total)
         if 0 <= start <= part.total - count
         and all(start >= each.stop or start + count <= each.start for each in taken)
     ]

@@ -3,6 +3,9 @@
 Each row is multiplied by a few fixed random vectors, the probes, and so is each column. That is
 linear, and keeps lengths on average, so two sketches are about as far apart as their tensors. A
 change to any one element shows. A transpose, or a run of rows or columns, can be read off too.
+
+Sketches are rounded, so they cannot say that two tensors are equal. For that, each line also has a
+polynomial hash modulo 2^64. Hashes add up, so a run of lines has an exact hash of its own.
 """
 
 import math
@@ -13,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+Words = NDArray[np.uint64]
 
 MOST_LINES = 384  # past this, neighbouring rows or columns are merged into bins
 PROBES = 6
@@ -22,6 +26,9 @@ SUM, SQUARES, KEPT = PROBES, PROBES + 1, PROBES + 2
 # repeat with this period, which the widths of real layers are multiples of.
 _PERIOD = 32
 _PROBE_LENGTH = 2**16 + 1  # a longer probe repeats
+# The bases of the hash, for an element's place in its line and a line's place in the tensor.
+ELEMENT_BASE, _LINE_BASE = 0xBF58476D1CE4E5BD, 0x9E3779B97F4A7C15
+_MODULUS = 2**64
 
 
 @cache
@@ -41,6 +48,18 @@ def probes(start: int, stop: int) -> Array:
     return _random()[0].take(np.arange(start, stop), axis=0, mode="wrap")
 
 
+def powers(base: int, count: int) -> Words:
+    return np.full(count, base, np.uint64).cumprod(dtype=np.uint64)
+
+
+def _words(data: bytes) -> Words:
+    return np.frombuffer(data, "<u8")
+
+
+def _sums(words: Words, width: int) -> bytes:
+    return np.add.reduceat(words, np.arange(0, len(words), width)).astype("<u8").tobytes()
+
+
 @dataclass(frozen=True, slots=True)
 class Lines:
     """What is kept of all the rows, or all the columns, of a stack of matrices."""
@@ -49,11 +68,25 @@ class Lines:
     width: int = 1  # lines in a bin: a power of two
     start: int = 0  # of a run of lines: its place in the whole, which decides the signs
     ends: Array | None = None  # the first line and the last, never merged
+    # One 64-bit word for each bin. Older traces have neither, and a finite tensor has no tallies.
+    hashes: bytes = b""
+    tallies: bytes = b""  # the counts of NaN, +inf and -inf, each with a weight of its own
 
     @staticmethod
-    def of(lines: Array) -> "Lines":
+    def of(lines: Array, hashes: Words, tallies: Words) -> "Lines":
         width = 1 << (max(math.ceil(len(lines) / MOST_LINES), 1) - 1).bit_length()
-        return Lines(Lines(lines).merged(width), width, 0, lines[[0, -1]] if len(lines) else None)
+        return Lines(
+            Lines(lines).merged(width),
+            width,
+            ends=lines[[0, -1]] if len(lines) else None,
+            hashes=_sums(hashes * powers(_LINE_BASE, len(lines)), width),
+            tallies=_sums(tallies, width) if tallies.any() else b"",
+        )
+
+    @property
+    def digest(self) -> int:
+        """The same for equal lines, wherever the run starts and however it is binned."""
+        return int(_words(self.hashes).sum()) * pow(_LINE_BASE, -self.start, _MODULUS) % _MODULUS
 
     def merged(self, width: int, start: int = 0) -> Array:
         """In wider bins, as if these lines began at `start`."""
@@ -69,7 +102,9 @@ class Lines:
         stop = start + count
         if start % self.width or (stop % self.width and stop != total):
             return None
-        return Lines(self.bins[start // self.width : -(-stop // self.width)], self.width, start)
+        first, last = start // self.width, -(-stop // self.width)
+        hashes, tallies = (each[8 * first : 8 * last] for each in (self.hashes, self.tallies))
+        return Lines(self.bins[first:last], self.width, start, None, hashes, tallies)
 
     def fits(self, other: "Lines") -> bool:
         """Lines that were merged with different signs cannot be compared."""
@@ -105,15 +140,25 @@ class Sketch:
         return replace(self, shape=shape, rows=self.columns, columns=self.rows)
 
     def run(self, axis: int, start: int, count: int) -> "Sketch | None":
-        """Of a single matrix: some rows if `axis` is 1, or some columns if it is 2."""
+        """Some matrices if `axis` is 0. Of a single one, some rows if 1, or some columns if 2."""
         if axis == 2:
             rows = self.transposed().run(1, start, count)
             return rows and rows.transposed()
-        lines = self.rows and self.rows.run(start, count, self.shape[1])
-        if lines is None:
+        batch, height, length = self.shape
+        if axis == 1:
+            shape = 1, count, length
+            kept = [self.rows and self.rows.run(start, count, height), None]
+        else:
+            shape = count, height, length
+            sides = (self.rows, height), (self.columns, length)
+            kept = [x and x.run(start * n, count * n, batch * n) for x, n in sides]
+        if not (lines := kept[0] or kept[1]):
             return None
         norm = math.sqrt(lines.bins[:, SQUARES].sum())
-        return replace(self, shape=(1, count, self.shape[2]), rows=lines, columns=None, norm=norm)
+        is_finite = not _words(lines.tallies).any() if lines.hashes else self.is_finite
+        return replace(
+            self, shape=shape, rows=kept[0], columns=kept[1], norm=norm, is_finite=is_finite
+        )
 
     def plus(self, other: "Sketch | None", scale: float = 1, own_scale: float = 1) -> "Sketch":
         """own_scale * self + scale * other, for two tensors that were sketched alike."""
@@ -127,7 +172,7 @@ class Sketch:
                 bins += added.bins * scale
                 bins[:, SQUARES] = 0  # a sum's squares are not known
                 ends = None if ends is None or added.ends is None else ends + added.ends * scale
-            return replace(own, bins=bins, ends=ends)
+            return replace(own, bins=bins, ends=ends, hashes=b"")
 
         rows = add(self.rows, other.rows if other else None)
         columns = add(self.columns, other.columns if other else None)
@@ -140,14 +185,41 @@ def _length(bins: Array) -> float:
     return float(np.linalg.norm(bins[:, :PROBES])) / math.sqrt(PROBES)
 
 
-def _paired(x: Sketch, y: Sketch) -> list[tuple[Array, Array]]:
+def _shared_lines(x: Sketch, y: Sketch) -> list[tuple[Lines, Lines]]:
     both = ((x.rows, y.rows), (x.columns, y.columns))
-    return [pair for left, right in both if left and right and (pair := left.beside(right))]
+    return [(left, right) for left, right in both if left and right]
+
+
+def _paired(x: Sketch, y: Sketch) -> list[tuple[Array, Array]]:
+    return [pair for left, right in _shared_lines(x, y) if (pair := left.beside(right))]
 
 
 def can_compare(x: Sketch, y: Sketch) -> bool:
-    both = ((x.rows, y.rows), (x.columns, y.columns))
-    return any(left and right and left.fits(right) for left, right in both)
+    return any(left.fits(right) for left, right in _shared_lines(x, y))
+
+
+def are_identical(x: Sketch, y: Sketch) -> bool | None:
+    """Whether they hold exactly the same values, all NaNs being alike. None without hashes."""
+    hashed = (pair for pair in _shared_lines(x, y) if all(each.hashes for each in pair))
+    return next((left.digest == right.digest for left, right in hashed), None)
+
+
+def nonfinite_values_differ(x: Sketch, y: Sketch, in_any_order: bool = False) -> bool:
+    """Whether NaN, +inf or -inf is in other places. Without tallies, whether only one has any."""
+    if x.is_finite or y.is_finite:
+        spoiled = y if x.is_finite else x
+        lines = [each for each in (spoiled.rows, spoiled.columns) if each]
+        # Without tallies, a run may be the finite part of its tensor. Only a whole has `ends`.
+        return not spoiled.is_finite and any(e.tallies or e.ends is not None for e in lines)
+
+    def tally(lines: Lines, other: Lines) -> bytes:
+        merged = len(lines.bins) if in_any_order else max(other.width // lines.width, 1)
+        return _sums(_words(lines.tallies), merged)
+
+    return any(
+        left.tallies and right.tallies and tally(left, right) != tally(right, left)
+        for left, right in _shared_lines(x, y)
+    )
 
 
 def surely_apart(x: Sketch, y: Sketch, limit: float) -> bool:

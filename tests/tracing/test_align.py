@@ -113,7 +113,7 @@ def test_attention_by_token_or_by_batch_with_its_scale_anywhere(aligned, scale):
     alignment = aligned(lambda: layer(x, x, x)[0], written_out)
     if scale == 1:
         assert blamed(alignment) == [(3, "between")]
-        assert alignment.faults[0].hint == "A is 2 times as large in the second trace"
+        assert alignment.faults[0].hint == "the left operand is 2 times as large in trace B"
     else:
         assert alignment.ok and "unmatched" not in origins(alignment)
 
@@ -164,13 +164,15 @@ def test_a_bias_left_out_of_the_last_layer(aligned):
     other = copy.deepcopy(model)
     other[4].bias = None
     with torch.no_grad():
-        assert blamed(aligned(lambda: model(x), lambda: other(x))) == [(2, "weights")]
+        alignment = aligned(lambda: model(x), lambda: other(x))
+    assert alignment.exit_status() == 3 and alignment.doubts[0].argument.lacks_bias
+    assert blamed(aligned(lambda: model(x), lambda: other(x))) == [(2, "arguments")]  # backward
 
 
-def test_another_alpha_does_not_excuse_what_follows(aligned):
+def test_another_alpha_is_blamed_and_not_the_call_after_it(aligned):
     c, a, b = torch.randn(3, 8, 8)
     programs = (lambda alpha=alpha: torch.addmm(c, a, b, alpha=alpha) @ b for alpha in (1, 2))
-    assert origins(aligned(*programs)) == ["call", "between"]
+    assert origins(aligned(*programs)) == ["arguments", "upstream"]
 
 
 @pytest.mark.parametrize(("rate", "faults"), [(0.1, []), (0.11, [(8, "weights")])])
@@ -202,7 +204,7 @@ def test_another_order_of_summation_is_the_calls_own(aligned):
     assert alignment.rulings[0].is_rounding and alignment.exit_status("different") == 1
 
 
-def test_extra_calls_are_listed_and_fail_only_when_asked(aligned):
+def test_calls_before_an_agreeing_pair_fail_only_when_asked(aligned):
     model, x = mlp().requires_grad_(False), torch.randn(5, 24)
 
     def with_a_long_start():

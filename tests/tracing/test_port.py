@@ -44,7 +44,7 @@ def test_a_fault_is_blamed_once_at_the_first_call_that_shows_it(tiny, name, side
     folders = tiny / "original", tiny / name
     alignment = parity.align(*(folders if side == "b" else folders[::-1]))
     calls, fault = alignment.calls, ALL_FAULTS[name]
-    blamed = calls[calls["origin"].isin(["weights", "between"])]
+    blamed = calls[calls["origin"].isin(["weights", "between", "arguments"])]
     layers = dict.fromkeys(fault.layer.format(last=1, each=block) for block in (0, 1))
     expected = [[fault.origin, layer] for layer in layers]
     assert blamed[["origin", f"layer_{side}"]].to_numpy().tolist() == expected
@@ -68,7 +68,7 @@ def test_the_command_leads_with_the_place_and_a_proven_hint(tiny, tmp_path):
         "The traces part at a parameter. trace A: call 6 in transformer.h.1.attn.c_attn "
         "trace B: call 9 in blocks.1.attention.k"
     )
-    assert "B is the other side's transpose" in output
+    assert "the weight in trace B is the transpose of that in trace A" in output
     saved = pd.read_csv(tmp_path / "calls.csv")
     calls = parity.align(tiny / "original", tiny / "not transposed").calls
     columns = list(calls.columns[:7])

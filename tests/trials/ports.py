@@ -33,7 +33,7 @@ def converted(name, expression, layer):
 ATTENTION = "blocks.0.attention"
 FAULTS = {
     "not transposed": converted("blocks.1.attention.k.weight", "w.T", "blocks.1.attention.k"),
-    "no bias": after_loading("model.blocks[1].up.bias = None", "between", "blocks.1.down"),
+    "no bias": after_loading("model.blocks[1].up.bias = None", "arguments", "blocks.1.up"),
     "other GELU": Version("approximate=True", "approximate=False", "between", "blocks.0.down"),
     "epsilon": after_loading("model.blocks[0].norm1._epsilon = 1e-6", "between", f"{ATTENTION}.q"),
     "no scale": Version(" / (width // self.heads) ** 0.5", "", "between", ATTENTION),

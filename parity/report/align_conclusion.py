@@ -1,0 +1,162 @@
+"""The first lines of an alignment's summary: whether the traces part, and what that covers."""
+
+import math
+from collections.abc import Iterator
+from itertools import takewhile
+
+from parity.core.formats import FORMATS
+from parity.report.parts import counted, listed
+from parity.report.trace import place_of
+from parity.tracing.align import Alignment
+from parity.tracing.hints import SIDES
+from parity.tracing.origins import Ruling
+from parity.tracing.unmatched import Unmatched
+
+_COARSE = 0.01  # an allowance past this is part of the conclusion
+_WHERE = {
+    "weights": "at a parameter",
+    "between": "between two matmuls",
+    "arguments": "at a call's arguments",
+    "nonfinite": "at a call's output",
+}
+
+
+def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
+    """The conclusion, the lines that qualify it, and its tone."""
+    a, b = alignment.a.calls, alignment.b.calls
+    matched = f"{len(alignment.matched[0]):,} of trace A's {counted(len(a), 'call')}"
+    if not (a and b):
+        return [f"Nothing was compared: {SIDES[bool(a)]} holds no matmul."], [], "bad"
+    if not alignment.are_related:
+        alike = sum(bool(each.pairing.alike) for each in alignment.rulings)
+        found = f"{matched} have a partner in trace B, and {alike:,} share an operand with it."
+        advice = "Trace one model on both sides, with the same weights and the same input."
+        return ["These traces look unrelated, so they cannot be aligned."], [found, advice], "bad"
+    if failing := alignment.failing:
+        if isinstance(first := failing[0], Ruling):
+            return [f"The traces part {_WHERE[first.origin]}."], _describe(alignment, first), "bad"
+        lead = f"The traces part at a call that {SIDES[1 - first.side]} lacks."
+        return [lead], _describe_unmatched(first, failing), "bad"
+    if not alignment.is_complete:
+        return ["A program stopped early. Up to there, the traces do not part."], [], "bad"
+    if doubts := alignment.doubts:
+        return ["parity could not tell whether the traces agree."], _describe_doubt(doubts), "warn"
+
+    context = [f"{matched} match {len(alignment.matched[1]):,} of trace B's {len(b):,}."]
+    context += [*_bits(alignment), "Compare the programs' final outputs yourself."]
+    bits = {each.has_same_bits for each in alignment.rulings}
+    if bits == {True}:
+        how = "every output is bit-identical"
+    else:
+        how = "they differ only by rounding" if False in bits else "none differs beyond rounding"
+    if calls := beyond_rounding(alignment):
+        lead = f"No weight or operand is at fault, but {counted(len(calls), 'call')} differ"
+        conclusion = [f"{lead}{'s' * (len(calls) == 1)} by more than rounding."]
+    elif not_compared(alignment):
+        conclusion = ["The matched calls agree.", f"Only matmuls were compared, and {how}."]
+    else:
+        conclusion = [f"The traces agree: {how}. Only matmuls were compared."]
+    coarsest = max(alignment.rulings, key=lambda each: each.allowed)
+    if is_coarse := coarsest.allowed > _COARSE:
+        formats = (x for call in (*a, *b) for x in call.formats)
+        is_narrow = any(x.precision < FORMATS["fp32"].precision for x in formats)
+        conclusion.append(
+            f"At {places(coarsest)}, rounding could account for a difference of "
+            f"{min(coarsest.allowed, math.sqrt(2)):.0%}, and so hide a fault."
+            + " Trace both in fp32."
+            * is_narrow
+        )
+    return conclusion, context, "warn" if calls or is_coarse or not_compared(alignment) else "good"
+
+
+def not_compared(alignment: Alignment) -> str:
+    """The sentence that ends the first line, if anything was left out."""
+    extra = sum(each.outcome == "extra" for each in alignment.unmatched)
+    counts = {
+        "{} unrecorded": alignment.a.unrecorded.total() + alignment.b.unrecorded.total(),
+        "{} unmatched": len(alignment.unmatched) - extra,
+        "extra rows in {}": extra,
+    }
+    said = [text.format(counted(count, "call")) for text, count in counts.items() if count]
+    return f"Not compared: {listed(said)}." if said else ""
+
+
+def beyond_rounding(alignment: Alignment) -> list[Ruling]:
+    return [x for x in alignment.rulings if x.origin == "call" and not x.is_rounding]
+
+
+def places(ruling: Ruling) -> str:
+    a, b = ruling.pairing.a, ruling.pairing.b
+    return f"trace A's {place_of(a.place, a.layer)}, trace B's {place_of(b.place, b.layer)}"
+
+
+def _bits(alignment: Alignment) -> Iterator[str]:
+    rulings = alignment.rulings
+    if (largest := alignment.calls["output_distance"].max()) > 0:
+        yield f"The matmuls' outputs differ by {largest:.1e} at most."
+    before = list(takewhile(lambda each: each.has_same_bits is not False, rulings))
+    unknown = sum(each.has_same_bits is None for each in before)
+    if len(before) < len(rulings):
+        first = rulings[len(before)]
+        yield f"The bits {'differ' if unknown else 'first part'} at {places(first)}."
+        operands = {first.pairing.has_same_bits(role) for role in first.pairing.operands}
+        if False in operands:
+            yield "That call's operands differ already."
+        elif operands == {True}:
+            yield "That call's operands are still identical."
+    if unknown:
+        traces = zip(SIDES, (alignment.a, alignment.b), strict=True)
+        older = [side for side, trace in traces if not trace.has_line_hashes]
+        why = "the two sides order, split or finish their sums in other ways"
+        if older:
+            why = f"an older parity wrote {listed(older)}, with fewer hashes. Trace again"
+        pairs = counted(unknown, "earlier pair" if len(before) < len(rulings) else "pair")
+        yield f"The bits of {pairs} could not be compared: {why}."
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _where(row: Ruling | Unmatched) -> list[str]:
+    calls = (
+        enumerate((row.pairing.a, row.pairing.b))
+        if isinstance(row, Ruling)
+        else [(row.side, row.call)]
+    )
+    return [
+        f"  {SIDES[side]}: {place_of(x.place, x.layer)}{' (backward)' * x.backward}"
+        for side, x in calls
+    ]
+
+
+def _describe(alignment: Alignment, first: Ruling) -> list[str]:
+    lines = [*_where(first), _sentence(first.what)]
+    if first.hint:
+        lines.append(f"Hint: {first.hint}.")
+    if first.origin == "between":
+        place = first.pairing.b.place
+        before = alignment.b.calls[place - 1] if place else None
+        since = f"since {place_of(before.place, before.layer)}" if before else "before that call"
+        lines.append(f"Look at what trace B computes {since}.")
+        pairings = (each.pairing for each in alignment.rulings)
+        last = next((each for each in pairings if each.b.place == place - 1), None)
+        if last and last.is_parameter("c") and "c" not in last.b.tensors:
+            lines.append("That call adds a bias in trace A, and none in trace B.")
+    return lines
+
+
+def _describe_unmatched(first: Unmatched, failing: list[Ruling | Unmatched]) -> list[str]:
+    lines = [*_where(first), _sentence(first.why)]
+    if more := sum(isinstance(x, Unmatched) and x.side == first.side for x in failing[1:]):
+        lines.append(_sentence(f"{SIDES[1 - first.side]} lacks {counted(more, 'more call')}"))
+    return lines
+
+
+def _describe_doubt(doubts: list[Ruling | Unmatched]) -> list[str]:
+    if isinstance(first := doubts[0], Unmatched):
+        return [*_where(first), _sentence(f"it has no partner, but {first.why}")]
+    lines = [*_where(first), _sentence(first.what)]
+    if first.argument and first.argument.lacks_bias:
+        lines.append("Hint: the other layer has no parameter that it could add.")
+    return [*lines, "To decide, end both programs with one more matmul on their final outputs."]

@@ -1,0 +1,139 @@
+"""Decides whether each call that has no partner is a fault."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from parity.tracing.calls import Call, Trace
+from parity.tracing.hints import SIDES
+from parity.tracing.history import identity
+from parity.tracing.origins import Ruling
+from parity.tracing.pairing import Part
+from parity.tracing.sketch import MOST_LINES
+from parity.tracing.witnesses import Witnesses
+
+# `extra` is a call that holds more sequences or tokens than its partners.
+Outcome = Literal["fault", "doubt", "excused", "extra"]
+
+
+@dataclass(frozen=True, slots=True)
+class Unmatched:
+    """A call, or the rest of a fused one, that the other trace does not make."""
+
+    side: int
+    call: Call
+    outcome: Outcome
+    why: str
+
+
+def find_unmatched(traces: tuple[Trace, Trace], rulings: Sequence[Ruling]) -> list[Unmatched]:
+    sides = [_Side(side, trace, rulings) for side, trace in enumerate(traces)]
+    return [*sides[0].unmatched(sides[1]), *sides[1].unmatched(sides[0])]
+
+
+class _Side:
+    def __init__(self, side: int, trace: Trace, rulings: Sequence[Ruling]) -> None:
+        self.side, self.trace = side, trace
+        self.witnesses = Witnesses(side, trace.calls, rulings)
+        self.matched = {x.pairing.places[side] for x in rulings}
+        self.in_order = sorted(self.matched)
+        parts: dict[int, list[Part]] = defaultdict(list)
+        for pairing in (x.pairing for x in rulings):
+            if pairing.part and pairing.part.side == side:
+                parts[pairing.places[side]].append(pairing.part)
+        # The fused calls that their partners do not make up, each with the axis that is cut.
+        self.partial = {
+            place: found[0].axis
+            for place, found in parts.items()
+            if sum(x.stop - x.start for x in found) < found[0].total
+        }
+        self.open = [
+            x for x in trace.calls if x.place not in self.matched or x.place in self.partial
+        ]
+        self.open_shapes = {_shape(x) for x in self.open if not (x.backward or x.weights)}
+        # The weights of calls that have too many tokens for a single one to be picked out.
+        self.binned_weights = {
+            identity(x.tensors[role], role)
+            for x in self.open
+            for role in x.weights
+            if x.sizes["m" if role == "b" else "n"] > MOST_LINES and x.place in self.partial
+        }
+        self.first_forward: dict[tuple[str, str], int] = {}  # by the output
+        for call in trace.calls:
+            if not call.backward:
+                self.first_forward.setdefault(call.hashes, call.place)
+
+    def unmatched(self, other: "_Side") -> Iterator[Unmatched]:
+        excused: dict[tuple[str, str], bool] = {}  # a repeated step meets nothing new
+        for call in self.open:
+            axis = self.partial.get(call.place)
+            if axis and _holds_tokens(call, axis):
+                yield Unmatched(self.side, call, "extra", "")
+                continue
+            is_gradient = self._is_lone_gradient(call)
+            if not is_gradient and call.hashes not in excused:
+                witness = self.witnesses.first_after(call)
+                excused[call.hashes] = witness is not None and witness.agrees
+            outcome: Outcome
+            if self._is_recomputed(call):
+                outcome, why = "excused", "it repeats a forward call for the backward pass"
+            elif not is_gradient and excused[call.hashes]:
+                outcome, why = "excused", "a later pair that it could have fed agrees"
+            elif why := self._doubt(call, other):
+                outcome = "doubt"
+            elif is_gradient:
+                outcome, why = "fault", f"{SIDES[other.side]} does not compute this gradient"
+            else:
+                outcome, why = "fault", "no later pair that it could have fed agrees"
+            part = f"only a part of it along {axis.upper()} has a partner; " if axis else ""
+            yield Unmatched(self.side, call, outcome, part + why)
+
+    def _is_lone_gradient(self, call: Call) -> bool:
+        """Written-out attention has gradients of its own, but they only feed those of others."""
+        is_repeat = self.first_forward.get(call.hashes, call.place) < call.place
+        is_inner = not call.weights and _shape(call) in self.open_shapes
+        return call.backward and not (is_repeat or is_inner)
+
+    def _is_recomputed(self, call: Call) -> bool:
+        """As gradient checkpointing does, before the gradients that need it."""
+        first = self.first_forward.get(call.hashes)
+        if first not in self.matched or first in self.partial:
+            return False
+        following = self._next_matched(call)
+        return following is not None and following.backward
+
+    def _next_matched(self, call: Call) -> Call | None:
+        after = bisect_right(self.in_order, call.place)
+        return self.trace.calls[self.in_order[after]] if after < len(self.in_order) else None
+
+    def _doubt(self, call: Call, other: "_Side") -> str:
+        """Why the other program may have made it after all."""
+        name = SIDES[other.side]
+        if not other.trace.has_ended and not self._next_matched(call):
+            return f"{name} stopped early"
+        if any(identity(call.tensors[r], r) in other.binned_weights for r in call.weights):
+            return f"single tokens cannot be picked out of more than {MOST_LINES} in {name}"
+        has_weights = call.weights or self._is_lone_gradient(call)
+        for kind in sorted(_hidden_kinds(other.trace) - _hidden_kinds(self.trace)):
+            if not (has_weights and kind.startswith("fused attention")):
+                return f"{name} may have made it in a call that was not recorded: {kind}"
+        return ""
+
+
+def _hidden_kinds(trace: Trace) -> set[str]:
+    """Each reason ends with the op's name in brackets, which differs between frameworks."""
+    return {reason.split(" (")[0] for reason in trace.unrecorded}
+
+
+def _shape(call: Call) -> tuple[int, ...]:
+    """The same for a call and for its gradients."""
+    return call.batch, *sorted(call.sizes[axis] for axis in "mnk")
+
+
+def _holds_tokens(call: Call, axis: str) -> bool:
+    """Whether that axis runs over sequences or tokens, and not over a weight's rows."""
+    if call.weights:
+        return axis == ("m" if "b" in call.weights else "n")
+    return axis in ("batch", "m") and not call.backward
