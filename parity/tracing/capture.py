@@ -5,66 +5,79 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from parity.core.case import Case
 from parity.core.errors import InputError
+from parity.numerics.operands import Operands
 from parity.sweep.writing import one_line, sweep_of
 from parity.tracing.cases import case_of, with_whole_scales
-from parity.worker.recorder import Unrecordable
-from parity.worker.torch_hook import intercept
-from parity.worker.torch_ops import UNRECORDED, form_of, full_name, operands_of, read_call
+from parity.worker.recorder import Unrecordable, Watcher
+from parity.worker.torch_hook import intercept, unobserved
+from parity.worker.torch_ops import check_readable, form_of, read_call
+from parity.worker.unseen import counting_unseen
 
 _log = logging.getLogger("parity")
 _one_at_a_time = threading.Lock()
 
 
-class Capture:
+class Capture(Watcher):
     """What has been seen so far."""
 
     def __init__(self, folder: Path, operands: bool) -> None:
+        super().__init__()
         self.config = folder / "config.yaml"
         self.calls: Counter[Case] = Counter()
         self.notes: Counter[str] = Counter()  # what was left out or simplified, and how often
         self._operands = folder / "operands" if operands else None
         self._files: dict[Case, Path] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _record(self, name: str, given: dict[str, Any], call: Callable[[], Any]) -> Any:
-        if name in UNRECORDED:
-            return self._leave_out(f"{UNRECORDED[name]} ({full_name(name)})", call)
-        if not operands_of(name, given):
-            return call()
+        with unobserved():
+            before = self.attempt(f"aten.{name}", partial(self._before, name, given))
+        result = call()
+        if before:
+            with unobserved():
+                self.attempt(f"aten.{name}", partial(self._keep, *before))
+        return result
+
+    def _before(self, name: str, given: dict[str, Any]) -> tuple[Case, bool, Operands]:
+        settings, tensors = read_call(name, given)
         try:
-            settings, tensors = read_call(name, given)
             case, simplified = case_of(settings, {role: form_of(x) for role, x in tensors.items()})
-        except (InputError, Unrecordable) as error:
-            return self._leave_out(f"{error} ({full_name(name)})", call)
+        except InputError as error:
+            raise Unrecordable(error) from None
         # Copied first, since the call may write into its addend.
         wanted = self._operands and case not in self.calls and not tensors["a"].is_meta
         kept = with_whole_scales(case, tensors) if wanted else {}
-        copies = {role: _copy(x) for role, x in kept.items()}
-        result = call()
+        return case, simplified, {role: _copy(x) for role, x in kept.items()}
+
+    def _keep(self, case: Case, simplified: bool, copies: Operands) -> None:
         with self._lock:
             if self._operands and copies and case not in self._files:
                 path = self._operands / f"{len(self._files) + 1:04}.safetensors"
-                self._operands.mkdir(exist_ok=True)
-                save_file(copies, path)
+                try:
+                    self._operands.mkdir(exist_ok=True)
+                    save_file(copies, path)
+                except (OSError, SafetensorError):
+                    raise Unrecordable(
+                        f"its operands could not be written to {path.parent}"
+                    ) from None
                 self._files[case] = path
             self.calls[case] += 1
             if simplified:
                 self.notes["recorded as dense: a memory form that no case has"] += 1
-        return result
 
-    def _leave_out(self, reason: str, call: Callable[[], Any]) -> Any:
-        result = call()
+    def _count(self, reason: str) -> None:
         with self._lock:
             self.notes[f"not recorded: {reason}"] += 1
-        return result
 
     def _write(self) -> None:
         notes = [f"{_calls(count)} {note}" for note, count in self.notes.items()]
@@ -93,10 +106,11 @@ def capture(folder: str | Path, operands: bool = False) -> Iterator[Capture]:
         recording = Capture(Path(folder).expanduser().absolute(), operands)
         _claim(recording.config)
         try:
-            with intercept(recording._record):
+            with counting_unseen(recording), intercept(recording, recording._record):
                 yield recording
         finally:
-            recording._write()
+            if not recording.is_forked:
+                recording._write()
 
 
 @contextmanager
@@ -124,6 +138,7 @@ def _claim(config: Path) -> None:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    check_readable(tensor)
     return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import socket
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 
 from parity.backends import Target
 from parity.core.arch import DEFAULT_ARCH
-from parity.core.errors import InputError
+from parity.core.errors import InputError, ParityError
 from parity.core.rows import RunInfo
 from parity.numerics.operands import Operands
 from parity.store import Run, RunWriter, read_run
@@ -25,8 +25,10 @@ from parity.store.info import dump_info
 from parity.tracing.calls import SKETCHES, encode
 from parity.tracing.cases import case_of, with_whole_scales
 from parity.tracing.judging import judge_call
+from parity.worker.unseen import CHILD, COMPILED
 
 _UNTIL_KNOWN = "program"  # the backend's name, until the end shows which frameworks it used
+UNJUDGED = "parity failed to judge it"
 _CUT_SHORT = "was stopped before its trace was finished"
 # How to make a call that cannot be recorded into ones that can, by the start of the reason.
 _EXPOSURES = {
@@ -36,8 +38,14 @@ _EXPOSURES = {
     "scale": "Save its tensors, with the scales in their logical order, for `parity check`.",
     "a fused recurrent layer": "Step through the sequence with the layer's cell, such as LSTMCell.",
     "a CUDA graph": "Run without CUDA graphs.",
+    f"{COMPILED} (torch.compile)": "Its own kernels may hold matmuls. To see them all, run with "
+    "TORCH_COMPILE_DISABLE=1.",
+    COMPILED: "It may hold matmuls. Run the uncompiled model, or give a kernel's operands "
+    "and result to `parity check`.",
+    CHILD: "If it multiplies matrices, use `with parity.trace(DIR):` inside it.",
     "a static graph": "Call paddle.jit.enable_to_static(False).",
     "a second backward pass": "Repeat the forward pass in place of retain_graph.",
+    UNJUDGED: "Free some memory, or else report this as a fault of parity.",
     "": "Write it with matmul or linear, on dense fp64, fp32, fp16 or bf16 tensors.",
 }
 
@@ -51,6 +59,7 @@ class Collector:
         self._calls = 0
         self._frameworks: dict[str, dict[str, Any]] = {}
         self._left_out: Counter[str] = Counter()
+        self._gap = ""  # as `failure` in `finish`, if the program went on but its trace did not
 
     def __enter__(self) -> "Collector":
         with ExitStack() as stack, writing(self._folder):
@@ -72,21 +81,36 @@ class Collector:
                     self._frameworks.setdefault(message["framework"], {}).update(message)
                 elif message["is"] == "left out":
                     self._left_out[message["reason"]] += 1
-                else:
-                    self._receive_call(message, stream)
+                elif message["is"] == "waiting":
+                    with suppress(ConnectionError):
+                        channel.sendall(b"\n")
+                elif not self._receive_call(message, stream):
+                    break
+            if line:
+                self._gap = "was interrupted while a call was recorded"
 
-    def _receive_call(self, message: dict[str, Any], stream: BufferedReader) -> None:
+    def _receive_call(self, message: dict[str, Any], stream: BufferedReader) -> bool:
+        """Whether all of it came."""
         forms = message["tensors"]
         try:
             tensors = {role: _read(stream, form) for role, form in forms.items() if form["sent"]}
-            case, _ = case_of(message, forms)
-            if tensors["result"].numel() != math.prod(case.result_shape):
-                raise InputError("its output has another shape than a matmul's")
         except EOFError:
-            return
+            return False
+        try:
+            self._judge(message, tensors)
         except InputError as error:
             self._left_out[f"{error} ({message['op']})"] += 1
-            return
+        except ParityError:
+            raise
+        except Exception as error:  # such as a lack of memory, which must not end the program
+            self._left_out[f"{UNJUDGED}: {type(error).__name__} ({message['op']})"] += 1
+        return True
+
+    def _judge(self, message: dict[str, Any], tensors: Operands) -> None:
+        forms = message["tensors"]
+        case, _ = case_of(message, forms)
+        if tensors["result"].numel() != math.prod(case.result_shape):
+            raise InputError("its output has another shape than a matmul's")
         case = replace(case, operands="traced", call=self._calls)
         tensors = with_whole_scales(case, tensors)
         on_gpu = message["device"] == "cuda" and torch.cuda.is_available()
@@ -102,6 +126,7 @@ class Collector:
 
     def finish(self, failure: str = "") -> Run:
         """`failure` completes the sentence "The program ...", if it did not reach its end."""
+        failure = failure or self._gap
         backend = "+".join(self._frameworks) or _UNTIL_KNOWN
         rows = read_run(self._folder).results.assign(backend=backend)
         self._calls = len(rows)
@@ -136,7 +161,8 @@ class Collector:
         groups: dict[str, list[str]] = {}
         for reason, count in self._left_out.items():
             advice = next(text for start, text in _EXPOSURES.items() if reason.startswith(start))
-            groups.setdefault(advice, []).append(f"{reason}, {count:,} call{'s' * (count != 1)}")
+            unit = "time" if reason.startswith(CHILD) else "call"
+            groups.setdefault(advice, []).append(f"{reason}, {count:,} {unit}{'s' * (count != 1)}")
         return [f"Not recorded: {'; '.join(calls)}. {advice}" for advice, calls in groups.items()]
 
 

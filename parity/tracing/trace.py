@@ -1,6 +1,7 @@
 """Traces a script in a process of its own, or a block of code in this one."""
 
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -15,36 +16,64 @@ from parity.core.errors import Interrupted
 from parity.findings.marks import exit_status
 from parity.store import Run
 from parity.tracing.capture import alone
-from parity.tracing.collector import Collector
+from parity.tracing.collector import UNJUDGED, Collector
+from parity.worker.patching import announcing
 from parity.worker.recorder import Recorder
 from parity.worker.watching import watching
 
 _START = Path(parity.worker.__file__).with_name("start_script.py")
 _SECONDS_TO_TIDY_UP = 30  # Ctrl-C reaches the script too, which may want to save a checkpoint
+# A judge's thread must be idle at these. A fork would inherit its locks, and its work on the GPU
+# would spoil a graph's capture.
+_NEED_QUIET = (
+    "os:fork",
+    "torch.cuda.graphs:CUDAGraph.capture_begin",
+    "paddle.device.cuda.graphs:CUDAGraph.capture_begin",
+)
 _log = logging.getLogger("parity")
 
 
 def trace_script(script: Path, arguments: Sequence[str], folder: Path, interpreter: str) -> Run:
     """The script keeps this process's terminal, folder and environment."""
     with Collector(folder, script.name) as collector:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [interpreter, str(_START), str(theirs.fileno()), str(script), *arguments]
-            process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         try:
-            collector.collect(ours)
-            status = process.wait()
+            with _running(script, arguments, interpreter) as (process, channel):
+                try:
+                    collector.collect(channel)
+                    status = process.wait()
+                except KeyboardInterrupt:
+                    collector.finish("was interrupted")
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(_SECONDS_TO_TIDY_UP)
+                    raise
         except KeyboardInterrupt:
-            collector.finish("was interrupted")
-            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-                process.wait(_SECONDS_TO_TIDY_UP)
             raise Interrupted(f"stopped. The calls so far are kept in {folder}") from None
-        finally:
-            process.kill()
-            process.wait()
         if status < 0:
             return collector.finish(f"died ({signal.strsignal(-status)})")
         return collector.finish(f"exited with status {status}" if status else "")
+
+
+@contextmanager
+def _running(
+    script: Path, arguments: Sequence[str], interpreter: str
+) -> Iterator[tuple[subprocess.Popen[bytes], socket.socket]]:
+    """The script does not outlive this. SIGTERM is passed on to it, and then taken as Ctrl-C."""
+
+    def terminate(*_: object) -> None:
+        process.terminate()
+        raise KeyboardInterrupt
+
+    with ExitStack() as stack:
+        ours, theirs = socket.socketpair()
+        lifeline, held = os.pipe()
+        stack.callback(os.close, held)
+        with theirs, os.fdopen(lifeline):
+            passed = theirs.fileno(), lifeline
+            command = [interpreter, str(_START), *map(str, passed), str(script), *arguments]
+            process = stack.enter_context(subprocess.Popen(command, pass_fds=passed))
+        stack.callback(process.kill)
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        yield process, ours
 
 
 @contextmanager
@@ -53,25 +82,33 @@ def trace_block(folder: Path, finished: Callable[[Run], None]) -> Iterator[None]
 
     A thread of its own judges the calls, out of reach of the program's autocast and other modes.
     """
-    with alone(), Collector(folder, folder.name) as collector, ThreadPoolExecutor(1) as judge:
+    with alone(), ExitStack() as stack:
+        collector = stack.enter_context(Collector(folder, folder.name))
+        judge = stack.enter_context(ThreadPoolExecutor(1))
         ours, theirs = socket.socketpair()
+        ours.setblocking(True)  # whatever default timeout the program has set
         recorder = Recorder(theirs, ignored_thread=judge.submit(threading.get_ident).result())
         collecting, failure = judge.submit(collector.collect, ours), ""
         hooks = ExitStack()
         try:
-            hooks.enter_context(watching(lambda: recorder))
+            hooks.enter_context(watching(recorder))
+            waits = dict.fromkeys(_NEED_QUIET, lambda *_, **__: recorder.wait())
+            hooks.enter_context(announcing(waits))
             yield
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 failure = f"raised {type(error).__name__}"
             raise
         finally:
-            with hooks:  # PyTorch can fail if a hook is removed while the judge multiplies
-                recorder.close()
-                collecting.result()
-            run = collector.finish(failure)
-            finished(run)
-            _warn(run)
+            if recorder.is_forked:  # a child leaves the block too, but the trace is not its own
+                stack.pop_all()
+            else:
+                with hooks:  # PyTorch can fail if a hook is removed while the judge multiplies
+                    recorder.close()
+                    collecting.result()
+                run = collector.finish(failure)
+                finished(run)
+                _warn(run)
 
 
 def _warn(run: Run) -> None:
@@ -84,5 +121,7 @@ def _warn(run: Run) -> None:
 
 
 def trace_status(run: Run, fail_on: str = "wrong") -> int:
-    """A program that did not reach its end has not passed."""
-    return exit_status(run, fail_on) or (3 if run.info.config.get("failure") else 0)
+    """A program that did not reach its end has not passed, nor has one that the judge failed."""
+    config = run.info.config
+    is_unjudged = any(reason.startswith(UNJUDGED) for reason in config.get("unrecorded", {}))
+    return exit_status(run, fail_on) or (3 if config.get("failure") or is_unjudged else 0)

@@ -23,6 +23,7 @@ from numpy import ascontiguousarray
 from .layers import Layers, Maker
 from .recorder import ALIGNMENT, Recorder, Seen, Unrecordable
 from .spelling import Message
+from .unseen import COMPILED
 
 # For each function of paddle._C_ops: its op here, and its leading arguments.
 _FUNCTIONS = {
@@ -33,17 +34,24 @@ _FUNCTIONS = {
     **dict.fromkeys(("baddbmm", "baddbmm_"), ("baddbmm", "c a b beta alpha")),
     **dict.fromkeys(("linear", "linear_v2"), ("linear", "a b c transpose_y")),
     "einsum": ("bmm", "operands equation"),
+    "mm_out_dtype": ("matmul", "a b"),
+    "bmm_out_dtype": ("bmm", "a b"),
+    "addmm_out_dtype": ("addmm", "c a b beta alpha"),
+    "baddbmm_out_dtype": ("baddbmm", "c a b beta alpha"),
 }
 _METHODS = {"__matmul__": ("matmul", "a b"), "__rmatmul__": ("matmul", "b a")}
 _KEYWORDS = {"x": "a", "input": "a", **dict.fromkeys(("y", "other", "mat2", "tensor", "vec"), "b")}
 _FLAGS = {"a": "transpose_x", "b": "transpose_y"}
-# Functions that multiply matrices and are not recorded, by patterns in their names.
+# The other products are known by the words in their names. The first that fits applies.
 _UNRECORDED = {
-    "fused attention": "flash_attn|attention|fused_multi_transformer",
-    "a fused recurrent layer": "rnn|lstm",
-    "a quantised matmul": "fp8_gemm|fp8_fp8|int8_linear|weight_only_linear",
+    "fused attention": "attn|attention|transformer|mha$|multi_encoder|multihead",
+    "a fused recurrent layer": "(?<!warp)rnn|lstm|gru",
+    "a quantised matmul": "fp8_gemm|fp8_fp8|int8_linear|weight_only_linear|^quant_linear",
     "a static graph": "^run_program$",
-    "another op": "conv[23]d|multi_dot|_gemm|gemm_|fused_linear|^bilinear$",
+    COMPILED: "^_run_custom_op$",
+    "another op": r"conv(?!ert)|matmul|gemm|(?<!co)mm(_|$)|(^|_)(mv|dot|fc)(_|$)|^mul$|einsum"
+    r"|^(fused_|bi)?linear(?!_interp)|feedforward|ffn|fused_moe|resnet|mat_sub|match_matrix"
+    "|matrix_power",
 }
 
 
@@ -66,13 +74,15 @@ class PaddleRecorder:
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if not self._recorder.is_watching:
                 return function(*args, **kwargs)
-            given = dict(zip(leading.split(), args))  # noqa: B905
+            ordered = (x for x in args if not isinstance(x, _DTYPE_TYPES))  # the result shows it
+            given = dict(zip(leading.split(), ordered))  # noqa: B905
             given.update({_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
-            if name.endswith("mm_") and not (addend := attempt(lambda: _seen(given["c"]))):
-                return function(*args, **kwargs)
+            # The call may write over its addend.
+            addend = given.get("c")
+            is_lost = addend is not None and (name.endswith("mm_") or addend is given.get("out"))
+            earlier = attempt(lambda: {"c": _seen(addend)} if is_lost else {})
             result = function(*args, **kwargs)
-            earlier = {"c": addend} if name.endswith("mm_") else {}  # the call overwrote it
-            if result is not NotImplemented:
+            if result is not NotImplemented and earlier is not None:
                 attempt(lambda: self._forward(name, op, given, earlier, result))
             return result
 
@@ -82,8 +92,7 @@ class PaddleRecorder:
         @wraps(function)
         def counted(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            if self._recorder.is_watching:
-                self._recorder.leave_out(reason)
+            self._recorder.leave_out(reason)
             return result
 
         return counted
@@ -130,7 +139,7 @@ class PaddleRecorder:
             reason = f"a gradient that Paddle does not show (paddle {name})"
             tensor.register_hook(lambda _: recorder.leave_out(reason))
 
-        if name == "einsum" or not hasattr(node, "_register_post_hook"):
+        if name == "einsum" or "out_dtype" in name or not hasattr(node, "_register_post_hook"):
             count_gradient(result)
             return
         if name == "linear" and "c" in operands:  # it is a matmul, and then an addition
@@ -179,6 +188,11 @@ class PaddleRecorder:
         return device
 
 
+def _why_unrecorded(name: str) -> str:
+    """Empty for a function that multiplies no matrices."""
+    return next((reason for reason, words in _UNRECORDED.items() if re.search(words, name)), "")
+
+
 def _as_multiplied(operands: Message, result: Any) -> Message:
     """Automatic mixed precision and type promotion cast the operands inside the call."""
     if not all(isinstance(x, paddle.Tensor) for x in operands.values()):
@@ -195,12 +209,17 @@ def _seen(tensor: Any, read: bool = True) -> Seen:
     dtype = _DTYPES.get(tensor.dtype)
     if dtype is None:
         raise Unrecordable(f"dtype {str(tensor.dtype).rpartition('.')[2]} is not audited")
+    if tensor.is_dist():  # reading it would gather it from the other ranks
+        raise Unrecordable("a distributed tensor")
+    if tensor.place.is_gpu_place() and paddle.base.core.is_cuda_graph_capturing():
+        raise Unrecordable("a CUDA graph")
     offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size() if all(tensor.shape) else 0
     form = {"shape": list(tensor.shape), "dtype": dtype, "strides": list(tensor.strides)}
     return Seen({**form, "offset": offset}, tensor.numpy() if read else None)
 
 
 _DTYPES = {getattr(paddle, x): x for x in ("float64", "float32", "float16", "bfloat16")}
+_DTYPE_TYPES = (paddle.base.core.DataType, paddle.base.core.VarDesc.VarType)
 
 
 def _is_parameter(role: str, tensor: Any, maker: Maker) -> bool:
@@ -242,21 +261,21 @@ def watch(recorder: Recorder) -> Iterator[None]:
     # paddle.jit.to_static would otherwise compile the recorder along with the program.
     if skip_files := getattr(paddle.base.core, "eval_frame_skip_file_prefix", None):
         skip_files((str(Path(__file__).parent),))  # anything but a tuple crashes it
-    calls, functions = PaddleRecorder(recorder), vars(paddle._C_ops)
-    wrappers = {
-        name: calls.recording(name, functions[name]) for name in _FUNCTIONS.keys() & functions
-    }
-    for name, function in functions.items():
-        if reason := next((x for x, names in _UNRECORDED.items() if re.search(names, name)), ""):
-            wrappers[name] = calls.counting(f"{reason} (paddle {name})", function)
-    originals = {name: functions[name] for name in wrappers}
+    calls, wrappers = PaddleRecorder(recorder), {}
+    for library in (paddle._C_ops, paddle._legacy_C_ops):
+        for name, function in vars(library).items():
+            if name in _FUNCTIONS and library is paddle._C_ops:
+                wrappers[name, id(function)] = calls.recording(name, function)
+            elif reason := _why_unrecorded(name):
+                wrappers[name, id(function)] = calls.counting(f"{reason} (paddle {name})", function)
+    names = {name for name, _ in wrappers}
     # Some of Paddle's modules have imported these functions by name.
     modules = [x for name, x in list(sys.modules.items()) if name.split(".")[0] == "paddle" and x]
     with ExitStack() as stack:
         for module in modules:
-            for name in originals.keys() & vars(module).keys():
-                if vars(module)[name] is originals[name]:
-                    stack.enter_context(patch.object(module, name, wrappers[name]))
+            for name in names & vars(module).keys():
+                if wrapper := wrappers.get((name, id(vars(module)[name]))):
+                    stack.enter_context(patch.object(module, name, wrapper))
         for name in _METHODS.keys() & vars(paddle.Tensor).keys():
             wrapper = calls.recording(name, getattr(paddle.Tensor, name))
             stack.enter_context(patch.object(paddle.Tensor, name, wrapper))

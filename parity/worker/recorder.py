@@ -10,14 +10,16 @@ import json
 import os
 import socket
 import threading
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
-
-from numpy import ascontiguousarray
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .spelling import Message
+
+if TYPE_CHECKING:  # a script must be the first to import NumPy, which reads its variables then
+    from numpy.typing import NDArray
 
 ALIGNMENT = 16  # bytes, as vector loads need
 
@@ -43,23 +45,30 @@ class Seen(NamedTuple):
         return Seen({**self.form, **form}, values, self.parameter)
 
 
-class Recorder:
-    def __init__(self, channel: socket.socket, ignored_thread: int | None = None) -> None:
-        self._channel = channel
-        self._lock = threading.Lock()
+class Watcher(ABC):
+    """Takes note of a program's calls, in the process that made it."""
+
+    def __init__(self, ignored_thread: int | None = None) -> None:
         self._process = os.getpid()
         self._ignored_thread = ignored_thread  # the judge's, where it shares the process
+        self._is_open = True
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
 
     @property
     def is_watching(self) -> bool:
-        """A forked child is not: its messages would get mixed into its parent's."""
-        return os.getpid() == self._process and threading.get_ident() != self._ignored_thread
+        """A forked child is not: what it wrote would get mixed into its parent's."""
+        is_ignored = self.is_forked or threading.get_ident() == self._ignored_thread
+        return self._is_open and not is_ignored
 
-    def introduce(self, framework: str, facts: Message) -> None:
-        self._send({"is": "framework", "framework": framework, **facts})
+    @abstractmethod
+    def _count(self, reason: str) -> None: ...
 
     def leave_out(self, reason: str) -> None:
-        self._send({"is": "left out", "reason": reason})
+        if self.is_watching:
+            self._count(reason)
 
     def attempt(self, op: str, step: Callable[[], Any]) -> Any:
         """Runs a step of the recording. Its failure is counted, and never stops the program."""
@@ -71,6 +80,21 @@ class Recorder:
             self.leave_out(f"its tensors could not be read: {type(error).__name__} ({op})")
         return None
 
+
+class Recorder(Watcher):
+    def __init__(self, channel: socket.socket, ignored_thread: int | None = None) -> None:
+        super().__init__(ignored_thread)
+        channel.setblocking(True)  # whatever default timeout the program has set
+        self._channel = channel
+        self._lock = threading.RLock()
+        self._unsent: deque[list[Any]] = deque()
+
+    def introduce(self, framework: str, facts: Message) -> None:
+        self._send({"is": "framework", "framework": framework, **facts})
+
+    def _count(self, reason: str) -> None:
+        self._send({"is": "left out", "reason": reason})
+
     def record(self, call: Message, tensors: dict[str, Seen]) -> None:
         """`tensors` holds the operands by role, and the `result`."""
         forms, arrays = {}, []
@@ -80,22 +104,41 @@ class Recorder:
                 # Transposing is slow, so a matrix that is stored by columns is sent by columns.
                 by_columns = values.ndim > 1 and values.strides[-2] < values.strides[-1]
                 forms[role]["sent"] = "t" if by_columns else "n"
-                arrays.append(ascontiguousarray(values.swapaxes(-1, -2) if by_columns else values))
+                arrays.append(
+                    (values.swapaxes(-1, -2) if by_columns else values).ravel().view("u1")
+                )
         self._send({"is": "call", **call, "tensors": forms}, arrays)
 
+    def wait(self) -> None:
+        """Until every call so far has been judged."""
+        if self.is_watching:
+            with self._lock, suppress(OSError):
+                self._send({"is": "waiting"})
+                if not self._unsent:
+                    self._channel.recv(1)
+
     def close(self) -> None:
-        self._process = 0  # Paddle's gradient hooks cannot be taken back
+        self._is_open = False  # Paddle's gradient hooks cannot be taken back
         with self._lock, self._channel, suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)  # forked children may hold it open too
 
     def _send(self, message: Message, arrays: Any = ()) -> None:
         with self._lock:
+            self._unsent.append([json.dumps(message).encode() + b"\n", *arrays])
+            if len(self._unsent) > 1:  # a signal handler has come between two parts of a message
+                return
             try:
-                self._channel.sendall(json.dumps(message).encode() + b"\n")
-                for array in arrays:
-                    self._channel.sendall(array.reshape(-1).view("u1"))
+                while self._unsent:
+                    for part in self._unsent[0]:
+                        self._channel.sendall(part)
+                    self._unsent.popleft()
             except BaseException as error:
                 # After half a message, such as Ctrl-C leaves, nothing more could be understood.
-                self._channel.close()
-                if not isinstance(error, OSError):  # the judge reports its own end
+                self._is_open = False
+                self._unsent.clear()
+                with self._channel, suppress(OSError):
+                    self._channel.send(b" ")  # so that even a cut between two messages shows
+                    self._channel.shutdown(socket.SHUT_WR)
+                # The judge reports its own end. Any other error is a signal handler's.
+                if not (isinstance(error, OSError) and error.errno):
                     raise

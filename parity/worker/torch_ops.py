@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from .recorder import ALIGNMENT, Unrecordable
 from .spelling import Message
@@ -24,40 +25,32 @@ RECORDED = {
         ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), ("grouped_mm", "ab")
     ),
 }
-_ATTENTION = (
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
+_RECORDED_OVERLOADS = ("", "out", "dtype", "dtype_out")
+# The other products are known by the words in `library.op`, so that a new one is counted too.
+_PRODUCT = re.compile(
+    r"\..*(attention|attn|sdpa|fmha|transformer|rnn|lstm|gru(_|$)|conv(?!ert)|matmul|gemm|gemv"
+    r"|linear|((?<!co)(?<!sy)mm|mv|dot)(_|\d|$))"
 )
-# Ops that multiply matrices in a way that no case describes.
-UNRECORDED = {
-    **{name + way: "fused attention" for name in _ATTENTION for way in ("", "_backward")},
-    **{
-        f"_{kernel}_attention_{way}": "fused attention"
-        for kernel in ("flash", "efficient", "cudnn")
-        for way in ("forward", "backward")
-    },
-    **{
-        name + way: "a fused recurrent layer"
-        for name in ("mkldnn_rnn_layer", "_cudnn_rnn")
-        for way in ("", "_backward")
-    },
-    **dict.fromkeys(
-        ("_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"),
-        "packed weights",
-    ),
-    **dict.fromkeys(("_dyn_quant_matmul_4bit", "_mixed_dtypes_linear"), "packed weights"),
-    **dict.fromkeys(("mkl._mkl_linear", "mkldnn._linear_pointwise"), "packed weights"),
-    **{
-        f"quantized.linear{fused}{way}": "packed weights"
-        for fused in ("", "_relu")
-        for way in ("", "_dynamic", "_dynamic_fp16")
-    },
-    **dict.fromkeys(("_sparse_addmm", "_cslt_sparse_mm"), "a sparse or nested tensor"),
-    **dict.fromkeys(("addmv", "addmv_", "addbmm", "addbmm_", "mkldnn_linear"), "another op"),
-    **dict.fromkeys(("convolution", "convolution_backward"), "another op"),
+_NO_PRODUCT = re.compile(
+    r"prepack$|prepack_|pack_(gemm|quantized)|_unpack(_|$)|quantize_weight|reorder|flatten_weight"
+    r"|_search$|upsample|_thnn_fused"
+)
+# Why no case describes one. The first that fits applies.
+_REASONS = {
+    "fused attention": "attention|attn|sdpa|fmha|transformer",
+    "a fused recurrent layer": "rnn|lstm|gru",
+    "packed weights": r"quant|pack|^(onednn|sparse|mkl)\.|_linear_pointwise|mixed_dtypes|fbgemm",
+    "a sparse or nested tensor": "sparse|spmm|spaddmm",
+    "another op": "",
 }
+# These call other ops on some paths, as any op of an extension may.
+_COMPOSED = re.compile(
+    r"^(?!(aten|_?quantized|onednn|sparse|mkl\w*)\.)"
+    r"|^aten\.(linear|_trilinear|_foreach_mm|(linear|matmul)_backward|quantized_(lstm|gru)"
+    r"|_native_multi_head_attention|_transformer_encoder_layer_fwd)$"
+)
+# PyTorch lists these as made of other ops, but they call a library themselves.
+_FALSE_COMPOSITES = re.compile(r"aten\.fbgemm_linear")
 _USUAL_OUTPUTS = {
     "_int_mm": torch.int32,
     "_scaled_grouped_mm": torch.bfloat16,
@@ -66,20 +59,39 @@ _USUAL_OUTPUTS = {
 _TENSOR_AND_ROW_RECIPES = ([0], [1])  # as torch.nn.functional.ScalingType numbers them
 
 
-def full_name(name: str) -> str:
-    """With its library, which the tables leave out where it is ATen."""
-    return name if "." in name else f"aten.{name}"
+class Op(NamedTuple):
+    """One overload of an op that multiplies matrices."""
+
+    name: str
+    overload: Any
+    reason: str  # why it is not recorded, if it is not
+    shows_parts: bool  # it is counted only if it makes no call that is seen
+    is_implicit: bool  # it runs in autograd's place, and gets no further
 
 
-def operands_of(name: str, given: dict[str, Any]) -> Tensors:
-    """By role. None are given while torch.compile traces on fake tensors: the real call follows."""
-    tensors = dict(zip(RECORDED[name][1], given.values()))  # noqa: B905
-    return {} if any(map(is_fake, tensors.values())) else tensors
+def op_named(qualified: str) -> Op | None:
+    """From the dispatcher's `library::op.overload`. None if there is nothing to hook."""
+    home, _, rest = qualified.partition("::")
+    name, _, variant = rest.partition(".")
+    full = f"{home}.{name}"
+    if not _PRODUCT.search(full) or _NO_PRODUCT.search(full):
+        return None
+    overload = getattr(getattr(getattr(torch.ops, home), name, None), variant or "default", None)
+    if overload is None or not any("Tensor" in str(x.type) for x in overload._schema.arguments):
+        return None
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
+    is_implicit = has_kernel("CompositeImplicitAutograd")
+    if has_kernel("BackendSelect") or (is_implicit and not _FALSE_COMPOSITES.match(full)):
+        return None
+    if home == "aten" and name in RECORDED and variant in _RECORDED_OVERLOADS:
+        return Op(name, overload, "", False, False)
+    reason = next(text for text, words in _REASONS.items() if re.search(words, full))
+    return Op(name, overload, f"{reason} ({full})", bool(_COMPOSED.search(full)), is_implicit)
 
 
 def read_call(name: str, given: dict[str, Any]) -> tuple[Message, Tensors]:
     """Its settings, and all that it reads, by role. Scales are turned as their operands are."""
-    tensors = operands_of(name, given)
+    tensors = dict(zip(RECORDED[name][1], given.values()))  # noqa: B905
     a = tensors["a"]
     out_dtype = given.get("out_dtype") or _USUAL_OUTPUTS.get(name, a.dtype)
     if given.get("out") is not None and name.startswith("_scaled"):
@@ -119,12 +131,19 @@ def _read_groups(offsets: torch.Tensor | None, settings: Message, tensors: Tenso
         return
     if (tensors["a"].ndim, tensors["b"].ndim) != (2, 3):
         raise Unrecordable("groups along K or N")
-    if offsets.is_meta or (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if offsets.is_meta:
         raise Unrecordable("offsets that cannot be read yet")
+    check_readable(offsets)
     ends = offsets.tolist()
     settings["groups"] = [end - start for start, end in zip([0, *ends], ends)]  # noqa: B905
     for role in tensors.keys() & {"a", "scale_a"}:
         tensors[role] = in_groups(tensors[role], settings)
+
+
+def check_readable(tensor: torch.Tensor) -> None:
+    """A copy to the host would end a CUDA graph's capture with an error."""
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Unrecordable("a CUDA graph")
 
 
 def in_groups(rows: torch.Tensor, settings: Message) -> torch.Tensor:

@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .layers import Layers, Maker
 from .recorder import Recorder, Seen, Unrecordable
-from .torch_hook import intercept
-from .torch_ops import UNRECORDED, form_of, full_name, in_groups, operands_of, read_call
+from .torch_hook import intercept, unobserved
+from .torch_ops import check_readable, form_of, in_groups, read_call
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16 or FP8
 
@@ -28,38 +29,34 @@ class TorchRecorder:
         self._devices: set[torch.device] = set()
 
     def record(self, name: str, given: dict[str, Any], call: Callable[[], Any]) -> Any:
-        recorder, op = self._recorder, full_name(name)
-        if not recorder.is_watching:
-            return call()
-        if name in UNRECORDED:
-            result = call()
-            recorder.leave_out(f"{UNRECORDED[name]} ({op})")
-            return result
-        if not (operands := operands_of(name, given)) or operands["a"].is_meta:
-            return call()
-        before = recorder.attempt(op, partial(self._before, name, given))
+        recorder, op = self._recorder, f"aten.{name}"
+        with unobserved():
+            before = recorder.attempt(op, partial(self._before, name, given))
         result = call()
         if before:
             context, tensors = before
-            written = in_groups(result, context)
-            recorder.attempt(
-                op, lambda: recorder.record(context, {**tensors, "result": _seen(written)})
-            )
+            with unobserved():
+                written = in_groups(result, context)
+                recorder.attempt(
+                    op, lambda: recorder.record(context, {**tensors, "result": _seen(written)})
+                )
         return result
 
     def _before(self, name: str, given: dict[str, Any]) -> Any:
-        if given["self"].is_cuda and torch.cuda.is_current_stream_capturing():
-            raise Unrecordable("a CUDA graph")
+        if given["self"].is_meta:
+            return None
+        check_readable(given["self"])
         settings, operands = read_call(name, given)
         a, b = operands["a"], operands["b"]
-        tensors = {role: _seen(x, will_change=role == "c") for role, x in operands.items()}
+        written = given["self"] if name.endswith("_") else given.get("out")
+        tensors = {role: _seen(x, written) for role, x in operands.items()}
         self._introduce(a.device)
 
         # Modules that run inside the backward pass are recomputing their forward calls.
         node, maker = torch._C._current_autograd_node(), self._layers.maker("_engine_run_backward")
         backward = node is not None and maker is None
         maker = maker or Maker()
-        memory = {role: StorageWeakRef(x.untyped_storage()) for role, x in operands.items()}
+        memory = {role: _memory(x) for role, x in operands.items()}
         parameters = {memory[role] for role, x in operands.items() if _is_parameter(x, maker)}
         if not backward:
             parameters |= {
@@ -93,17 +90,31 @@ class TorchRecorder:
 
 
 def _parameters(module: torch.nn.Module, recurse: bool) -> list[torch.nn.Parameter]:
-    """Those with an address, which lazy, sparse and sharded ones lack."""
-    every = torch.nn.Module.parameters(module, recurse)
-    return [x for x in every if type(x) is torch.nn.Parameter and x.layout == torch.strided]
+    """Those with memory, which lazy, sparse, sharded and freed ones lack."""
+    return [
+        x
+        for x in torch.nn.Module.parameters(module, recurse)
+        if type(x) is torch.nn.Parameter
+        and x.layout == torch.strided
+        and not x.is_nested
+        and x.untyped_storage().nbytes()
+    ]
 
 
-def _seen(tensor: torch.Tensor, will_change: bool = False) -> Seen:
+def _seen(tensor: torch.Tensor, written: torch.Tensor | None = None) -> Seen:
+    """It is copied if it shares memory with what the call will write."""
     form = form_of(tensor)
     if not (tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.int32)):
         raise Unrecordable(f"dtype {form['dtype']} is not audited")
+    will_change = written is not None and _memory(tensor) == _memory(written)
     on_host = tensor.detach().to("cpu", copy=will_change).resolve_neg()
-    return Seen(form, on_host.view(_BITS[tensor.element_size()]).numpy())
+    bits = on_host.view(_BITS[tensor.element_size()])
+    # numpy() makes a storage unresizable for good, so it gets a copy. NumPy has DLPack from 1.23.
+    return Seen(form, np.from_dlpack(bits) if hasattr(np, "from_dlpack") else bits.clone().numpy())
+
+
+def _memory(tensor: torch.Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _is_learnt(tensor: torch.Tensor) -> bool:
@@ -126,4 +137,4 @@ def _is_parameter(tensor: torch.Tensor, maker: Maker) -> bool:
 
 
 def watch(recorder: Recorder) -> AbstractContextManager[None]:
-    return intercept(TorchRecorder(recorder).record)
+    return intercept(recorder, TorchRecorder(recorder).record)

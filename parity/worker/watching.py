@@ -2,85 +2,66 @@
 
 from __future__ import annotations
 
+import fcntl
 import importlib
-import importlib.util
 import os
+import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from select import POLLIN, poll
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from .patching import once_imported
+from .recorder import Recorder
+from .unseen import counting_unseen
 
 _FRAMEWORKS = ("torch", "paddle")  # each has a <name>_recorder.py
-
-
-class _Importer:
-    """Waits for the program's own imports, since it may set variables that they read."""
-
-    def __init__(self, attach: Callable[[str], None]) -> None:
-        self._attach = attach
-        self._finding: set[str] = set()
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name not in _FRAMEWORKS or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.remove(name)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_attach(module: ModuleType) -> None:
-                execute(module)
-                self._attach(name)
-
-            spec.loader.exec_module = execute_and_attach  # type: ignore[method-assign]
-        return spec
+_F_SETSIG = 10  # Linux's; Python names it from 3.11
 
 
 @contextmanager
-def watching(recorder: Callable[[], Recorder]) -> Iterator[None]:
+def watching(recorder: Recorder) -> Iterator[None]:
+    def attach(framework: ModuleType) -> AbstractContextManager[None]:
+        module = importlib.import_module(f".{framework.__name__}_recorder", __package__)
+        return module.watch(recorder)  # type: ignore[no-any-return]
+
     with ExitStack() as stack:
-
-        def attach(framework: str) -> None:
-            module = importlib.import_module(f".{framework}_recorder", __package__)
-            stack.enter_context(module.watch(recorder()))
-
+        stack.enter_context(counting_unseen(recorder))
         for framework in _FRAMEWORKS:
-            if framework in sys.modules:
-                attach(framework)
-        importer = _Importer(attach)
-        sys.meta_path.insert(0, importer)
-        stack.callback(sys.meta_path.remove, importer)
+            stack.enter_context(once_imported(framework, attach))
         yield
+
+
+def _end_with(lifeline: int) -> None:
+    """The kernel kills this process once the pipe's other end closes, however `parity` ends.
+
+    A signal at the parent's death would not do: `--python` may name a wrapper, which is the parent.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    pipe = poll()
+    pipe.register(lifeline, POLLIN)
+    if pipe.poll(0):
+        sys.exit(1)  # it has closed already
 
 
 _until_exit = ExitStack()  # a script's threads may outlive its last line
 
 
-def run_script(descriptor: str, *arguments: str) -> None:
+def run_script(descriptor: str, lifeline: str, *arguments: str) -> None:
     """As `python SCRIPT ARG...` does."""
+    _end_with(int(lifeline))
     channel = socket.socket(fileno=int(descriptor))
     # The trace ends when the socket closes, so no child may keep it open.
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)
-
-    @cache
-    def recorder() -> Recorder:
-        from .recorder import Recorder  # not before the script, for it imports NumPy
-
-        return Recorder(channel)
-
-    _until_exit.enter_context(watching(recorder))
+    _until_exit.enter_context(watching(Recorder(channel)))
 
     script = Path(arguments[0]).absolute()
     sys.argv[:] = arguments

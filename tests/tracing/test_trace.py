@@ -1,15 +1,20 @@
 """Recording and judging a PyTorch program, in this process and through the command."""
 
+import os
 import re
+import select
+import signal
 import subprocess
+import sys
 import threading
 import time
 from contextlib import nullcontext
 
+import psutil
 import pytest
 import torch
 import warm
-from program import call
+from program import call, environment
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -242,6 +247,32 @@ pathlib.Path("checkpoint").touch()
 """
     assert "calls so far are kept" in run_script(tmp_path, source, status=130)
     assert (tmp_path / "checkpoint").exists()
+
+
+@pytest.mark.parametrize(
+    ("number", "is_wrapped"),
+    [(signal.SIGTERM, False), (signal.SIGKILL, False), (signal.SIGKILL, True)],
+)
+def test_the_script_ends_when_its_trace_is_killed(tmp_path, number, is_wrapped):
+    (tmp_path / "script.py").write_text("""
+import os, pathlib, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path("checkpoint").touch()))
+print(os.getppid(), flush=True)
+time.sleep(100)
+""")
+    wrapper = tmp_path / "python"
+    wrapper.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit\n')
+    wrapper.chmod(0o755)
+    flags = ["--python", wrapper] * is_wrapped
+    command = [warm.python("parity"), "-m", "parity", "trace", "--out", "t", *flags, "script.py"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE) as ran:
+        parent = int(ran.stdout.readline())
+        os.kill(psutil.Process(parent).ppid() if is_wrapped else parent, number)
+        # The script holds the pipe open for as long as it lives.
+        assert select.select([ran.stdout], [], [], 20)[0] and not ran.stdout.read()
+    assert ran.returncode == (130 if number == signal.SIGTERM else -number)
+    assert (tmp_path / "checkpoint").exists() == (number == signal.SIGTERM)
+    assert parity.read_run(tmp_path / "t").info.config["failure"]
 
 
 def test_a_script_with_no_matmul_has_not_passed(tmp_path):
