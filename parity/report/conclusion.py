@@ -13,6 +13,7 @@ from parity.findings.diff import Diff
 from parity.findings.marks import Marked, hunted, mark, was_compared
 from parity.report.coverage import not_tested, why_untested
 from parity.report.parts import Summary, counted, listed
+from parity.report.unseen import not_seen
 from parity.store import Run
 from parity.store.info import scope
 
@@ -102,7 +103,7 @@ def gaps(run: Run, marked: Marked) -> list[str]:
     clauses = [f"{count:,} {one if count == 1 else many}" for count, one, many in counts if count]
     if run.info.shard[1] > 1:
         clauses.append("this is only shard {}/{}".format(*run.info.shard))
-    return clauses
+    return clauses + not_seen(run.info)
 
 
 def doubts(run: Run) -> list[str]:

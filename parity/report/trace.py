@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from parity.findings.diff import Diff
+from parity.report.conclusion import qualified
 from parity.report.parts import Entry, Section, Summary, counted
 from parity.report.summary import summarize
+from parity.report.unseen import not_seen
 from parity.store import Run
 
 
@@ -42,20 +44,13 @@ def summarize_any(run: Run, diff: Diff | None = None, fail_on: str = "wrong") ->
 
 def _of_trace(run: Run, summary: Summary) -> Summary:
     info = run.info
-    failure, unrecorded = (
-        info.config.get("failure"),
-        sum(info.config.get("unrecorded", {}).values()),
-    )
     conclusion, tone = summary.conclusion, summary.tone
     if run.results.empty:
-        conclusion = ["Nothing was judged: no matmul of PyTorch or Paddle was recorded."]
-        context = [] if failure else ["Processes that the program starts are not traced."]
-        summary = replace(summary, context=context)
-    if unrecorded:
-        conclusion = [*conclusion, f"{counted(unrecorded, 'more call')} could not be recorded."]
-        tone = "warn" if tone == "good" else tone
-    if failure:
-        conclusion, tone = [f"The program {failure}. Up to there:", *conclusion], "bad"
+        nothing = "Nothing was judged: no matmul was recorded"
+        conclusion, summary = [qualified(nothing, not_seen(info))], replace(summary, context=[])
+    if failure := info.config.get("failure"):
+        first, *rest = conclusion
+        conclusion, tone = [f"The program {failure}. Up to there: {first}", *rest], "bad"
     calls = {"Wrong calls": wrong_calls(run), "Calls with weak evidence": _weak_calls(run)}
     command = f"parity align {shlex.quote(str(run.folder))} OTHER_TRACE"
     return replace(
