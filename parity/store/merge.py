@@ -15,7 +15,8 @@ from parity.store.writer import RunWriter
 
 def merge_runs(runs: Sequence[Run]) -> Run:
     """Rows come in the whole run's order if each shard's config has `positions`."""
-    notes = [note for run in runs for note in (*run.info.notes, *_check_belongs(runs[0], run))]
+    model = next((run for run in runs if run.info.sources is not None), runs[0])
+    notes = [note for run in runs for note in (*run.info.notes, *_check_belongs(model, run))]
     shards = _each_once(runs)
     cases = [case for run in shards for case in run.cases]
     if len(set(cases)) != len(cases):
@@ -36,6 +37,7 @@ def merge_runs(runs: Sequence[Run]) -> Run:
         config={key: value for key, value in first.config.items() if key != "positions"},
         case_count=len(cases),
         shard=[1, 1],
+        sources=None if any(run.info.sources is None for run in shards) else first.sources,
         notes=list(dict.fromkeys(notes)),
         created=min(run.info.created for run in shards),
     )
@@ -51,7 +53,10 @@ def save_run(run: Run, folder: Path | None) -> Run:
 
 def _check_belongs(first: Run, run: Run) -> list[str]:
     """Returns notes on what may differ between the machines of one job."""
-    changed = changes(first.info, run.info)
+    # A shard of a release that recorded no sources cannot be held against them.
+    unverified = run.info.sources is None and bool(first.info.sources)
+    info = replace(run.info, sources=first.info.sources) if unverified else run.info
+    changed = changes(first.info, info)
     foreign = [text for key, text in changed.items() if not _may_vary(key)]
     if run.info.shard[1] != first.info.shard[1]:
         foreign.append(f"number of shards: {first.info.shard[1]} -> {run.info.shard[1]}")
@@ -62,7 +67,10 @@ def _check_belongs(first: Run, run: Run) -> list[str]:
             f"{_place(run)} is foreign: it is not a shard of the same run as {_place(first)}. "
             f"These differ: {'; '.join(foreign)}. To compare two runs, use `parity diff`."
         )
-    return [f"Shard {run.info.shard[0]} ran with another {text}." for text in changed.values()]
+    notes = [f"Shard {info.shard[0]} ran with another {text}." for text in changed.values()]
+    if unverified:
+        notes.append(f"Shard {info.shard[0]} has no record of its code and operands to compare.")
+    return notes
 
 
 def _may_vary(key: Key) -> bool:

@@ -65,3 +65,16 @@ def test_default_backends_are_not_named_ones():
     assert with_functions(config, [], None).asked_about == []
     assert with_backends(with_backends(config, ["paddle"])).asked_about == ["paddle"]
     assert with_functions(config, ["operator:matmul"], ["torch"]).asked_about == ["matmul", "torch"]
+
+
+def test_a_shard_without_sources_merges_but_vouches_for_none():
+    sources = [None, {"k.py": "a"}, {"k.py": "a"}]
+    shards = [
+        make_run(info_of(count=1, shard=[number, 3], sources=each), chosen=[case])
+        for number, (each, case) in enumerate(zip(sources, cases(3), strict=True), 1)
+    ]
+    merged = merge_runs(shards).info
+    assert merged.sources is None and merged.notes[0].startswith("Shard 1 has no record")
+    shards[2].info.sources["k.py"] = "b"
+    with pytest.raises(ValueError, match="foreign"):
+        merge_runs(shards)
