@@ -23,10 +23,8 @@ def conclude(run: Run, marked: Marked) -> tuple[list[str], str]:
     results, checked = marked.results, hunted(run.info)
     if checked and results.empty:
         line = f"No wrong answer in the {counted(checked, 'case')} that the hunt tried."
-        asked = untested(run)
-        return [not_tested(asked) + line, *doubts(run)], "warn" if idle(run) or unfinished(
-            run
-        ) else "good"
+        tone = "warn" if idle(run) or unfinished(run) else "good"
+        return [not_tested(untested(run)) + line, *doubts(run)], tone
 
     ran = results[~results["status"].isin(NOT_RUN)]
     total, found, unseen = counted(len(ran), "result"), tally(marked), gaps(run, marked)
