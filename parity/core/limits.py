@@ -11,8 +11,9 @@ _MULTIPLY_ADDS, _ELEMENTS, _WEIGHT = 54, 40, 36
 
 def check_shape(m: int, n: int, k: int, batch: int = 1) -> None:
     if (work := batch * m * n * k) > 2**_MULTIPLY_ADDS:
+        what = f"{m}x{n}x{k}" + (f" in a batch of {batch:,}" if batch > 1 else "")
         raise InputError(
-            f"{m}x{n}x{k} takes {work:.1e} multiply-adds, past the limit of 2^{_MULTIPLY_ADDS}, "
+            f"{what} takes {work:.1e} multiply-adds, past the limit of 2^{_MULTIPLY_ADDS}, "
             "which is a cube of 262,144. Shrink the case."
         )
     m, n, k = max(m, 1), max(n, 1), max(k, 1)
