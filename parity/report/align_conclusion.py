@@ -134,6 +134,8 @@ def _describe(alignment: Alignment, first: Ruling) -> list[str]:
     lines = [*_where(first), _sentence(first.what)]
     if first.hint:
         lines.append(f"Hint: {first.hint}.")
+    if first.origin == "arguments":
+        lines.append("No later call shows that the other side makes up for it.")
     if first.origin == "between":
         place = first.pairing.b.place
         before = alignment.b.calls[place - 1] if place else None

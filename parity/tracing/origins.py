@@ -19,13 +19,18 @@ from parity.tracing.calls import Call
 from parity.tracing.hints import difference, hint
 from parity.tracing.history import GROWTH, History, identity, output_size
 from parity.tracing.pairing import ALIKE, Pairing
-from parity.tracing.sketch import Sketch, distance, distance_without_outliers, ratio
+from parity.tracing.sketch import (
+    SKETCH_ROUNDING,
+    Sketch,
+    distance,
+    distance_without_outliers,
+    ratio,
+)
 
 FAULTS = ("weights", "between", "arguments", "nonfinite")
 ORIGINS = ("unmatched", *FAULTS, "none", "call", "upstream")
 
 _ESTIMATE = 4.0  # room for the error of a sketch, and of the estimate that it is held against
-_SKETCH_ROUNDING = 1e-13  # sketches are summed in fp64, and in any order
 _LOOK_AHEAD = 3  # both of a call's gradients, and the call that takes them in
 _MOVED = "a scale is applied elsewhere"
 
@@ -126,7 +131,7 @@ def _change_of_format(pairing: Pairing, role: str) -> float:
     """The most by which a parameter changes when it is rounded to the other side's format."""
     formats = {call.formats[role == "c"] for call in (pairing.a, pairing.b)}
     if len(formats) == 1:
-        return _SKETCH_ROUNDING
+        return SKETCH_ROUNDING
     size = max(x.rms for x in pairing.tensors(role)) or 1.0
     # Scales keep the values of their formats clear of underflow.
     underflow = max((x.smallest_subnormal for x in formats - {*SCALED_FORMATS}), default=0) / size
@@ -208,7 +213,7 @@ def _outputs_outgrow_operands(q: _Question) -> _Answer | None:
     # A change of less than a unit in the last place moves some outputs by a whole one.
     carried += math.sqrt(carried * unit)
     is_the_same_call = q.operands == 0 and pairing.has_same_bits("out") is False
-    if not (is_the_same_call or output > _ESTIMATE * carried + _SKETCH_ROUNDING):
+    if not (is_the_same_call or output > _ESTIMATE * carried + SKETCH_ROUNDING):
         return None
     what = f"the outputs differ by {output:.1e}, and the operands by {q.operands:.1e}"
     # The sums' errors grow as a random walk, and then the output is rounded.

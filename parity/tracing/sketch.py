@@ -26,6 +26,7 @@ SUM, SQUARES, KEPT = PROBES, PROBES + 1, PROBES + 2
 # repeat with this period, which the widths of real layers are multiples of.
 _PERIOD = 32
 _PROBE_LENGTH = 2**16 + 1  # a longer probe repeats
+SKETCH_ROUNDING = 1e-13  # sketches are summed in fp64, and in any order
 # The bases of the hash, for an element's place in its line and a line's place in the tensor.
 ELEMENT_BASE, _LINE_BASE = 0xBF58476D1CE4E5BD, 0x9E3779B97F4A7C15
 _MODULUS = 2**64

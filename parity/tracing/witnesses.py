@@ -12,7 +12,7 @@ from typing import NamedTuple
 from parity.tracing.calls import Call
 from parity.tracing.history import identity
 from parity.tracing.origins import FAULTS, Ruling
-from parity.tracing.sketch import Sketch
+from parity.tracing.sketch import SKETCH_ROUNDING, Sketch, distance
 
 _Key = tuple[str, float, int]
 
@@ -21,6 +21,7 @@ class Witness(NamedTuple):
     number: int  # among the rulings
     distance: float  # of the operands that could have been fed
     agrees: bool
+    may_be_given: bool  # a gradient that both programs may have been handed, as in y.backward(g)
 
 
 class Witnesses:
@@ -59,13 +60,29 @@ class Witnesses:
             agrees = not any(role in ruling.parted for role in fed)
             # An operand that parts and is not blamed has its scale elsewhere, and shows nothing.
             if fed and (agrees or ruling.origin in FAULTS):
-                return Witness(number, max(ruling.pairing.distances[role] for role in fed), agrees)
+                gap = max(ruling.pairing.distances[role] for role in fed)
+                may_be_given = (
+                    later.backward > call.backward
+                    and gap <= SKETCH_ROUNDING
+                    and not any(_follows(later.tensors[r], call.tensors["out"]) for r in "ab")
+                )
+                return Witness(number, gap, agrees, may_be_given)
         return None
 
 
 def _key(x: Sketch) -> _Key:
     """The same for any view of a whole tensor. Normalised ones differ too little in norm alone."""
     return identity(x, "a"), x.largest, math.prod(x.shape)
+
+
+def _follows(gradient: Sketch, output: Sketch) -> bool:
+    """Whether their cosine is above 1/2, as under a squared error."""
+    return any(
+        x.shape == output.shape
+        and x.norm > 0
+        and distance(x.plus(None, own_scale=output.norm / x.norm), output) < 1
+        for x in (gradient, gradient.transposed())
+    )
 
 
 def _is_flat(x: Sketch) -> bool:

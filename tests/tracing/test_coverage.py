@@ -146,8 +146,8 @@ HEALTHY = {
     ),
     "a bias added after": (then_more(bias_inside), then_more(bias_after)),
     "a last bias that the gradient shows": (
-        partial(train, bias_inside),
-        partial(train, bias_after),
+        partial(train, bias_inside, torch.square),
+        partial(train, bias_after, torch.square),
     ),
     "a last bias of zeros": (lambda: addmm(torch.zeros(16)), lambda: X @ W),
     "alpha applied after": (
@@ -205,6 +205,10 @@ FAULTY = {
     ),
     "the last alpha": ("arguments", addmm, lambda: addmm(alpha=8)),
     "the last beta": ("arguments", addmm, lambda: addmm(beta=1.001)),
+    "the last beta, under a given gradient": (
+        "arguments",
+        *(partial(train, lambda x=x: addmm(a=two(), beta=x), Y.mul) for x in (1, 2)),
+    ),
     "beta": ("arguments", then_more(addmm), then_more(lambda: addmm(beta=2))),
     "alpha, within the rounding of bf16": (
         "arguments",
@@ -250,6 +254,9 @@ UNDECIDED = {
     "a last bias added after": (bias_inside, bias_after),
     "no last bias, under a sum": tuple(
         partial(train, x, torch.clone) for x in (bias_inside, no_bias)
+    ),
+    "no last bias, under a given gradient": tuple(
+        partial(train, x, Y.mul) for x in (bias_inside, no_bias)
     ),
     "no bias in one of two heads": (lambda: (addmm(), HEAD(X)), lambda: (X @ W, HEAD(X))),
     "a last alpha with no addend": (lambda: addmm(alpha=8, beta=0), lambda: X @ W),
