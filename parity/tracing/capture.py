@@ -116,7 +116,9 @@ def capture(folder: str | Path, operands: bool = False) -> Iterator[Capture]:
 @contextmanager
 def alone() -> Iterator[None]:
     """PyTorch's dispatcher has room for one hook."""
-    if not _one_at_a_time.acquire(blocking=False):
+    # Under `parity trace`, another copy of the recorder has put one there.
+    is_taken = torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+    if is_taken or not _one_at_a_time.acquire(blocking=False):
         raise InputError("another capture is open in this process, or a trace. Close it first.")
     try:
         yield

@@ -42,7 +42,7 @@ _EXPOSURES = {
     "TORCH_COMPILE_DISABLE=1.",
     COMPILED: "It may hold matmuls. Run the uncompiled model, or give a kernel's operands "
     "and result to `parity check`.",
-    CHILD: "If it multiplies matrices, use `with parity.trace(DIR):` inside it.",
+    CHILD: "If it multiplies matrices, trace that work by itself, or do it in the main process.",
     "a static graph": "Call paddle.jit.enable_to_static(False).",
     "a second backward pass": "Repeat the forward pass in place of retain_graph.",
     UNJUDGED: "Free some memory, or else report this as a fault of parity.",

@@ -55,7 +55,8 @@ def once_imported(name: str, change: Change) -> Iterator[None]:
 
 
 def _withdraw(importer: _Importer) -> None:
-    if importer in sys.meta_path:  # the program may have put back an earlier list
+    # The program may have put back an earlier list, and at exit there is none.
+    if importer in (sys.meta_path or ()):
         sys.meta_path.remove(importer)
 
 

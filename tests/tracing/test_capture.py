@@ -1,3 +1,4 @@
+import socket
 from contextlib import nullcontext
 
 import pytest
@@ -7,6 +8,8 @@ from safetensors.torch import load_file
 from parity.core.errors import InputError
 from parity.sweep import load_config
 from parity.tracing.capture import capture
+from parity.worker.recorder import Recorder
+from parity.worker.watching import watching
 
 
 @pytest.fixture(autouse=True)
@@ -134,6 +137,12 @@ def test_a_failing_call_raises_as_usual_and_earlier_ones_are_kept(tmp_path):
     with pytest.raises(RuntimeError, match="cannot be multiplied"), capture(tmp_path):
         r(2, 4) @ r(4, 3) @ r(7, 7)
     assert names(tmp_path) == ["matmul/2x3x4/fp32/nn"]
+
+
+def test_it_refuses_to_record_nothing_under_the_commands_recorder(tmp_path):
+    with socket.socket(socket.AF_UNIX) as channel, watching(Recorder(channel)):  # noqa: SIM117
+        with pytest.raises(InputError, match="or a trace"), capture(tmp_path):
+            pass
 
 
 def test_it_never_overwrites_or_nests(tmp_path):
