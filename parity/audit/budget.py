@@ -7,6 +7,8 @@ from parity.core.labels import NO_DETAIL, Detail
 from parity.core.sizes import show_size
 
 _ELEMENT_WORK = 16  # making, moving and judging an element, in multiply-adds
+SAMPLE_SIDE = 64  # the most rows or columns in a sample, which has a quarter of their outputs
+_LEAST_SAMPLE_WORK = 2**28  # a smaller budget would save little, and weaken the verdict
 
 
 def cpu_work(case: Case) -> int:
@@ -24,6 +26,13 @@ def operand_elements(case: Case) -> int:
         rows = math.prod(operand.shape[:-2]) * max(operand.shape[-2:], default=1)
         total += math.prod(operand.shape) * operand.step + rows * operand.pad + operand.offset
     return total
+
+
+def sample_size(k: int, budget: int) -> tuple[int, int]:
+    """The outputs in the twin's sample of a case, and the most rows or columns that they span."""
+    lines = max(budget, _LEAST_SAMPLE_WORK) // (_ELEMENT_WORK * max(k, 1))
+    side = min(max(lines, 4), SAMPLE_SIDE)
+    return side**2 // 4, side
 
 
 def memory_needed(case: Case, backends: int) -> int:

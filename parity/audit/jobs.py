@@ -16,9 +16,6 @@ from parity.numerics.product import as_part, spread
 from parity.numerics.tensors import format_of
 from parity.store.tensors import read_tensor
 
-# A partial job has about this many outputs, in at most this many rows or columns.
-_PARTIAL_ELEMENTS, _PARTIAL_SIDE = 1024, 64
-
 
 def make_job(case: Case, config: Config, device: str) -> Job:
     return Job.of(case, operands_of(case, config, device))
@@ -27,7 +24,7 @@ def make_job(case: Case, config: Config, device: str) -> Job:
 def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
     """Evenly spaced rows and columns, or None if even their operands are past the CPU's budget."""
     by_lines = not (case.addend is not None or case.grad or case.operands)
-    elements = case.k * _PARTIAL_SIDE if by_lines else budget.operand_elements(case)
+    elements = case.k * budget.SAMPLE_SIDE if by_lines else budget.operand_elements(case)
     if by_lines:  # the scales are made whole, and the chosen columns for every group
         scales = [case.roles[f"scale_{role}"].buffer_length for role in "ab" if case.scales]
         elements = elements * max(len(case.groups), 1) + sum(scales)
@@ -35,12 +32,12 @@ def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
         return None
     if by_lines:
         whole = math.prod(case.batch), case.m, case.n
-        chosen = spread(whole, _PARTIAL_ELEMENTS, _PARTIAL_SIDE)
+        chosen = spread(whole, *budget.sample_size(case.k, config.cpu_budget))
         return Partial(case, make_part(case, config.seed, chosen), whole, chosen, why)
     if budget.outputs(case) > config.cpu_budget and case.grad:
         return None
     product = make_job(case, config, "cpu").product
-    chosen = spread(product.shape, _PARTIAL_ELEMENTS, _PARTIAL_SIDE)
+    chosen = spread(product.shape, *budget.sample_size(product.k, config.cpu_budget))
     return Partial(case, product.select(as_part(chosen, product)), product.shape, chosen, why)
 
 
