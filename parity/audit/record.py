@@ -36,6 +36,7 @@ def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
             **({} if config.probe else {"probe": False}),
             **({"named": list(config.named)} if config.named else {}),
             **({"source_notes": list(config.notes)} if config.notes else {}),
+            **({"unrecorded": config.unrecorded} if config.unrecorded else {}),
         },
         backends={name: backend.info for name, backend in pool.backends.items()},
         machine=target.machine(),

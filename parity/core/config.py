@@ -82,6 +82,7 @@ class Config:
     operand_files: dict[str, Path] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()  # lines of case lists that give no case: "file:line: reason"
     notes: tuple[str, ...] = ()  # what was guessed or left out in reading a model
+    unrecorded: dict[str, int] = field(default_factory=dict)  # calls a capture missed, by reason
     named: tuple[str, ...] = ()  # the backends that --backends named
 
     @property

@@ -1,4 +1,4 @@
-"""Counts what a trace could not see, for its first line."""
+"""Counts what a trace or a capture could not see, for a first line."""
 
 from collections import Counter
 

@@ -16,7 +16,7 @@ from parity.store.files import INFO, read_file
 FORMAT_VERSION = 1
 Key = tuple[str, ...]
 # Keys of the config that change no row.
-_NOT_FACTS = ("positions", "named", "idle", "source_notes")
+_NOT_FACTS = ("positions", "named", "idle", "source_notes", "unrecorded")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,8 @@ class Scope:
     # In a hunt: each backend that ran no case, with the label and text of its commonest reason.
     idle: dict[str, tuple[str, str]] = field(default_factory=dict)
     source_notes: list[str] = field(default_factory=list)  # the notes on what a model left out
+    probe: bool = True
+    failure: str | None = None  # how a traced program ended, if it stopped early
     hunted: int = 0  # the cases that a hunt checked
     cut_short: bool = False  # the hunt ended before its time, so it cannot pass
     # In a shard: where each of its cases, in the order run, comes in the whole run.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from parity.core.config import DEFAULT_BACKENDS, Config
 from parity.core.errors import InputError, bad_choice
 from parity.core.sizes import parse_size
 from parity.sweep.backends import read_backends, read_known, read_pairs
+from parity.sweep.captured import unrecorded_calls
 from parity.sweep.document import from_python, read_yaml
 from parity.sweep.functions import with_pickled_functions
 from parity.sweep.node import Node
@@ -28,7 +30,10 @@ def load_config(source: str | Path | Mapping[str, Any], *, needs_cases: bool = T
         return _read(from_python(with_pickled_functions(source)), "config", Path(), needs_cases)
     path = _find(Path(os.path.expanduser(source)))  # noqa: PTH111 (Path's raises on `~typo`)
     name = path.absolute().parent.name if path.name == "config.yaml" else path.stem
-    return _read(read_yaml(path), name or path.stem, path.parent, needs_cases)
+    config = _read(read_yaml(path), name or path.stem, path.parent, needs_cases)
+    unrecorded = unrecorded_calls(path)
+    notes = [f"Not captured ({count:,}): {reason}." for reason, count in unrecorded.items()]
+    return replace(config, unrecorded=unrecorded, notes=(*config.notes, *notes))
 
 
 def shipped_configs() -> dict[str, Path]:
