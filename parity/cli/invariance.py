@@ -48,4 +48,4 @@ def invariance(
     if out:
         view.write_invariance(out, summary, readings)
     show_summary(summary, make_console())
-    raise typer.Exit(3 if found.untested else 0)
+    raise typer.Exit(3 if found.unanswered else 0)

@@ -19,6 +19,7 @@ def report(
     from parity.report import write_views
     from parity.report.terminal import make_console, show_run
     from parity.store import merge_runs, read_run, save_run
+    from parity.store.files import HTML
 
     runs = [read_run(folder) for folder in folders]
     run = runs[0]
@@ -28,6 +29,8 @@ def report(
         run = save_run(merge_runs(runs), out)
     elif elsewhere:
         run = save_run(run, out)
-    write_views(run)
+    # A hunt's own reports hold its rules, ways out and coverage, which its rows cannot give back.
+    if not (run.info.command == "hunt" and run.folder and (run.folder / HTML).exists()):
+        write_views(run)
     show_run(run, make_console())
     raise typer.Exit(exit_status(run, "never"))

@@ -35,6 +35,11 @@ def untested(run: Run) -> dict[str, Detail]:
     return {name: why for name, why in idle(run).items() if name in asked}
 
 
+def stopped_early(run: Run) -> bool:
+    """Whether the run, the hunt or the traced program did not reach its end."""
+    return not run.complete or scope(run.info).cut_short or bool(scope(run.info).failure)
+
+
 def _usual_reason(run: Run, name: str) -> Detail:
     """In the words of the smallest case that has it, which is the easiest to get running."""
     rows = run.results[run.results["backend"] == name]

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from parity.findings.coverage import untested
+from parity.findings.coverage import stopped_early, untested
 from parity.findings.marks import (
     KINDS,
     Finding,
@@ -55,7 +55,7 @@ class Diff:
     def exit_status(self, fail_on: str = "wrong") -> int:
         if self.count(*self.failing(fail_on)):
             return 1
-        covered = self.compared and self.new.complete and not untested(self.new)
+        covered = self.compared and not stopped_early(self.new) and not untested(self.new)
         return 0 if covered and not self.count("incomparable") else 3
 
 
@@ -162,6 +162,9 @@ def _judge_results(rows: pd.DataFrame) -> None:
     _note(rows, bits, "changed bits", "")
     better = (was != "") & ran & ((now == "") | ((was == "wrong") & (now == "reduced")))
     _note(rows, better, "fixed", "was " + was, rows["old_detail"])
+    # The probe signs what it finds. Only another probe can show that such a fault is gone.
+    unprobed = rows["old_detail"].str.contains("the probe") & (rows["evidence"] != "probed")
+    _note(rows, better & unprobed, "lost", "not probed, and was " + was, rows["old_detail"])
     fewer = _both_ran(rows) & (sizes[0] < sizes[1]) & (now != "wrong")
     _note(rows, fewer, "lost", "fewer elements compared")
     _note(rows, had_run & ~ran, "lost", "now " + rows["status"] + because, detail)

@@ -9,7 +9,7 @@ import pandas as pd
 from parity.core.config import Known
 from parity.core.errors import bad_choice
 from parity.core.rows import FAIL_LEVELS, RunInfo
-from parity.findings.coverage import NOT_RUN, untested
+from parity.findings.coverage import NOT_RUN, stopped_early, untested
 from parity.findings.known import accepts, is_about, reason_for
 from parity.findings.undecided import decided_nothing
 from parity.store import Run
@@ -79,7 +79,9 @@ def mark(run: Run) -> Marked:
 
     entries = scope(run.info).known
     met: dict[Known, bool] = {}
-    for rows, judged in ((results, ran), (pairs, was_compared(pairs))) if entries else ():
+    # A sample, or a run without the probe, cannot show that a known fault is gone.
+    seen_whole = ran & ~is_sample(results) & scope(run.info).probe
+    for rows, judged in ((results, seen_whole), (pairs, was_compared(pairs))) if entries else ():
         rows["known"] = _reasons(entries, run.info, rows, judged, met)
     return Marked(results, pairs, [known for known in entries if met.get(known) is False])
 
@@ -107,6 +109,10 @@ def _reasons(
 def was_compared(pairs: pd.DataFrame) -> "pd.Series[bool]":
     """The marked pairs that count, and of which both sides ran."""
     return pairs["counted"] & (pairs["verdict"] != "not_compared")
+
+
+def is_sample(results: pd.DataFrame) -> "pd.Series[bool]":
+    return results["output_hash"].str.startswith("partial:")
 
 
 def has_kernel(info: RunInfo, who: Sequence[str]) -> bool:
@@ -165,9 +171,7 @@ def exit_status(run: Run, fail_on: str = "wrong") -> int:
     failing, marked = failing_kinds(fail_on), mark(run)
     if any(each.kind in failing and not each.known for each in marked.findings()):
         return 1
-    if lacks_pairs(marked, fail_on) or untested(run) or decided_nothing(run):
-        return 3
-    if scope(run.info).cut_short or not run.complete:
+    if lacks_pairs(marked, fail_on) or untested(run) or decided_nothing(run) or stopped_early(run):
         return 3
     return 0 if (run.results["status"] == "ok").any() or hunted(run.info) else 3
 

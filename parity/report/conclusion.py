@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import pandas as pd
-
 from parity.core.labels import Label
 from parity.core.rows import FAULTS
-from parity.findings.coverage import NOT_RUN, asked_about, idle, untested
+from parity.findings.coverage import NOT_RUN, asked_about, idle, stopped_early, untested
 from parity.findings.diff import Diff
-from parity.findings.marks import Marked, hunted, mark, was_compared
-from parity.report.coverage import not_tested, why_untested
+from parity.findings.marks import Marked, hunted, is_sample, mark, was_compared
+from parity.report.coverage import HUNT_LIMITS, not_tested, why_untested
 from parity.report.parts import Summary, counted, listed
 from parity.report.unseen import not_seen
 from parity.store import Run
@@ -24,7 +22,7 @@ def conclude(run: Run, marked: Marked) -> tuple[list[str], str]:
     if checked and results.empty:
         line = f"No wrong answer in the {counted(checked, 'case')} that the hunt tried."
         tone = "warn" if idle(run) or unfinished(run) else "good"
-        return [not_tested(untested(run)) + line, *doubts(run)], tone
+        return [not_tested(untested(run)) + line, *doubts(run), HUNT_LIMITS], tone
 
     ran = results[~results["status"].isin(NOT_RUN)]
     total, found, unseen = counted(len(ran), "result"), tally(marked), gaps(run, marked)
@@ -33,11 +31,12 @@ def conclude(run: Run, marked: Marked) -> tuple[list[str], str]:
         return [first, *why_untested(idle(run) if len(results) else {})], "bad"
 
     caveats = doubts(run)
-    is_whole = not unfinished(run) and not unseen and not caveats
+    is_whole = not (stopped_early(run) or unseen or caveats)
     if found:
         first = f"Of {total}: {listed(found)}"
     elif asked := untested(run):
-        first = f"{not_tested(asked)}Of {total}: no new fault"
+        new = "new " if (ran["known"] != "").any() else ""
+        first = f"{not_tested(asked)}Of {total}: no {new}fault"
     elif (ran["known"] != "").any():
         first = f"No new fault in {total}"
     elif is_whole:
@@ -60,6 +59,8 @@ def with_coverage(summary: Summary, diff: Diff) -> Summary:
     clauses += gaps(run, marked)
     if diff.exit_status() != 1:
         first = not_tested(untested(run)) + first
+    if failure := scope(run.info).failure:
+        first = f"The program {failure}. Up to there: {first}"
     context = doubts(run)
     return replace(
         summary,
@@ -95,7 +96,7 @@ def gaps(run: Run, marked: Marked) -> list[str]:
         (known.isin(FAULTS).sum(), "is a known fault", "are known faults"),
         ((known == "reduced").sum(), "is known to be reduced", "are known to be reduced"),
         (not_run.sum(), f"{more}did not run", f"{more}did not run"),
-        (_is_sample(results).sum(), "was only sampled", "were only sampled"),
+        (is_sample(results).sum(), "was only sampled", "were only sampled"),
         (len(run.info.left_out), "listed call was left out", "listed calls were left out"),
     ]
     clauses = [f"{count:,} {one if count == 1 else many}" for count, one, many in counts if count]
@@ -134,19 +135,22 @@ def _of_backends(run: Run) -> Iterator[str]:
 
 def _of_evidence(run: Run) -> Iterator[str]:
     results, info = run.results, run.info
-    probe_is_off = info.config.get("probe") is False
-    if weak := int((results["evidence"] == "weak").sum()):
-        remedy = (
-            "The probe settles that: run without --no-probe or `probe: false`."
-            if probe_is_off
-            else "To settle that, check more outputs or a shorter K, or let `parity run` make the "
-            "whole call, which it then probes."
-        )
+    probe_is_off = not scope(info).probe
+    if len(weak := results[results["evidence"] == "weak"]):
+        if probe_is_off:
+            remedy = "The probe settles that: run without --no-probe or `probe: false`."
+        elif is_sample(weak).all():
+            remedy = "Only a whole call is probed: raise --cpu-budget, or run on a GPU."
+        else:
+            remedy = (
+                "To settle that, check more outputs or a shorter K, or let `parity run` make the "
+                "whole call, which it then probes."
+            )
         yield (
-            f"The evidence is weak for {counted(weak, 'result')}: one term lost from every sum "
-            f"would not have shown. {remedy}"
+            f"The evidence is weak for {counted(len(weak), 'result')}: one term lost from every "
+            f"sum would not have shown. {remedy}"
         )
-    passed = results[results["verdict"].isin(["exact", "rounding"]) & ~_is_sample(results)]
+    passed = results[results["verdict"].isin(["exact", "rounding"]) & ~is_sample(results)]
     # A saved result, a traced call and a replay cannot be called again, so nobody expects a probe.
     callable_again = info.command != "trace" and ~passed["fidelity"].isin(["supplied", "replayed"])
     if unprobed := int((callable_again & (passed["evidence"] == "statistical")).sum()):
@@ -154,10 +158,6 @@ def _of_evidence(run: Run) -> Iterator[str]:
         yield f"{why}, so {counted(unprobed, 'result')} passed on statistics alone."
     if excused := int((passed["label"] == Label.OVERFLOW).sum()):
         yield f"In {counted(excused, 'result')}, NaN or infinity passed, as the sums can overflow."
-
-
-def _is_sample(results: pd.DataFrame) -> "pd.Series[bool]":
-    return results["output_hash"].str.startswith("partial:")
 
 
 def _agreement(marked: Marked) -> list[str]:

@@ -16,6 +16,10 @@ _REMEDIES = {
     "the forced plan is past the workspace": "Raise its `workspace`, or change its `plan`.",
 }
 _OTHERWISE = "Choose cases that it can run here."
+HUNT_LIMITS = (
+    "A hunt sees wrong sums. It is blind to lost precision and special values, which `parity run "
+    "CONFIG` judges, and to state kept between calls."
+)
 
 
 def not_tested(names: Collection[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from parity.core.rows import Result
 from parity.findings.coverage import untested
-from parity.report.coverage import why_untested
+from parity.report.coverage import HUNT_LIMITS, why_untested
 from parity.report.explain import script_section, step, ways_out
 from parity.report.parts import Entry, Section, Summary, counted, listed, name_of, shorten
 from parity.report.views import write_views
@@ -57,8 +57,7 @@ def summarize_hunt(found: Hunt) -> Summary:
         notes=[
             *info.notes,
             *["No GPU was tested."] * ("gpu" not in info.machine),
-            "A hunt sees wrong sums, not lost precision. `parity run CONFIG` judges that, and so "
-            "does `parity.assert_matmul` in a test.",
+            HUNT_LIMITS,
         ],
         command=_next_command(found, has_news) if run.folder else "",
     )

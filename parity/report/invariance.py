@@ -5,6 +5,8 @@ from dataclasses import astuple, fields
 from itertools import groupby, pairwise
 from pathlib import Path
 
+from parity.core.rows import FAULTS
+from parity.findings.coverage import NOT_RUN
 from parity.report.conclusion import qualified
 from parity.report.coverage import not_tested, why_untested
 from parity.report.markdown import to_markdown
@@ -55,6 +57,8 @@ def summarize_invariance(found: Invariance) -> Summary:
             "Ranges joined by + share bits. Between two tested sizes that agree, M is not tested. "
             "A larger weight lowers the largest M.",
             f"{UNSPLIT.name} is our kernel with workspace 0, which never splits K. {price}",
+            "Bits are compared, not judged: zeros or NaN are invariant too. `parity run CONFIG` "
+            "says whether they are right.",
         ],
     )
 
@@ -72,11 +76,20 @@ def _conclusion(found: Invariance, varying: Sequence[str], most: int) -> list[st
     first = f"No row's bits changed, up to M = {most:,}"
     if varying:
         first = f"A row's bits are not invariant in {listed(varying)}"
-    failed = sum(each.status != "ok" for each in readings)
-    gaps = [f"{failed:,} of {len(readings):,} calls did not run"] if failed else []
-    if untested and not varying:
-        first = not_tested(untested)
+    missing = {"ended in a fault": FAULTS, "did not run": NOT_RUN}
+    gaps = [
+        f"{count:,} of {len(readings):,} calls {what}"
+        for what, statuses in missing.items()
+        if (count := sum(each.status in statuses for each in readings))
+    ]
+    if found.unanswered and not varying:
+        first = not_tested(found.unanswered)
     lines = [qualified(first.strip(), gaps), *why_untested(untested)]
+    for name in (name for name in found.asked_about if name not in untested):
+        if len(sizes := found.sizes(name)) < 2:
+            lines.append(f"{name} ran `mm` at fewer than two M, so there is nothing to compare.")
+        elif max(sizes) < most:
+            lines.append(f"{name} ran only up to M = {max(sizes):,}.")
     ran = {each.backend for each in readings if each.status == "ok"}
     others = [name for name in found.fidelities if name not in ran and name not in untested]
     return [*lines, f"{listed(others)} ran no case."] if others else lines

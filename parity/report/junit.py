@@ -16,6 +16,7 @@ from parity.report.conclusion import unfinished
 from parity.report.coverage import why_untested
 from parity.report.parts import counted, entries_of, name_of, printable
 from parity.store import Run
+from parity.store.info import scope
 
 
 def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
@@ -68,6 +69,8 @@ def _document(suite: Element, run: Run, is_empty: bool) -> str:
     reasons = untested(run)
     for name, why in zip(reasons, why_untested(reasons), strict=True):
         _test(suite, name, "ran a case", "error", why)
+    if failure := scope(run.info).failure:
+        _test(suite, "trace", "reached its end", "error", f"The program {failure}.")
     for problem in (*unfinished(run), *(["Nothing was compared."] if is_empty else [])):
         _test(suite, "run", problem.partition(":")[0], "error", problem)
 

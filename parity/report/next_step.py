@@ -19,8 +19,9 @@ def after_run(run: Run, findings: Sequence[Finding], fail_on: str) -> str:
     if news := [each for each in findings if not each.known]:
         return _for_findings(run, news)
     if run.complete and not (run.results["status"] == "ok").any() and not hunted(run.info):
-        return "" if untested(run) else "parity doctor"  # the conclusion has the remedy
-    is_baseline = not exit_status(run, fail_on)
+        is_explained = untested(run) or findings or run.results.empty
+        return "" if is_explained else "parity doctor"
+    is_baseline = not exit_status(run, fail_on) and not hunted(run.info)
     return shlex.join(["parity", "diff", str(run.folder), "LATER_RUN"]) if is_baseline else ""
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
 from parity.findings.diff import Diff
-from parity.findings.marks import Marked, has_kernel, mark, was_compared
+from parity.findings.marks import Marked, has_kernel, is_sample, mark, was_compared
 from parity.findings.undecided import decided_nothing
 from parity.report.compare import headline
 from parity.report.conclusion import conclude, doubts, gaps, qualified, tally, unfinished
@@ -173,7 +173,10 @@ def _environment(info: RunInfo) -> list[Entry]:
 def _notes(run: Run, marked: Marked) -> list[str]:
     in_conclusion = scope(run.info).source_notes
     notes = [note for note in run.info.notes if note not in in_conclusion]
-    if partial := int(run.results["output_hash"].str.startswith("partial:").sum()):
+    saved = run.results[run.results["fidelity"] == "supplied"]
+    if ((saved["evidence"] == "statistical") & (saved["verdict"] != "wrong")).any():
+        notes.append("No probe ran: a saved result is judged by statistics alone.")
+    if partial := int(is_sample(run.results).sum()):
         notes.append(
             f"In {counted(partial, 'result')}, only a sample of elements was computed. "
             "--cpu-budget gives more."

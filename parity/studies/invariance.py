@@ -65,6 +65,17 @@ class Invariance:
                 reasons.setdefault(each.backend, Detail(*each.detail.split(": ", 1)))
         return reasons
 
+    def sizes(self, backend: str) -> list[int]:
+        """Each M at which it gave a result for `mm`."""
+        ran = (each for each in self.readings if each.status == "ok" and each.call == "mm")
+        return [each.m for each in ran if each.backend == backend]
+
+    @property
+    def unanswered(self) -> list[str]:
+        """The untested backends, and those asked about that leave no two M to compare."""
+        too_few = (name for name in self.asked_about if len(self.sizes(name)) < 2)
+        return list(dict.fromkeys([*self.untested, *too_few]))
+
 
 def study_invariance(config: Config, target: Target, track: Track) -> Invariance:
     """The config has one case, which gives N, K, the format and the layout."""

@@ -3,6 +3,8 @@
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
+import torch
 from program import call
 
 import parity
@@ -20,7 +22,7 @@ def write(folder, function, sweeps, other="torch"):
 def test_a_function_that_lacks_keywords_is_told_all_of_them(tmp_path):
     run = write(tmp_path, "f = lambda a, b: a @ b", "{op: addmm, alpha: 2, shapes: 4x6x8}")
     output = call(*run, "--out", tmp_path / "run", status=3)
-    assert output.startswith("mine was not tested. Of 1 result: no new fault; 1 more did not run.")
+    assert output.startswith("mine was not tested. Of 1 result: no fault; 1 more did not run.")
     assert "it lacks the keywords 'alpha', 'c'" in output
     assert not parity.read_run(tmp_path / "run").ok
     assert "mine was not tested" in (tmp_path / "run/report.html").read_text()
@@ -58,6 +60,51 @@ def test_invariance_needs_a_result_of_each_function(tmp_path):
     flags = "--n", 2, "--k", 2, "--function", "gemm.py:f", "--backends", "kernel", *CPU
     output = call("invariance", *flags, status=3, cwd=tmp_path)
     assert output.startswith("f was not tested; ") and "declined (only FP8)" in output
+
+
+@pytest.mark.parametrize(
+    ("most", "status", "said"),
+    [(1, 3, "f was not tested; "), (8, 0, "calls ended in a fault. f ran only up to M = 8.")],
+)
+def test_invariance_says_how_far_a_function_ran(tmp_path, most, status, said):
+    function = f"def f(a, b):\n    assert a.shape[-2] <= {most}\n    return a @ b"
+    (tmp_path / "gemm.py").write_text(function)
+    flags = "--n", 2, "--k", 2, "--function", "gemm.py:f", *CPU
+    output = call("invariance", *flags, status=status, cwd=tmp_path)
+    assert said in output and "compared, not judged" in output
+
+
+def test_a_fault_that_only_the_probe_sees_is_not_fixed_by_turning_it_off(tmp_path):
+    function = "f = lambda a, b: a @ b + float(a.equal(a.round()))"
+    run = write(tmp_path, function, "{shapes: 8x8x32}", "kernel")
+    call(*run, "--out", "old", status=1, cwd=tmp_path)
+    output = call(*run, "--no-probe", "--baseline", "old", status=1, cwd=tmp_path)
+    assert "lost mine, 1 case: not probed, and was wrong." in output and "fixed" not in output
+
+
+def test_a_run_counts_what_its_capture_did_not_record(tmp_path):
+    with parity.capture(tmp_path / "cases"):
+        torch.ones(4, 8) @ torch.ones(8, 4)
+        for _ in range(2):
+            torch.conv2d(torch.ones(1, 1, 3, 3), torch.ones(1, 1, 2, 2))
+    output = call("run", "cases", "--backends", "kernel", *CPU, cwd=tmp_path)
+    assert output.startswith("No fault was seen in 1 result; 2 calls were not seen. Not captured")
+    assert "convolution" in output
+
+
+def test_a_clean_check_says_that_no_probe_ran(tmp_path):
+    a = np.random.default_rng(0).standard_normal((16, 16), "f")
+    np.savez(tmp_path / "t", a=a, c=a @ a)
+    assert "No probe ran" in call("check", "t.npz:a", "t.npz:a", "t.npz:c", *CPU, cwd=tmp_path)
+
+
+def test_showing_a_clean_hunt_again_keeps_its_coverage_and_its_limits(tmp_path):
+    flags = "--backends", "kernel", "--dtype", "fp32", "--seconds", 0.2, "--out", "hunt", *CPU
+    hunted = call("hunt", *flags, cwd=tmp_path)
+    shown = call("report", "hunt", cwd=tmp_path)
+    assert all("special values" in each and "state" in each for each in (hunted, shown))
+    assert "Coverage" in (tmp_path / "hunt/summary.md").read_text()
+    assert "parity diff" not in shown
 
 
 def test_compare_fails_when_its_profile_decides_nothing(tmp_path):

@@ -20,6 +20,8 @@ DROPPED, NAN = (
     WRONG | BITS | {"detail": label} for label in ("dropped terms: k = 3", "NaN or infinity")
 )
 MISSHAPEN = WRONG | {"detail": "another shape", "output_hash": ""}
+PROBED, UNPROBED = {"evidence": "probed"}, {"evidence": "statistical"}
+BY_PROBE = WRONG | PROBED | {"detail": "dropped terms: the probe shows that k = 3 is missing"}
 RAISED = {"status": "error", "detail": "RuntimeError: one"}
 
 
@@ -61,6 +63,13 @@ def junit_fails(folder):
         (RAISED, RAISED | {"detail": "TypeError: one"}, (["new"], 1, 1, 0)),
         (WRONG, REDUCED, (["fixed"], 0, 0, 0)),
         (CRASH, OK, (["fixed"], 0, 0, 0)),
+        (BY_PROBE, PROBED, (["fixed"], 0, 0, 0)),
+        (BY_PROBE, UNPROBED, (["lost"], 1, 1, 0)),
+        (BY_PROBE, REDUCED | UNPROBED, (["lost"], 1, 1, 0)),
+        (BY_PROBE, WRONG | UNPROBED, ([], 0, 0, 0)),
+        (CRASH | {"detail": "signal: in the probe"}, UNPROBED, (["lost"], 1, 1, 0)),
+        (WRONG | PROBED, UNPROBED, (["fixed"], 0, 0, 0)),
+        (PROBED, UNPROBED, ([], 0, 0, 0)),
         (OK, SKIPPED, (["lost"], 1, 1, 0)),
         (WRONG, SKIPPED, (["lost"], 1, 1, 0)),
         (OK, {"metrics": replace(APART, compared=8)}, (["lost"], 1, 1, 0)),

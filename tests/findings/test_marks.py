@@ -90,9 +90,16 @@ def test_a_known_pair_matches_in_either_order():
         ("*", {}, 1),
         ("*", {(3, "paddle"): WRONG}, 0),
         ("*", {"paddle": SKIPPED}, 0),
+        ("*", {"paddle": {"output_hash": "partial:h"}}, 0),
         ("bmm*", {}, 0),
     ],
 )
 def test_a_known_finding_is_stale_only_if_its_cases_ran_without_it(glob, edits, stale):
     info = make_info(known=[{"case": glob, "backend": "paddle", "reason": "upstream"}])
     assert len(mark(make_run(info, edits)).stale) == stale
+
+
+def test_a_run_without_the_probe_calls_no_known_finding_stale():
+    info = make_info(known=[{"case": "*", "backend": "paddle", "reason": "upstream"}])
+    info.config["probe"] = False
+    assert not mark(make_run(info)).stale

@@ -71,6 +71,7 @@ def test_the_first_line(info, edits, first):
         (configured(probe=False), {"torch": {"evidence": "statistical"}}, "probe was off, so 3"),
         (None, {(2, "torch"): {"evidence": "statistical"}}, "could not cover every call, so 1"),
         (None, {(2, "torch"): {"evidence": "weak"}}, "The evidence is weak for 1 result"),
+        (None, {"torch": {"evidence": "weak", "output_hash": "partial:h"}}, "raise --cpu-budget"),
         (None, {(2, "torch"): {"detail": "overflow"}}, "In 1 result, NaN or infinity passed"),
         (configured(named=["torch"]), {(2, "torch"): SKIPPED}, "torch ran only 2 of 3 cases."),
         (configured(source_notes=["Shapes were guessed."]), {}, "Shapes were guessed."),
@@ -85,6 +86,15 @@ def test_an_unfinished_run_does_not_pass():
     run = make_run(chosen=cases(1))
     assert exit_status(run, "never") == 3
     assert summarize(run).conclusion[1] == "No fault was seen in 2 results."
+
+
+def test_the_stored_trace_of_a_program_that_failed_does_not_pass():
+    run = make_run(replace(configured(failure="exited with status 1"), command="trace"))
+    diff = diff_runs(run, run)
+    assert (exit_status(run, "never"), diff.exit_status()) == (3, 3)
+    assert summarize(run).conclusion[0] == "No fault was seen in 6 results."
+    assert summarize_diff(diff).conclusion[0].startswith("The program exited with status 1. Up to")
+    assert "status 1" in ElementTree.fromstring(to_junit(run)).find(".//error").text
 
 
 def test_junit_fails_when_there_is_no_pair_to_count():

@@ -70,3 +70,7 @@ def test_against_a_baseline_it_is_about_the_news(stored, edit, command):
     assert diff.exit_status() == 1
     assert summarize(new, diff).command == command
     assert summarize_diff(diff).command == (command or "parity report new")
+
+
+def test_an_empty_shard_is_not_sent_to_the_doctor(stored):
+    assert summarize(stored("new", make_info(count=0, shard=[3, 3]))).command == ""
