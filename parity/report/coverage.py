@@ -18,7 +18,7 @@ _REMEDIES = {
 _OTHERWISE = "Choose cases that it can run here."
 HUNT_LIMITS = (
     "A hunt sees wrong sums. It is blind to lost precision and special values, which `parity run "
-    "CONFIG` judges, and to state kept between calls."
+    "CONFIG` can judge, and to state kept between calls."
 )
 
 

@@ -49,6 +49,12 @@ def with_named(info: RunInfo, *others: RunInfo) -> RunInfo:
     return replace(info, config=info.config | {"named": named}) if named else info
 
 
+def with_gaps_of(info: RunInfo, later: RunInfo) -> RunInfo:
+    """What the config's sources left out, of which an older parity kept no record."""
+    gaps = {key: later.config[key] for key in ("source_notes", "unrecorded") if key in later.config}
+    return replace(info, config=info.config | gaps)
+
+
 def dump_info(info: RunInfo) -> bytes:
     return (
         json.dumps({"format_version": FORMAT_VERSION, **asdict(info)}, indent=2) + "\n"

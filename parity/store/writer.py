@@ -13,7 +13,7 @@ from parity.core.rows import Pair, Result, RunInfo
 from parity.store.columns import PAIRS, RESULTS, lines
 from parity.store.files import INFO, VIEWS, fresh_folder, replace_file, writing
 from parity.store.frames import from_frame
-from parity.store.info import changes, dump_info, read_info, with_named
+from parity.store.info import changes, dump_info, read_info, with_gaps_of, with_named
 from parity.store.run import Run, read_run
 
 _RESUME = "The finished cases are kept: free some space, then add --resume --out {}"
@@ -115,7 +115,8 @@ class RunWriter:
                 "Undo the change, or start again with another --out."
             )
         run = read_run(self.folder)
-        self.info, self.finished = with_named(old, new), set() if unverified else set(run.cases)
+        self.info = with_gaps_of(with_named(old, new), new)
+        self.finished = set() if unverified else set(run.cases)
         # Written afresh, not truncated: that also undoes a spreadsheet's separators and order.
         for table, frame in ((RESULTS, run.results), (PAIRS, run.pairs)):
             path, rows = self.folder / table.file, from_frame(table, frame)

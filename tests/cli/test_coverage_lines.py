@@ -1,5 +1,6 @@
 """The real program, where what the user asked about did not run."""
 
+import json
 from xml.etree import ElementTree
 
 import numpy as np
@@ -87,9 +88,15 @@ def test_a_run_counts_what_its_capture_did_not_record(tmp_path):
         torch.ones(4, 8) @ torch.ones(8, 4)
         for _ in range(2):
             torch.conv2d(torch.ones(1, 1, 3, 3), torch.ones(1, 1, 2, 2))
-    output = call("run", "cases", "--backends", "kernel", *CPU, cwd=tmp_path)
+    run = "run", "cases", "--backends", "kernel", "--out", "run", "--resume", *CPU
+    output = call(*run, cwd=tmp_path)
     assert output.startswith("No fault was seen in 1 result; 2 calls were not seen. Not captured")
     assert "convolution" in output
+
+    stored = json.loads((tmp_path / "run/run.json").read_text())
+    del stored["config"]["unrecorded"], stored["config"]["source_notes"]
+    (tmp_path / "run/run.json").write_text(json.dumps(stored))
+    assert call(*run, cwd=tmp_path) == output
 
 
 def test_a_clean_check_says_that_no_probe_ran(tmp_path):
