@@ -20,7 +20,8 @@ from parity.cli import app
 from parity.core.errors import InputError
 from parity.sweep import load_config, shipped_configs
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+_PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path.name: path for path in _PATHS}
 PROGRAM = typer.main.get_command(app)
 # The words before `parity` may be a prompt and variables. A command ends where the shell's own
 # syntax begins.
