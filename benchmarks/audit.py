@@ -17,11 +17,12 @@ import psutil
 import torch
 
 from parity.audit.loop import Options, run_config
-from parity.core.case import Case
 from parity.core.config import Config
 from parity.core.formats import BF16, FORMATS, FP16, FP32
-from parity.numerics.operands import make_operands, to_product
+from parity.numerics.operands import make_operands
 from parity.numerics.reference import reference
+from parity.ops import to_product
+from parity.ops.matmul.case import Matmul
 
 ON_GPU = torch.cuda.is_available()
 
@@ -63,7 +64,7 @@ def small_cases(count, dtypes, least=1, most=2**24):
     draw, cases = random.Random(0), {}
     while len(cases) < count:
         dtype = draw.choice(dtypes)
-        case = Case(*(draw.randint(1, 256) for _ in range(3)), dtype, dtype)
+        case = Matmul(*(draw.randint(1, 256) for _ in range(3)), dtype, dtype)
         if least <= case.multiply_adds <= most:
             cases[case] = None
     return list(cases)
@@ -96,7 +97,7 @@ def sweeps():
 
 
 def large_case():
-    ours = through_the_run_loop([Case(4096, 4096, 4096, BF16, BF16)] * 23, 3)[-1][0] / 20
+    ours = through_the_run_loop([Matmul(4096, 4096, 4096, BF16, BF16)] * 23, 3)[-1][0] / 20
     script = seconds(lambda: numpy_script.compare(4096, 4096, 4096), 3)
     print(f"bf16 4096^3: {1000 * ours:.1f} ms; NumPy script {script:.2f} s; {script / ours:.0f}x")
 
@@ -108,7 +109,7 @@ def reference_cost():
     for dtype, out_dtype in (*((each, each) for each in FORMATS.values()), (BF16, FP32)):
         ratios = []
         for k in depths:
-            case = Case(side, side, k, dtype, out_dtype)
+            case = Matmul(side, side, k, dtype, out_dtype)
             product = to_product(case, make_operands(case, 0, device))
             a, b = product.a.double(), product.b.double()
             repeats = 51 if k <= 1024 else 3
@@ -130,7 +131,7 @@ def first_build():
 def scale():
     shapes = [(m, n, k) for m in range(1, 51) for n in range(1, 51) for k in range(1, 42)]
     random.Random(0).shuffle(shapes)
-    marks = through_the_run_loop([Case(*shape, FP32, FP32) for shape in shapes[:100_100]], 100)
+    marks = through_the_run_loop([Matmul(*shape, FP32, FP32) for shape in shapes[:100_100]], 100)
     for count in (10_000, 100_000):
         print("{:,} cases: {:.0f} s, {:.0f} MiB resident".format(count, *marks[count - 1]))
 

@@ -15,11 +15,13 @@ import torch
 
 import parity
 from parity.backends import Job, Pool, find_target
-from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.formats import BF16, FP16, FP32
-from parity.numerics.operands import make_operands, make_part
+from parity.numerics.operands import make_operands
 from parity.numerics.tensors import torch_dtype
+from parity.ops import parse_case
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.lowering import make_part
 from parity.studies.explain.plans import reproduce, simplest
 from parity.verdict.decision import judge
 
@@ -46,7 +48,7 @@ def draw_cases(name, seed):
     while len(cases) < count:
         sides = draw.sample([draw.choice(ones), draw.choice(others)], 2)
         layout = draw.choice(["nn", "nt", "tn", "tt"])
-        cases[Case(*sides, draw.choice(depths), *draw.choice(formats), layout=layout)] = None
+        cases[Matmul(*sides, draw.choice(depths), *draw.choice(formats), layout=layout)] = None
     return cases
 
 
@@ -111,7 +113,7 @@ def corners(path):
     rows, found, sizes = read(path), Counter(), defaultdict(list)
     summarize(rows)
     for row in rows:
-        case = Case.from_name(row["case"])
+        case = parse_case(row["case"])
         corner = torch.tensor(row["corner"], dtype=torch_dtype(case.out_dtype))
         part = make_part(case, row["seed"], [[0], *map(range, corner.shape)])
         search = row["class"].startswith("aligned") and bool(row["logged"])

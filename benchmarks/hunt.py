@@ -17,16 +17,17 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch  # noqa: E402
 
-from parity.core.case import Case  # noqa: E402
+from parity.audit.rounds import Sighting  # noqa: E402
 from parity.core.choices import LAYOUTS  # noqa: E402
 from parity.core.config import BackendSpec, Config  # noqa: E402
 from parity.core.formats import BF16, FP16, FP32  # noqa: E402
 from parity.cublas.choice import read_choice  # noqa: E402
 from parity.numerics.tensors import torch_dtype  # noqa: E402
+from parity.ops.matmul.case import Matmul  # noqa: E402
+from parity.ops.matmul.probe import Sums  # noqa: E402
+from parity.ops.probe import Round  # noqa: E402
 from parity.studies.hunt import guide, rules, run  # noqa: E402
 from parity.studies.hunt.run import Options, hunt  # noqa: E402
-from parity.studies.hunt.trials import Sighting  # noqa: E402
-from parity.verdict.probe import Round, Sums  # noqa: E402
 
 FORMATS = ((BF16, BF16), (FP16, FP16), (BF16, FP32), (FP16, FP32), (FP32, FP32))
 
@@ -38,7 +39,7 @@ def blind_cases(seed):
         grain = draw.choice((1, 8))
         sizes = (int(math.exp(draw.uniform(0, math.log(top)))) for top in (2048, 2048, 65536))
         sizes = [-(-size // grain) * grain for size in sizes]
-        yield Case(*sizes, *draw.choice(FORMATS), layout=draw.choice(LAYOUTS))
+        yield Matmul(*sizes, *draw.choice(FORMATS), layout=draw.choice(LAYOUTS))
 
 
 def is_wrong(case):
@@ -93,7 +94,7 @@ def main():
     tally = found.hunters[0].tally
     rate = tally.checked / found.seconds
     own_rate, curve, failures = blind_loop(blind_cases(options.seed), seconds)
-    shapes = (Case(c.m, c.n, c.k, c.dtype, c.out_dtype, layout=c.layout) for c in hunted[::3])
+    shapes = (Matmul(c.m, c.n, c.k, c.dtype, c.out_dtype, layout=c.layout) for c in hunted[::3])
     same_rate, _, _ = blind_loop(itertools.cycle(shapes), seconds / 4)
 
     print(torch.cuda.get_device_name())

@@ -12,13 +12,14 @@ import torch
 
 from parity.backends import Job
 from parity.core.arch import parse_arch
-from parity.core.case import Case
 from parity.core.formats import BF16, FP8, FP16, FP32, FP64
 from parity.kernel import gpu
 from parity.kernel.planner import MIN_WIDTH, even_plan, plan_for, workspace_needed
 from parity.kernel.tiles import estimate, tile_count, tiles_for
 from parity.numerics.operands import make_operands
 from parity.numerics.tensors import torch_dtype
+from parity.ops import parse_case
+from parity.ops.matmul.case import Matmul
 from parity.sweep import load_config
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -26,12 +27,12 @@ ROTATED_BYTES = 150e6  # three times L2, so that no call finds its operands ther
 GRAPH_MICROSECONDS = 1500
 REFUSED = "PyTorch refuses"
 LARGE = [
-    Case(side, side, side, dtype, dtype, layout=layout)
+    Matmul(side, side, side, dtype, dtype, layout=layout)
     for side, dtype, layout in itertools.product((4096, 8192), (BF16, FP16), ("nn", "nt"))
 ]
 FUSED = [
-    *(Case(4096, 4096, 4096, FP32, FP32, layout=layout) for layout in ("nn", "nt", "tn", "tt")),
-    Case(4096, 4096, 4096, FP64, FP64),
+    *(Matmul(4096, 4096, 4096, FP32, FP32, layout=layout) for layout in ("nn", "nt", "tn", "tt")),
+    Matmul(4096, 4096, 4096, FP64, FP64),
 ]
 
 
@@ -232,7 +233,7 @@ def main():
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; above 1, ours is faster")
     with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
         if arguments.once:
-            once(map(Case.from_name, arguments.once), arch)
+            once(map(parse_case, arguments.once), arch)
         elif arguments.tune:
             cases = [case for cases in sets.values() for case in cases if case.dtype != FP16]
             tune(dict.fromkeys(cases), arch, arguments.tune)

@@ -21,10 +21,11 @@ import torch
 
 import parity
 from parity.core.arch import ARCHS
+from parity.core.blocks import block_of
 from parity.core.plan import Plan
 from parity.kernel import twin
 from parity.numerics import product as products
-from parity.numerics.scales import Scale, block_of
+from parity.numerics.scales import Scale
 from parity.numerics.tensors import format_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

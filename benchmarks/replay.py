@@ -16,6 +16,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
+from parity.core.config import BackendSpec
 from parity.worker import cublas
 
 LOG = cublas.start_log()  # before PyTorch loads cuBLAS
@@ -28,9 +29,8 @@ from parity.backends.calls import describe_call
 from parity.backends.own_kernel import replay
 from parity.backends.recorded import RecordedBackend
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.choices import LAYOUTS
-from parity.core.config import BackendSpec, Config
+from parity.core.config import Config
 from parity.core.formats import BF16, FP16, FP32
 from parity.core.labels import NO_DETAIL
 from parity.core.sizes import parse_size
@@ -38,9 +38,12 @@ from parity.cublas.choice import read_choice
 from parity.cublas.log import last_gemm, read_gemms
 from parity.cublas.profile import find_profile, recorded_as
 from parity.numerics.metrics import tensor_hash
-from parity.numerics.operands import make_operands, make_part
+from parity.numerics.operands import make_operands
 from parity.numerics.product import as_part, spread
 from parity.numerics.tensors import torch_dtype
+from parity.ops import parse_case
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.lowering import make_part
 from parity.studies.explain.plans import reproduce
 from parity.studies.profile import calls
 from parity.studies.profile.study import TOKENS, WIDTHS, standard_cases
@@ -64,14 +67,14 @@ def draw_vector(draw):
         side, k = draw_size(draw, SIDES), draw_size(draw, DEPTHS)
         if side * k <= 2**28:
             sides = draw.sample([1, side], 2)
-            return Case(*sides, k, *draw.choice(FORMATS), layout=draw.choice(LAYOUTS))
+            return Matmul(*sides, k, *draw.choice(FORMATS), layout=draw.choice(LAYOUTS))
 
 
 def draw_layer(draw):
     """A linear layer or its gradient, which a profile answers with the matmul that it equals."""
     sides = draw.choice(TOKENS[:12]), draw.choice(WIDTHS[:13]), draw.choice(WIDTHS[:13])
     layout, grad = draw.choice(["nn", "nt"]), draw.choice(["", "a", "b"])
-    return Case(*sides, BF16, BF16, "linear", layout, grad=grad)
+    return Matmul(*sides, BF16, BF16, "linear", layout, grad=grad)
 
 
 def draw_cases(seed, workspace, vectors):
@@ -97,7 +100,9 @@ def real_call(case, seed, adapter):
     job = Job.of(case, make_operands(case, seed, "cuda"))
     out = adapter.empty(case.out_shape if case.out else [0], case.out_dtype.long_name)
     cublas.read_log(LOG)
-    result = adapter.compute(describe_call(case, None), job.buffers | {"out": out})
+    result = adapter.compute(
+        describe_call(case, BackendSpec("torch", "torch"), "cuda"), job.buffers | {"out": out}
+    )
     return job, result.view(job.whole), last_gemm(cublas.read_log(LOG), gradient=bool(case.grad))
 
 
@@ -148,7 +153,7 @@ def compared(backend, job, real_line, real_hash):
 
 
 def partial_job(row):
-    case = Case.from_name(row["case"])
+    case = parse_case(row["case"])
     if is_plain(case):
         shape = 1, case.m, case.n
         chosen = spread(shape, 1024, 64)
@@ -178,7 +183,7 @@ def vectors(rows, jobs):
     found = defaultdict(Counter)
     with multiprocessing.Pool(jobs) as pool:
         for row, (logged, holds, plans) in zip(rows, pool.imap(replay_vector, rows), strict=True):
-            case = Case.from_name(row["case"])
+            case = parse_case(row["case"])
             for group in ("all", f"{case.dtype} to {case.out_dtype}"):
                 found[group].update(cases=1, with_log=int(logged), without=int(holds))
                 found[group].update(by_one_plan=int(holds and plans == 1))

@@ -15,11 +15,13 @@ import torch
 
 import parity
 from parity.backends import Job, Pool, find_target
-from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.formats import BF16, E4M3, E5M2, FP16, FP32
-from parity.numerics.operands import make_operands, make_part
+from parity.numerics.operands import make_operands
 from parity.numerics.tensors import torch_dtype
+from parity.ops import parse_case
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.lowering import make_part
 from parity.studies.explain.plans import reproduce
 from parity.verdict.decision import judge
 
@@ -32,7 +34,7 @@ CORNER = 16
 
 def draw_case(draw, scales):
     a, b = draw.choice(OPERANDS)
-    return Case(
+    return Matmul(
         *draw.choices(SIDES, k=2),
         draw.choice(DEPTHS),
         a,
@@ -82,7 +84,7 @@ def accepted_call(pool, draw, scales, tried, seed):
 def corners(path):
     rows = read(path)
     for row in rows:
-        case = Case.from_name(row["case"])
+        case = parse_case(row["case"])
         part = make_part(case, row["seed"], [[0], range(CORNER), range(CORNER)])
         # All of the corner's columns lie in the first block.
         scale_b = part.scale_b.values[0, :, : 1 if part.scale_b.kind.lines > 1 else None]
@@ -109,7 +111,7 @@ def read(path):
 
 
 def show(title, rows, key):
-    kinds = [Case.from_name(row["case"]).scales for row in rows]
+    kinds = [parse_case(row["case"]).scales for row in rows]
     hits = Counter(kind for kind, row in zip(kinds, rows, strict=True) if row[key])
     each = ", ".join(f"{kind} {hits[kind]} of {kinds.count(kind)}" for kind in KINDS)
     print(f"{title}: {hits.total()} of {len(rows)} ({each})")

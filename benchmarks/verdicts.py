@@ -26,11 +26,12 @@ import torch
 from parity.backends import Job, find_target
 from parity.backends.calls import describe_call
 from parity.backends.own_kernel import replay
+from parity.core.config import BackendSpec
 from parity.numerics.activations import activate
-from parity.numerics.operands import to_product
 from parity.numerics.reference import reference, widen
+from parity.ops import to_product
 from parity.verdict.sample import step_of
-from parity.worker.adapter import Unsupported
+from parity.worker.source import Unsupported
 from parity.worker.torch_adapter import TorchAdapter
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -165,7 +166,8 @@ def torch_call(case, operands):
     defaults = dict.fromkeys(("tf32", "reduced_reduction", "blas", "threads"))
     adapter, job = TorchAdapter(operands["a"].device.type, defaults), Job.of(case, operands)
     try:
-        return adapter.compute(describe_call(case), job.buffers).view(job.whole)
+        call = describe_call(case, BackendSpec("torch", "torch"), adapter.device)
+        return adapter.compute(call, job.buffers).view(job.whole)
     except Unsupported:
         return None
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import combinations
 
-from parity.core.case import Case
 from parity.core.formats import FP32
 from parity.core.labels import Detail
 from parity.core.rows import Metrics, Pair, Result, RunInfo
+from parity.ops.matmul.case import Matmul
 from parity.store import Run, RunWriter
 
 HOSTILE_NAME = "=1+1<script>[bold]"
@@ -16,7 +16,7 @@ APART = Metrics(64, 9, 0, 120_000, 3, 0.1 + 0.2, 1.5e-7, "55 6 2 1")
 
 
 def cases(count):
-    return [Case(8, 8, 2 + k, FP32, FP32) for k in range(count)]
+    return [Matmul(8, 8, 2 + k, FP32, FP32) for k in range(count)]
 
 
 def make_info(backends=("torch", "paddle"), count=3, known=(), fidelity="measured", **fields):

@@ -16,7 +16,6 @@ from parity.core.case import Case
 from parity.core.config import KNOWN_FINDINGS, Config
 from parity.core.errors import InputError
 from parity.core.labels import Detail
-from parity.core.limits import check_size
 from parity.core.rows import Result
 from parity.findings.known import reason_for
 from parity.worker.driver import DriverError
@@ -81,7 +80,7 @@ class Auditor:
     def prepare(self, case: Case) -> Job | Partial | Detail:
         """As much of the case as the budgets allow, or why none of it can run."""
         try:
-            check_size(case)  # a stored run can hold a case that no config may ask for
+            case.check_size()  # a stored run can hold a case that no config may ask for
         except InputError as error:
             return Detail("too large", str(error))
         if not self.target.gpu and (why := budget.past_cpu_work(case, self.config.cpu_budget)):

@@ -40,9 +40,9 @@ def memory_needed(case: Case, backends: int) -> int:
     # An addend is in the output's format. An FP8 operand beside it is counted as if it were too.
     operands = operand_elements(case) * case.out_dtype.size
     results = (outputs(case) + bool(case.grad) * math.prod(case.result_shape)) * case.out_dtype.size
-    # A broadcast batch is written out for the reference, and a line of K is never cut into blocks.
-    repeated = math.prod(case.batch) * (case.m + case.n) * case.k * (case.a_batch != case.b_batch)
-    return (operands + results) * (2 * backends + 1) + repeated * case.dtype.size + 64 * case.k
+    # The reference never cuts a line of K into blocks.
+    reference = case.copied_elements * case.dtype.size + 64 * case.k
+    return (operands + results) * (2 * backends + 1) + reference
 
 
 def past_memory(case: Case, backends: int, budget: int) -> Detail:

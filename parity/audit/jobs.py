@@ -11,9 +11,11 @@ from parity.core.case import Case
 from parity.core.config import Config
 from parity.core.errors import InputError
 from parity.core.labels import Detail
-from parity.numerics.operands import Operands, make_operand, make_part
+from parity.numerics.operands import Operands, make_operand
 from parity.numerics.product import as_part, spread
 from parity.numerics.tensors import format_of
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.lowering import make_part
 from parity.store.tensors import read_tensor
 
 
@@ -23,17 +25,20 @@ def make_job(case: Case, config: Config, device: str) -> Job:
 
 def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
     """Evenly spaced rows and columns, or None if even their operands are past the CPU's budget."""
-    by_lines = not (case.addend is not None or case.grad or case.operands)
-    elements = case.k * budget.SAMPLE_SIDE if by_lines else budget.operand_elements(case)
-    if by_lines:  # the scales are made whole, and the chosen columns for every group
-        scales = [case.roles[f"scale_{role}"].buffer_length for role in "ab" if case.scales]
-        elements = elements * max(len(case.groups), 1) + sum(scales)
-    if max(elements, math.prod(case.batch)) > max(config.cpu_budget // 4, 2**20):
+    most = max(config.cpu_budget // 4, 2**20)
+    if math.prod(case.batch) > most:
         return None
-    if by_lines:
+    if isinstance(case, Matmul) and not (case.addend is not None or case.grad or case.operands):
+        # Its lines can be made alone. The scales are made whole, and the columns for every group.
+        scales = sum(case.roles[f"scale_{role}"].buffer_length for role in "ab" if case.scales)
+        if case.k * budget.SAMPLE_SIDE * max(len(case.groups), 1) + scales > most:
+            return None
         whole = math.prod(case.batch), case.m, case.n
         chosen = spread(whole, *budget.sample_size(case.k, config.cpu_budget))
         return Partial(case, make_part(case, config.seed, chosen), whole, chosen, why)
+    copies = 0 if isinstance(case, Matmul) else case.copied_elements  # a broadcast is mostly a view
+    if budget.operand_elements(case) + copies > most:
+        return None
     if budget.outputs(case) > config.cpu_budget and case.grad:
         return None
     product = make_job(case, config, "cpu").product

@@ -11,8 +11,9 @@ from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.plan import Plan
 from parity.cublas.log import Observed
 from parity.numerics import forms
-from parity.numerics.operands import Operands, to_product
+from parity.numerics.operands import Operands
 from parity.numerics.product import Product
+from parity.ops import to_product
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from parity.backends.base import Job, Outcome
-from parity.backends.calls import ALIGNMENT, describe_call
+from parity.backends.calls import ALIGNMENT, describe_tensors
 from parity.core.case import Case
 from parity.numerics.tensors import torch_dtype
 from parity.worker.memory import NAN_BYTE
-from parity.worker.spelling import Message
+from parity.worker.source import Message
 
 _WORDS = ALIGNMENT // torch.int64.itemsize  # in a block, which no two tensors share
 
@@ -27,7 +27,7 @@ class Batch:
         for index, case in enumerate(cases):
             repeats = index and case is cases[index - 1]
             self.calls.append(
-                {**(self.calls[-1] if repeats else describe_call(case)), "start": size}
+                {**(self.calls[-1] if repeats else describe_tensors(case)), "start": size}
             )
             size += self.calls[-1]["bytes"]
         self.memory = torch.full([size], NAN_BYTE, dtype=torch.uint8, device=device)

@@ -10,7 +10,7 @@ import torch
 from parity.backends import launch
 from parity.backends.base import Job, Outcome, Partial, misfit
 from parity.backends.batch import Answers, Batch
-from parity.backends.calls import describe_call
+from parity.backends.calls import describe_call, source_of
 from parity.backends.mailbox import Mailbox
 from parity.backends.process import Message, WorkerProcess
 from parity.backends.target import Target
@@ -21,6 +21,8 @@ from parity.core.formats import FP32
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.cublas import log as cublas_log
 from parity.numerics.tensors import bits, torch_dtype
+from parity.ops import OPS
+from parity.ops.matmul.case import Matmul
 from parity.sweep.functions import Pickled
 
 START_SECONDS = 300
@@ -59,7 +61,7 @@ class FrameworkBackend:
 
     def submit(self, job: Job | Partial, *, verbose: bool = False) -> None:
         assert isinstance(job, Job)
-        call = describe_call(job.case)
+        call = describe_call(job.case, self.spec, self.device)
         self._make_room(call["bytes"])
         self._job, self._slots = job, {}
         for role, slot in call["operands"].items():
@@ -88,7 +90,12 @@ class FrameworkBackend:
     def submit_batch(self, batch: Batch, *, one_by_one: bool = False) -> None:
         self._make_room(len(batch.memory))
         self._mailbox.bytes[: len(batch.memory)] = batch.memory
-        self._request(batch.calls, one_by_one=one_by_one, seconds=batch.seconds)
+        calls: list[Message] = []
+        for index, (case, call) in enumerate(zip(batch.cases, batch.calls, strict=True)):
+            if not index or case is not batch.cases[index - 1]:
+                source = source_of(case, self.spec, self.device)
+            calls.append({**call, "source": source})
+        self._request(calls, one_by_one=one_by_one, seconds=batch.seconds)
 
     def collect_batch(self, batch: Batch) -> Answers:
         replies = self._replies()
@@ -148,7 +155,7 @@ class FrameworkBackend:
         except OSError as error:
             raise self._cannot_start(error.strerror or str(error)) from None
         self._opened = None
-        settings = asdict(self.spec)
+        settings = asdict(self.spec) | {"signatures": [op.signature for op in OPS.values()]}
         if isinstance(self.spec.function, Pickled):
             settings |= {"pickled": self.spec.function.code.hex(), "path": list(map(str, sys.path))}
         self._send({"kind": self.spec.kind, "device": self.device, "settings": settings})
@@ -174,7 +181,7 @@ class FrameworkBackend:
     def _measure_settings(self) -> dict[str, Any]:
         """The settings in effect, shown by a product whose operand TF32 cannot hold."""
         a = torch.full((256, 256), 1 + 2**-13, device=self.device)
-        job = Job.of(Case(256, 256, 256, FP32, FP32), {"a": a, "b": torch.eye(256).to(a)})
+        job = Job.of(Matmul(256, 256, 256, FP32, FP32), {"a": a, "b": torch.eye(256).to(a)})
         timeout, self.timeout = self.timeout, START_SECONDS
         for verbose in (False, True)[: 1 + a.is_cuda]:  # the first call may be what loads cuBLAS
             self.submit(job, verbose=verbose)

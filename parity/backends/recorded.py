@@ -21,6 +21,7 @@ from parity.cublas.profile import (
 )
 from parity.kernel import twin
 from parity.kernel.planner import simplest
+from parity.ops.matmul.case import is_plain_matmul
 from parity.worker import cublas
 
 
@@ -56,7 +57,7 @@ class RecordedBackend:
         if self.workspace not in (sizes := self.profile.sizes):
             choices = f"choose {' or '.join(map(show_size, sizes))}"
             return Outcome("unsupported", Detail("the profile lacks this workspace size", choices))
-        if not case.is_plain:
+        if not is_plain_matmul(case):
             return Outcome("unsupported", Detail("a profile cannot hold this kind of call"))
         if case.name not in self.profile.cases:
             command = shlex.join(["parity", "profile", "--case", case.name, "--out", self._file])

@@ -47,10 +47,10 @@ def compare(
     from parity.core.config import Config
     from parity.core.errors import InputError
     from parity.core.formats import parse_format
+    from parity.core.values import parse_positive
     from parity.cublas.profile import find_profile
     from parity.studies.compare import compare_cases, compare_config, read_cases, usual_profile
     from parity.sweep import parse_shape
-    from parity.sweep.values import parse_positive
 
     wanted = parse_arch(arch)
     if config and (shape or dtype or out_dtype):

@@ -28,9 +28,9 @@ def invariance(
 
     from parity.backends import find_target
     from parity.cli.progress import track
-    from parity.core.case import Case
     from parity.core.config import Config
     from parity.core.formats import parse_format
+    from parity.ops.matmul.case import Matmul
     from parity.report import invariance as view
     from parity.report.terminal import make_console, show_summary
     from parity.store.files import refuse_overwriting
@@ -39,7 +39,7 @@ def invariance(
 
     target = find_target(None, device)
     format = parse_format(dtype or ("bf16" if target.gpu else "fp32"))
-    case = Case(1, n, k, format, format, layout=layout)
+    case = Matmul(1, n, k, format, format, layout=layout)
     config = with_functions(Config("invariance", (case,)), functions or (), split_names(backends))
     if out:
         refuse_overwriting(out, view.FILES)

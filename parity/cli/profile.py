@@ -28,18 +28,17 @@ def profile(
     ] = None,
 ) -> None:
     """Record what cuBLAS chooses on this GPU, so that any machine can replay it."""
-    from parity.core.case import Case
     from parity.core.errors import InputError
-    from parity.core.limits import check_size
     from parity.cublas.profile import find_profile, read_profile
+    from parity.ops import parse_case
     from parity.studies.compare import read_cases
 
     if recheck and (config or case):
         raise InputError("--recheck records no new cases. Leave out CONFIG and --case.")
     old = read_profile(find_profile(recheck)) if recheck else None
-    named = [Case.from_name(name.strip()) for name in case or ()]
+    named = [parse_case(name.strip()) for name in case or ()]
     for each in named:
-        check_size(each)
+        each.check_size()
     cases = [*named, *(read_cases(config).cases if config else ())]
 
     from parity.cli.progress import track

@@ -48,8 +48,8 @@ def run(
 ) -> None:
     """Audit the cases of a config in every backend."""
     from parity.core.errors import InputError
+    from parity.core.values import parse_positive
     from parity.sweep import load_config, selection
-    from parity.sweep.values import parse_positive
 
     names = split_names(backends)
     chosen = selection.with_only(selection.with_backends(load_config(config), names), only)

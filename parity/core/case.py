@@ -1,77 +1,84 @@
-"""One call to audit: its op, shapes, formats, inputs and memory form."""
+"""One call to audit: an op, its sizes, its operands and its options."""
 
 import math
-from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field, fields
-from itertools import accumulate, pairwise
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cache
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from parity.core.arithmetic import Arithmetic, arithmetic_of
-from parity.core.blocks import parse_scales, spell_scales
-from parity.core.errors import InputError
-from parity.core.formats import FP32, Format, parse_format
-from parity.core.operand import Operand, Shape, broadcast, spell_shape
-from parity.core.validation import validate
+from parity.core.choices import FAMILIES, LAYOUTS, TRANSPOSES
+from parity.core.errors import InputError, bad_choice
+from parity.core.formats import Format
+from parity.core.limits import check_elements, check_shape
+from parity.core.operand import Operand, Shape, spell_shape
 
-# The parts of a memory form that a and b each have. `pad` stands for `a_pad` and `b_pad` together.
-FORM_KEYS = ("pad", "step", "offset")
+C = TypeVar("C", bound="Case")
+Sizes = Mapping[str, int]
+
+
+class Extent(NamedTuple):
+    """The size of a batch of products."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
-    """Shapes are logical: `a` is M x K and `b` is K x N, however they are stored.
+class Case(ABC):
+    """What the calls of all ops have. Each op's subclass, in ops/, adds its own sizes and options.
 
     Raises InputError for a call that cannot be made.
     """
+
+    # The parts of a name after the layout, and how to read each. Names are stored in runs and seed
+    # the operands, so their order never changes.
+    OPTIONS: ClassVar[dict[str, Callable[[str], Any]]]
 
     m: int
     n: int
     k: int
     dtype: Format
     out_dtype: Format
-    op: str = "matmul"
-    layout: str = "nn"
+    op: str  # the function that is called, such as addmm
+    layout: str = "nn"  # for each of the first two operands, `t` if its axes are stored reordered
+    _: KW_ONLY
     inputs: str = "normal"
-    a_batch: Shape = ()
-    b_batch: Shape = ()
-    vector: str = ""  # the operands that are 1-D: a (M is 1), b (N is 1) or ab
-    addend: Shape | None = None  # the shape of c, which broadcasts to the output
-    alpha: float = 1.0
-    beta: float = 1.0
-    grad: str = ""  # audit the gradient of a, b or c instead of the output
+    grad: str = ""  # the role whose gradient is audited, in place of the output
     out: bool = False  # the call writes into a tensor that it is given
     transpose: str = ""  # how a `t` operand reaches the call; empty for the backend's own way
-    # The memory forms of a and b. `Operand` says what each part means.
-    a_pad: int = 0
-    b_pad: int = 0
-    a_step: int = 1
-    b_step: int = 1
-    a_offset: int = 0
-    b_offset: int = 0
-    addend_offset: int = 0
-    expand: str = ""  # the operands whose batch has stride 0: a, b or ab
     operands: str = ""  # names stored operands, which replace generated ones
     call: int | None = None  # in a trace: the call's place, from 0
-    b_dtype: Format | None = None  # where it is not `dtype`
-    scales: str = ""  # A's block and B's, as `parse_scales` reads them
-    fast_accum: bool = False  # FP8 sums may stay in the tensor core for all of K
-    groups: tuple[int, ...] = ()  # the rows of A that each matrix of B multiplies
-    activation: str = ""  # applied last
     # Caches. A run holds all of its cases, so these are slots and not a dictionary for each.
     _name: str = field(default="", init=False, repr=False, compare=False)
     _roles: dict[str, Operand] | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        # Equal calls must get equal names.
-        if self.b_dtype is not None and self.b_dtype == self.dtype:
-            object.__setattr__(self, "b_dtype", None)
-        if self.scales:
-            object.__setattr__(self, "scales", spell_scales(*parse_scales(self.scales)))
-        validate(self)
+        for what, given, choices in (
+            ("layout", self.layout, LAYOUTS),
+            ("input family", self.inputs, FAMILIES),
+            ("transpose", self.transpose or "flag", TRANSPOSES),
+        ):
+            if given not in choices:
+                raise bad_choice(what, given, choices)
+        if self.out_dtype not in (outputs := self.arithmetic.outputs):
+            raise InputError(
+                f"{self.dtype} operands cannot give {self.out_dtype} results. "
+                f"Their out_dtype is {' or '.join(map(str, outputs))}."
+            )
+        if self.operands and not all(x.isalnum() or x in "._-" for x in self.operands):
+            raise InputError("stored operands are named with letters, digits, `.`, `_` and `-`.")
+        self._settle()
 
-    def drop_cache(self) -> None:
-        object.__setattr__(self, "_name", "")
-        object.__setattr__(self, "_roles", None)
+    @abstractmethod
+    def _settle(self) -> None:
+        """Gives equal calls equal fields, and refuses an impossible call."""
+
+    # The name
 
     @property
     def name(self) -> str:
@@ -84,70 +91,29 @@ class Case:
         """As `name`, but nothing is cached."""
         formats = self.dtype.name + (f":{self.out_dtype}" if self.out_dtype != self.dtype else "")
         options = [f"{key}={spell_option(key, value)}" for key, value in self.options.items()]
-        return "/".join([self.op, f"{self.m}x{self.n}x{self.k}", formats, self.layout, *options])
+        return "/".join([self.op, spell_shape(self.named_shape), formats, self.layout, *options])
+
+    def drop_cache(self) -> None:
+        object.__setattr__(self, "_name", "")
+        object.__setattr__(self, "_roles", None)
+
+    @property
+    @abstractmethod
+    def named_shape(self) -> Shape:
+        """The second part of the name."""
+
+    @classmethod
+    @abstractmethod
+    def named_fields(cls, shape: Shape, options: dict[str, Any]) -> dict[str, Any]:
+        """The fields that have this `named_shape` and these `options`. Raises ValueError."""
 
     @property
     def options(self) -> dict[str, Any]:
         """The settings that a name lists after its layout: those that are not at their default."""
-        given = {key: v for key, usual in _DEFAULTS.items() if (v := getattr(self, key)) != usual}
-        for key in FORM_KEYS:
-            if f"a_{key}" in given and given[f"a_{key}"] == given.get(f"b_{key}"):
-                given[key] = given.pop(f"a_{key}")
-                del given[f"b_{key}"]
-        return {key: given[key] for key in _OPTIONS if key in given}
+        defaults = _option_defaults(type(self))
+        return {key: value for key, usual in defaults if (value := getattr(self, key)) != usual}
 
-    @staticmethod
-    def from_name(name: str) -> "Case":
-        try:
-            op, shape, formats, layout, *options = name.split("/")
-            m, n, k = _read_shape(shape)
-            dtype, _, out_dtype = formats.partition(":")
-            given = dict(option.split("=", 1) for option in options)
-            values = split_forms({key: _OPTIONS[key](value) for key, value in given.items()})
-        except (ValueError, KeyError):
-            raise InputError(
-                f"{name[:200]!r} is not a case name such as matmul/64x64x64/bf16/nn."
-            ) from None
-        formats_in_out = parse_format(dtype), parse_format(out_dtype or dtype)
-        return Case(m, n, k, *formats_in_out, op, layout, **values)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is `alpha * a @ b + beta * c` alone, in one of `FORMATS`."""
-        return self.dtype.size > 1 and not (self.scales or self.groups or self.activation)
-
-    @property
-    def b_format(self) -> Format:
-        return self.b_dtype or self.dtype
-
-    @property
-    def offsets(self) -> list[int]:
-        """The row of A at which each group ends."""
-        return list(accumulate(self.groups))
-
-    @property
-    def batch(self) -> Shape:
-        return broadcast(self.a_batch, self.b_batch)
-
-    @property
-    def a_shape(self) -> Shape:
-        return (self.k,) if "a" in self.vector else (*self.a_batch, self.m, self.k)
-
-    @property
-    def b_shape(self) -> Shape:
-        if self.groups:
-            return len(self.groups), self.k, self.n
-        return (self.k,) if "b" in self.vector else (*self.b_batch, self.k, self.n)
-
-    @property
-    def out_shape(self) -> Shape:
-        rows = () if "a" in self.vector else (self.m,)
-        columns = () if "b" in self.vector else (self.n,)
-        return (*self.batch, *rows, *columns)
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return arithmetic_of(self.dtype)
+    # The tensors
 
     @property
     def roles(self) -> dict[str, Operand]:
@@ -156,60 +122,92 @@ class Case:
         object.__setattr__(self, "_roles", roles)
         return roles
 
-    def _describe_roles(self) -> dict[str, Operand]:
-        a_form, b_form = (
-            (self.a_pad, self.a_step, self.a_offset),
-            (self.b_pad, self.b_step, self.b_offset),
-        )
-        roles = {
-            "a": Operand(
-                self.dtype, self.a_shape, self.layout[0] == "t", *a_form, "a" in self.expand
-            ),
-            "b": Operand(
-                self.b_format, self.b_shape, self.layout[1] == "t", *b_form, "b" in self.expand
-            ),
-        }
-        if self.scales:
-            for role, block in zip("ab", parse_scales(self.scales), strict=True):
-                roles[role].scale = block
-                roles[f"scale_{role}"] = Operand(FP32, roles[role].scale_shape(role))
-        if self.addend is not None:
-            roles["c"] = Operand(self.out_dtype, self.addend, offset=self.addend_offset)
-        if self.grad:
-            roles["g"] = Operand(self.dtype, self.out_shape)
-        return roles
+    @abstractmethod
+    def _describe_roles(self) -> dict[str, Operand]: ...
+
+    @property
+    @abstractmethod
+    def out_shape(self) -> Shape: ...
 
     @property
     def result_shape(self) -> Shape:
         return self.roles[self.grad].shape if self.grad else self.out_shape
 
     @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.dtype)
+
+    @property
+    @abstractmethod
+    def factors(self) -> str:
+        """The roles that are multiplied to give the result, the left one first."""
+
+    @abstractmethod
+    def summed_axis(self, role: str) -> tuple[int, int]:
+        """Its length and stride, with the operand dense. Input families are laid along it."""
+
+    # The size
+
+    @property
+    @abstractmethod
+    def batch(self) -> Shape:
+        """Of the M x N x K products that give the output."""
+
+    @property
     def multiply_adds(self) -> int:
         return math.prod(self.batch) * self.m * self.n * self.k
 
     @property
+    @abstractmethod
+    def copied_elements(self) -> int:
+        """Those that the reference writes out because an operand repeats in the products."""
+
+    @property
     def cost(self) -> int:
         """Rough work in multiply-adds, the same on every machine. It balances shards."""
-        shapes = [self.a_shape, self.b_shape, *[self.out_shape] * (2 if self.grad else 1)]
-        shapes += [] if self.addend is None else [self.addend]
-        elements = sum(map(math.prod, shapes))
+        elements = math.prod(self.out_shape) + self._dense_elements()
         return self.multiply_adds * (2 if self.grad else 1) + 1000 * elements + 10**8
 
+    def _dense_elements(self) -> int:
+        return sum(math.prod(each.shape) for each in self._describe_roles().values())
 
-def refit_groups(groups: tuple[int, ...], m: int) -> tuple[int, ...]:
-    """As many groups, with the same shares of `m` rows."""
-    if not groups:
-        return ()
-    ends = [end * m // max(sum(groups), 1) for end in accumulate(groups[:-1])]
-    return tuple(end - start for start, end in pairwise([0, *ends, m]))
+    def check_size(self) -> None:
+        """Refuses what no user may ask for. Stored runs and traces may name larger cases."""
+        check_shape(self.m, self.n, self.k, math.prod(max(size, 1) for size in self.batch))
+        check_elements(self._longest_buffer())
 
+    def _longest_buffer(self) -> int:
+        return max(each.buffer_length for each in self._describe_roles().values())
 
-def split_forms(settings: dict[str, Any]) -> dict[str, Any]:
-    """Turns a `pad` for both operands into `a_pad` and `b_pad`, and the same for the other keys."""
-    shared = {
-        f"{role}_{key}": settings[key] for key in FORM_KEYS if key in settings for role in "ab"
-    }
-    return shared | {key: value for key, value in settings.items() if key not in FORM_KEYS}
+    # Other cases like it
+
+    @property
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """Those that an experiment may change, by name. The last one is summed over."""
+
+    @abstractmethod
+    def extent(self, sizes: Sizes) -> Extent:
+        """What it would be with these `sizes`."""
+
+    def changed(self: C, **changes: Any) -> C | None:
+        """With other fields or `sizes`. None if no such call can be made."""
+        names, values = _init_fields(type(self))
+        try:
+            # As dataclasses.replace does, but faster: a hunt does this thousands of times a second.
+            given = dict(zip(names, values(self), strict=True), **self._as_fields(changes))
+            return type(self)(**given)
+        except InputError:
+            return None
+
+    @abstractmethod
+    def _as_fields(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The changes, with those that must follow from them."""
+
+    def without_values(self: C) -> C:
+        """The call that the probe makes. Cases that differ only in their values share it."""
+        is_usual = self.inputs == "normal" and not self.operands
+        return self if is_usual else replace(self, inputs="normal", operands="")
 
 
 def spell_option(key: str, value: Any) -> str:
@@ -220,32 +218,13 @@ def spell_option(key: str, value: Any) -> str:
     return "yes" if value is True else str(value)
 
 
-def _read_shape(text: str) -> Shape:
-    return () if text == "scalar" else tuple(map(int, text.split("x")))
+@cache
+def _option_defaults(kind: type[Case]) -> list[tuple[str, Any]]:
+    defaults = {each.name: each.default for each in fields(kind)}
+    return [(key, defaults[key]) for key in kind.OPTIONS if key in defaults]
 
 
-# The parts of a name after the layout, and how to read each. Names are stored in runs and seed
-# the operands, so this order never changes.
-_OPTIONS: dict[str, Callable[[str], Any]] = {
-    "inputs": str,
-    "a_batch": _read_shape,
-    "b_batch": _read_shape,
-    "vector": str,
-    "addend": _read_shape,
-    "alpha": float,
-    "beta": float,
-    "grad": str,
-    "out": bool,
-    "transpose": str,
-    **{prefix + key: int for key in FORM_KEYS for prefix in ("", "a_", "b_")},
-    "addend_offset": int,
-    "expand": str,
-    "b_dtype": parse_format,
-    "scales": str,
-    "fast_accum": bool,
-    "groups": lambda text: tuple(map(int, text.split("+"))),
-    "activation": str,
-    "operands": str,
-    "call": int,
-}
-_DEFAULTS = {each.name: each.default for each in fields(Case) if each.default is not MISSING}
+@cache
+def _init_fields(kind: type[Case]) -> tuple[list[str], Callable[[Case], tuple[Any, ...]]]:
+    names = [each.name for each in fields(kind) if each.init]
+    return names, attrgetter(*names)

@@ -11,7 +11,7 @@ class BackendKind:
     required: tuple[str, ...] = ()
     cpu_fidelity: str = "host"
     in_worker: bool = False  # it runs worker/<name>_adapter.py in a process of its own
-    # Its calls are spelled in worker/<name>_call.py, so a script can make them without parity.
+    # Its calls need only its own module, so a script can make them without parity.
     is_framework: bool = False
     follows_plans: bool = False  # it is our kernel, which can compute any part under any plan
     replays_profile: bool = False  # it is the twin, under the plans that a profile recorded

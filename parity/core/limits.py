@@ -1,8 +1,5 @@
 """The largest case that a user may ask for. Stored runs and traces may name larger ones."""
 
-import math
-
-from parity.core.case import Case
 from parity.core.errors import InputError
 
 # As powers of two. A cube of 262,144 fills 384 GiB in bf16, and a tensor of 2^40 at least 1 TiB.
@@ -17,20 +14,7 @@ def check_shape(m: int, n: int, k: int, batch: int = 1) -> None:
             "which is a cube of 262,144. Shrink the case."
         )
     m, n, k = max(m, 1), max(n, 1), max(k, 1)
-    _check_elements(max(m * k, k * n, max(batch, 1) * m * n))
-
-
-def check_size(case: Case) -> None:
-    check_shape(case.m, case.n, case.k, math.prod(max(size, 1) for size in case.batch))
-    # Without `case.roles`, which would double the time to read a long sweep.
-    for shape, order, pad, step, offset in (
-        (case.a_shape, case.layout[0], case.a_pad, case.a_step, case.a_offset),
-        (case.b_shape, case.layout[1], case.b_pad, case.b_step, case.b_offset),
-    ):
-        row = shape[-2 if order == "t" else -1]
-        elements = math.prod(shape)
-        _check_elements(elements * step + elements // max(row, 1) * pad + offset)
-    _check_elements(case.addend_offset)
+    check_elements(max(m * k, k * n, max(batch, 1) * m * n))
 
 
 def check_weight(n: int, k: int) -> None:
@@ -41,7 +25,7 @@ def check_weight(n: int, k: int) -> None:
         )
 
 
-def _check_elements(elements: int) -> None:
+def check_elements(elements: int) -> None:
     if elements > 2**_ELEMENTS:
         raise InputError(
             f"a tensor spans {elements:.1e} elements, past the limit of 2^{_ELEMENTS}. "

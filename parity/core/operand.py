@@ -1,7 +1,9 @@
 """One tensor that goes into a call: its format, its shape and where its elements lie in memory."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from operator import itemgetter
 
 from parity.core.blocks import TENSOR, Block
 from parity.core.errors import InputError
@@ -16,7 +18,7 @@ class Operand:
 
     format: Format
     shape: Shape
-    transposed: bool = False  # its last two axes are stored swapped
+    order: Shape = ()  # its axes as they are stored, outermost first; empty for their own order
     pad: int = 0  # unused elements after each stored row
     step: int = 1  # it takes every step-th element of a stored row
     offset: int = 0  # elements by which its pointer is off alignment
@@ -31,16 +33,27 @@ class Operand:
         shape = stored = self.shape
         if self.expanded:
             stored = (*[min(size, 1) for size in shape[:-2]], *shape[-2:])
-        axes = list(range(len(shape) - 1, -1, -1))  # innermost first
-        if self.transposed:
-            axes[:2] = axes[1], axes[0]
+        axes = self.order or range(len(shape))
         strides, extent, pad = [0] * len(shape), self.step, self.pad
-        for axis in axes:
+        for axis in reversed(axes):
             if stored[axis] == shape[axis]:
                 strides[axis] = extent
             extent, pad = extent * (stored[axis] or 1) + pad, 0
         self.distinct_shape, self.strides = stored, tuple(strides)
         self.buffer_length = self.offset + (extent if all(shape) else 0)
+
+    @property
+    def stored(self) -> tuple[Shape, Shape]:
+        """Its shape and strides, with the axes in their stored order."""
+        if not self.order:
+            return self.shape, self.strides
+        reordered = itemgetter(*self.order)
+        return reordered(self.shape), reordered(self.strides)
+
+    @property
+    def is_dense(self) -> bool:
+        shape, strides = self.stored
+        return all(stride == math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides))
 
     def scale_shape(self, role: str) -> Shape:
         """Each matrix has scales of its own. One scale for a lone matrix is a scalar."""
@@ -49,6 +62,11 @@ class Operand:
         if self.scale == TENSOR and not batch:
             return ()
         return (*batch, *self.scale.counts(role, rows, columns))
+
+
+def by_columns(rank: int) -> Shape:
+    """The order of transposed matrices."""
+    return *range(rank - 2), rank - 1, rank - 2
 
 
 def broadcast(left: Shape, right: Shape) -> Shape:
@@ -65,3 +83,7 @@ def broadcast(left: Shape, right: Shape) -> Shape:
 
 def spell_shape(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def read_shape(text: str) -> Shape:
+    return () if text == "scalar" else tuple(map(int, text.split("x")))

@@ -16,6 +16,7 @@ from parity.core.errors import InputError
 from parity.core.labels import NO_DETAIL, Detail
 from parity.core.plan import Plan
 from parity.cublas.log import Observed, read_gemms
+from parity.ops.matmul.case import Matmul, is_plain_matmul
 
 FORMAT = 1
 NOT_RECORDED = "not in the profile"
@@ -222,7 +223,7 @@ def recorded_as(case: Case) -> Case:
 
     A linear layer with no bias is a matmul, and so is the gradient of its input or weight.
     """
-    if not case.is_plain:
+    if not is_plain_matmul(case):
         return case
     inputs = case.inputs if case.inputs in _SPECIAL_INPUTS else "normal"
     case = replace(case, inputs=inputs, operands="", call=None)
@@ -234,7 +235,7 @@ def recorded_as(case: Case) -> Case:
     if case.grad not in ("a", "b") or case.layout[0] == "t" or min(n, k) < 2:
         return case
     if case.grad == "a":
-        return Case(m, k, n, case.dtype, case.dtype, layout="nn" if weight == "t" else "nt")
+        return Matmul(m, k, n, case.dtype, case.dtype, layout="nn" if weight == "t" else "nt")
     # A weight's gradient is computed in the order in which the weight is stored.
     rows, columns = (n, k) if weight == "t" else (k, n)
-    return Case(rows, columns, m, case.dtype, case.dtype, layout="tn")
+    return Matmul(rows, columns, m, case.dtype, case.dtype, layout="tn")

@@ -56,7 +56,7 @@ def _measured(name: str, order: Order, case: Case) -> str:
         facts.append(_FUSING.get(rounding.fused, "uses fused multiply-add for only some products"))
     if rounding.alpha_on:
         facts.append(f"applies alpha to {_ALPHA_PLACES[rounding.alpha_on]}")
-    if case.addend is not None:
+    if "c" in case.roles:
         is_last = tree.k in tree.additions[-1]
         facts.append("adds the bias last" if is_last else "adds the bias before the sum is whole")
     more = len(order.trees) - 1

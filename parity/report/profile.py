@@ -10,6 +10,7 @@ from parity.core.case import Case
 from parity.core.labels import Detail
 from parity.core.sizes import show_size
 from parity.cublas.profile import Profile
+from parity.ops.matmul.case import Matmul
 
 _MOST_REASONS = 8
 
@@ -37,7 +38,7 @@ def next_line(profile: Profile, path: Path, config: str | None, named: Sequence[
     words = ["--arch", profile.source.arch, "--profile", str(path)]
     if config:
         words += ["--config", config]
-    elif any(x != Case(x.m, x.n, x.k, x.dtype, x.dtype) for x in named):
+    elif any(x != Matmul(x.m, x.n, x.k, x.dtype, x.dtype) for x in named):
         return ""
     else:
         flags = [("--shape", f"{x.m}x{x.n}x{x.k}") for x in named]

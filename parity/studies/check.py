@@ -84,7 +84,7 @@ def _where_to_judge(request: Request, held_on_gpu: bool) -> tuple[Target, list[s
 def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
     read = interpret(request.given)
     case, device = read.case, target.device
-    if E2M1 in (case.dtype, case.b_dtype) and (request.explain or not read.results):
+    if E2M1 in (case.dtype, case.b_format) and (request.explain or not read.results):
         raise InputError("no backend multiplies or replays e2m1. Give a RESULT, and no --explain.")
     supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in read.results)
     config = with_backends(Config("check", (case,), supplied or DEFAULT_BACKENDS), request.backends)

@@ -11,6 +11,7 @@ from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import BF16, FP16, FP32, Format
 from parity.cublas.profile import recorded_as, shipped_profiles
+from parity.ops.matmul.case import Matmul
 from parity.sweep import load_config
 from parity.sweep.files import read_bytes
 from parity.sweep.model import MAX_BYTES
@@ -45,7 +46,7 @@ def compare_cases(
     """Given shapes are taken as they are; the built-in ones also with `b` transposed."""
     narrow_output = [out_dtype] if out_dtype and out_dtype != FP32 else []
     cases = (
-        Case(*shape, dtype, out_dtype or dtype, layout=layout)
+        Matmul(*shape, dtype, out_dtype or dtype, layout=layout)
         for dtype in dtypes or narrow_output or (FP32, BF16, FP16)
         for shape in shapes or SHAPES
         for layout in (("nn",) if shapes else ("nn", "nt"))

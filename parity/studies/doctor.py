@@ -14,7 +14,6 @@ from parity.audit.auditor import auditing
 from parity.backends import Pool, Target, launch
 from parity.backends.framework import START_SECONDS
 from parity.backends.target import why_no_gpu
-from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import SetupError
 from parity.core.formats import FP32
@@ -22,8 +21,9 @@ from parity.core.kinds import KINDS
 from parity.core.sizes import show_size
 from parity.core.version import __version__
 from parity.native import toolchain
+from parity.ops.matmul.case import Matmul
 
-_PRODUCT = Case(96, 80, 512, FP32, FP32)
+_PRODUCT = Matmul(96, 80, 512, FP32, FP32)
 _FRAMEWORKS = ("torch", "paddle")
 Settings = dict[str, Any]  # as a worker measured them
 Variables = dict[str, str]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from parity.core.arithmetic import arithmetic_of
-from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.formats import (
     BF16,
@@ -22,6 +21,9 @@ from parity.core.formats import (
 )
 from parity.numerics.operands import Operands
 from parity.numerics.tensors import format_of, torch_dtype
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.seen import case_of
+from parity.ops.op import Settings, Tensor
 from parity.store.tensors import RAW_BITS, fits, from_bits, in_format
 from parity.studies.given_scales import read_groups, read_scales
 
@@ -54,11 +56,11 @@ class Given:
 
 @dataclass(frozen=True, slots=True)
 class Interpretation:
-    case: Case
+    case: Matmul
     operands: Operands
     results: Results
     # `a @ b` alone, in the user's shapes. Those of `case` differ where no op takes the user's.
-    plain: Case
+    plain: Matmul
     notes: list[str]
 
 
@@ -73,8 +75,9 @@ def interpret(stored: Given) -> Interpretation:
         if (given.dtype or given.out_dtype) and _is_wider(result, out_dtype):
             results[name] = in_format(result, out_dtype, name, "--out-dtype")
 
+    _check_shapes(a, b)
     fields: dict[str, Any] = {"dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype}
-    fields |= _shapes(a, b)
+    fields |= {"layout": _order(a) + _order(b), "operands": "supplied"}
     scales: Operands = {}
     notes = _raw_bits_note(stored, dtype)
     if dtype in SCALED_FORMATS:
@@ -87,9 +90,10 @@ def interpret(stored: Given) -> Interpretation:
             "widened, say with --dtype what they really are."
         )
     if given.offsets is not None:
-        fields |= {"op": "grouped_mm", "groups": read_groups(given.offsets, a, b), "b_batch": ()}
-    plain = Case(**fields)
-    case, operands = _with_epilogue(plain, a, b, given)
+        fields |= {"op": "grouped_mm", "groups": read_groups(given.offsets, a, b)}
+    plain = _case_of({"a": a, "b": b}, fields)
+    operands, epilogue = _with_epilogue(plain, a, b, given)
+    case = _case_of(operands, {**fields, **epilogue})
     if not given.out_dtype:
         notes += _hints(results, plain.arithmetic.outputs[0])
     return Interpretation(case, operands | scales, results, plain, notes)
@@ -188,8 +192,12 @@ def _is_wider(tensor: torch.Tensor, format: Format) -> bool:
     return own.precision > format.precision and own.max_exponent >= format.max_exponent
 
 
-def _shapes(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
-    """As fields of a case."""
+def _case_of(operands: Operands, fields: Settings) -> Matmul:
+    tensors = {role: Tensor(tuple(x.shape), format_of(x).name) for role, x in operands.items()}
+    return case_of(tensors, fields)[0]
+
+
+def _check_shapes(a: torch.Tensor, b: torch.Tensor) -> None:
     k = a.shape[-1] if a.ndim else None
     if k is None or not b.ndim or k != b.shape[-2 if b.ndim > 1 else 0]:
         transposed = b.ndim > 1 and k == b.shape[-1]
@@ -197,16 +205,6 @@ def _shapes(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
             "B looks like [N, K]: save it transposed." if transposed else "A is M x K, B is K x N."
         )
         raise InputError(f"cannot multiply A {list(a.shape)} by B {list(b.shape)}. {fix}")
-    return {
-        "m": a.shape[-2] if a.ndim > 1 else 1,
-        "n": b.shape[-1] if b.ndim > 1 else 1,
-        "k": k,
-        "layout": _order(a) + _order(b),
-        "a_batch": tuple(a.shape[:-2]),
-        "b_batch": tuple(b.shape[:-2]),
-        "vector": "a" * (a.ndim == 1) + "b" * (b.ndim == 1),
-        "operands": "supplied",
-    }
 
 
 def _order(tensor: torch.Tensor) -> str:
@@ -215,9 +213,9 @@ def _order(tensor: torch.Tensor) -> str:
 
 
 def _with_epilogue(
-    plain: Case, a: torch.Tensor, b: torch.Tensor, given: Given
-) -> tuple[Case, Operands]:
-    """The op that a framework's user would call on these shapes."""
+    plain: Matmul, a: torch.Tensor, b: torch.Tensor, given: Given
+) -> tuple[Operands, Settings]:
+    """The operands and the fields of the call that a framework's user would make."""
     alpha, beta = given.alpha, given.beta
     has_epilogue = given.addend is not None or alpha != 1 or given.activation
     if has_epilogue and (plain.groups or plain.dtype.is_integer):
@@ -228,28 +226,27 @@ def _with_epilogue(
     elif beta not in (0, 1):
         raise InputError("beta multiplies the addend, and there is none. Give it with --addend.")
     elif not has_epilogue:
-        return plain, {"a": a, "b": b}
+        return {"a": a, "b": b}, {}
     elif given.activation:  # it follows a bias
         c, beta = a.new_zeros(plain.out_shape[-1:], dtype=torch_dtype(plain.out_dtype)), 1.0
     else:  # every op that takes alpha needs an addend, which it does not read when beta is 0
         c, beta = a.new_zeros([1] * len(plain.out_shape), dtype=torch_dtype(plain.out_dtype)), 0.0
 
+    operands = {"a": a, "b": b, "c": c}
     if plain.scales:
-        op = plain.op
+        call: Settings = {"op": plain.op}
     elif a.ndim == b.ndim == 2:
-        op = "addmm"
+        call = {"op": "addmm"}
     elif a.ndim == b.ndim == 3 and plain.a_batch == plain.b_batch:
-        op = "baddbmm"
+        call = {"op": "baddbmm"}
     elif b.ndim == 2 and c.shape == (plain.n,) and alpha == beta == 1:
-        op = "linear"
+        call = {"op": "linear"}
     else:
-        case, operands = _as_matrices(plain, a, b, c)
-        return replace(case, alpha=alpha, beta=beta, activation=given.activation), operands
-    case = replace(plain, op=op, addend=tuple(c.shape), alpha=alpha, beta=beta)
-    return replace(case, activation=given.activation), {"a": a, "b": b, "c": c}
+        operands, call = _as_matrices(plain, a, b, c)
+    return operands, {**call, "alpha": alpha, "beta": beta, "activation": given.activation}
 
 
-def _checked_addend(addend: torch.Tensor, plain: Case) -> torch.Tensor:
+def _checked_addend(addend: torch.Tensor, plain: Matmul) -> torch.Tensor:
     shape, out_shape = list(addend.shape), list(plain.out_shape)
     sizes = zip(reversed(shape), reversed(out_shape), strict=False)
     if len(shape) > len(out_shape) or any(own not in (1, wanted) for own, wanted in sizes):
@@ -268,8 +265,8 @@ def _checked_addend(addend: torch.Tensor, plain: Case) -> torch.Tensor:
 
 
 def _as_matrices(
-    plain: Case, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor
-) -> tuple[Case, Operands]:
+    plain: Matmul, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor
+) -> tuple[Operands, Settings]:
     """For shapes that no op with an addend takes: vectors become matrices, and batches one axis."""
     batch = (math.prod(plain.batch),) if plain.batch else ()
 
@@ -283,13 +280,4 @@ def _as_matrices(
     }
     # One matrix that serves the whole batch is not copied for each.
     shared = [role for role in "ab" if batch and not operands[role].stride(0)]
-    case = replace(
-        plain,
-        op="baddbmm" if batch else "addmm",
-        a_batch=batch,
-        b_batch=batch,
-        vector="",
-        addend=tuple(operands["c"].shape),
-        expand="".join(shared),
-    )
-    return case, operands
+    return operands, {"op": "baddbmm" if batch else "addmm", "expand": "".join(shared)}

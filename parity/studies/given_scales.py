@@ -4,11 +4,10 @@ from itertools import pairwise
 
 import torch
 
-from parity.core.blocks import parse_scales
+from parity.core.blocks import parse_scales, scales_of
 from parity.core.errors import InputError
 from parity.core.formats import E4M3, E8M0, FP32
 from parity.core.operand import Operand
-from parity.numerics.scales import scales_of
 from parity.store.tensors import RAW_BYTES, fits, from_bits
 
 _NVFP4_BLOCK = 16  # values of k. Its scales are e4m3, where the MX formats have e8m0.
@@ -17,7 +16,7 @@ _NVFP4_BLOCK = 16  # values of k. Its scales are e4m3, where the MX formats have
 def read_scales(
     a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor | None, scale_b: torch.Tensor | None
 ) -> tuple[str, dict[str, torch.Tensor], list[str]]:
-    """`Case.scales`, the two scales by role, and notes. A scale that is not given is 1."""
+    """`Matmul.scales`, the two scales by role, and notes. A scale that is not given is 1."""
     if min(a.ndim, b.ndim) < 2:
         raise InputError("FP8 and FP4 operands are matrices. Save a vector as [1, K] or [K, 1].")
     given = [torch.ones(()) if scale is None else scale for scale in (scale_a, scale_b)]

@@ -11,7 +11,6 @@ from parity.audit.auditor import auditing
 from parity.audit.budget import past_memory
 from parity.backends import Job, Outcome, Pool, Target
 from parity.core.arch import Arch
-from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.labels import Detail
@@ -21,6 +20,7 @@ from parity.numerics import forms
 from parity.numerics.metrics import tensor_hash
 from parity.numerics.operands import make_operands
 from parity.numerics.tensors import bits
+from parity.ops.matmul.case import Matmul
 
 Track = Callable[[Sequence[int]], Iterable[int]]
 CALLS = {"mm": "matmul", "bmm": "bmm", "linear": "linear"}
@@ -47,7 +47,7 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Invariance:
-    case: Case
+    case: Matmul
     target: Target
     fidelities: dict[str, str]  # by backend
     readings: list[Reading]
@@ -80,6 +80,7 @@ class Invariance:
 def study_invariance(config: Config, target: Target, track: Track) -> Invariance:
     """The config has one case, which gives N, K, the format and the layout."""
     (case,) = config.cases
+    assert isinstance(case, Matmul)
     if why := past_memory(case, len(config.backends), target.memory_budget()):
         raise InputError(f"a weight of {case.n} x {case.k} is {why}. Choose a smaller one.")
     with auditing(replace(config, backends=(UNSPLIT, *config.backends)), target) as auditor:
@@ -91,7 +92,7 @@ def study_invariance(config: Config, target: Target, track: Track) -> Invariance
 
 
 class Experiment:
-    def __init__(self, case: Case, pool: Pool) -> None:
+    def __init__(self, case: Matmul, pool: Pool) -> None:
         self.case, self.pool, self.device = case, pool, pool.target.device
         # Sums that nearly cancel show a change of order even in a 16-bit result.
         operands = make_operands(replace(case, m=1, inputs="cancelling"), 0, self.device)

@@ -22,11 +22,7 @@ from parity.core.plan import (
     Plan,
 )
 from parity.core.sizes import parse_size
-from parity.cublas.profile import find_profile
-from parity.sweep.files import locate
-from parity.sweep.functions import parse_function
-from parity.sweep.node import Node
-from parity.sweep.values import (
+from parity.core.values import (
     choice,
     parse_count,
     parse_glob,
@@ -35,6 +31,10 @@ from parity.sweep.values import (
     parse_switch,
     plain_characters,
 )
+from parity.cublas.profile import find_profile
+from parity.sweep.files import locate
+from parity.sweep.functions import parse_function
+from parity.sweep.node import Node
 
 MAX_BACKENDS, MAX_THREADS = 256, 4096
 _parse_kind = choice("backend kind", KINDS)

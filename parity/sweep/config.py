@@ -10,13 +10,13 @@ from parity.core.arch import parse_arch
 from parity.core.config import DEFAULT_BACKENDS, Config
 from parity.core.errors import InputError, bad_choice
 from parity.core.sizes import parse_size
+from parity.core.values import parse_count, parse_name, parse_number, parse_positive, parse_switch
 from parity.sweep.backends import read_backends, read_known, read_pairs
 from parity.sweep.captured import unrecorded_calls
 from parity.sweep.document import from_python, read_yaml
 from parity.sweep.functions import with_pickled_functions
 from parity.sweep.node import Node
 from parity.sweep.sweeps import Sweeps
-from parity.sweep.values import parse_count, parse_name, parse_number, parse_positive, parse_switch
 
 MAX_TIMEOUT = 1_000_000  # seconds; poll() takes milliseconds in 32 bits
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parity.sweep.axes import Settings
+from parity.ops.op import Settings
 
 
 @dataclass(frozen=True, slots=True)

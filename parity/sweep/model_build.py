@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from parity.sweep.values import plain_characters
+from parity.core.values import plain_characters
 
 MAX_MODULES = 200_000
 # The kinds of whole model, in order of preference, for a file that names no class.

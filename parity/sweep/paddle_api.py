@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from parity.core.errors import InputError
-from parity.sweep.axes import Settings
-from parity.sweep.calls import Tensor, describe, is_contiguous, memory_form, named_format
+from parity.core.formats import FORMATS, Format
+from parity.core.values import MAX_RANK, parse_number
+from parity.ops.matmul.seen import is_contiguous, memory_form, shapes
+from parity.ops.op import Settings, Tensor
 from parity.sweep.files import read_bytes
-from parity.sweep.values import MAX_RANK, parse_number
 
 MAX_BYTES = 256 * 2**20
 MAX_LINES = 2_000_000
@@ -146,7 +147,11 @@ def _settings(op: str, arguments: _Arguments) -> Settings:
         raise InputError("cannot be read: a tensor is missing or out of place")
     a, b, c = tensors["a"], tensors["b"], tensors.get("c")
     flag_a, flag_b = _flag(words, "transpose_x", a), _flag(words, "transpose_y", b)
-    settings = describe(op, a.transposed() if flag_a else a, b.transposed() if flag_b else b, c)
+    settings: dict[str, Any] = {"op": op, "dtype": _format(a.dtype)}
+    if others := [x.dtype for x in (b, c) if x and x.dtype != a.dtype]:
+        raise InputError(f"the operands mix {a.dtype} and {others[0]}")
+    settings |= shapes(_transposed(a) if flag_a else a, _transposed(b) if flag_b else b, c)
+    settings["addend"] = c.shape if c else "none"
     settings |= _form(a, b, layout="nt"[flag_a] + "nt"[flag_b])
     if any(x and x.strides and not is_contiguous(x) for x in (c, tensors.get("out"))):
         raise InputError("no case has a strided addend or output")
@@ -155,8 +160,19 @@ def _settings(op: str, arguments: _Arguments) -> Settings:
         settings["out"] = True
     if "out_dtype" in words:
         match = _DTYPE.fullmatch(words["out_dtype"])
-        settings["out_dtype"] = named_format(match[1] if match else ascii(words["out_dtype"]))
+        settings["out_dtype"] = _format(match[1] if match else ascii(words["out_dtype"]))
     return settings
+
+
+def _format(name: str) -> Format:
+    for each in FORMATS.values():
+        if each.long_name == name:
+            return each
+    raise InputError(f"dtype {name[:40]} is not audited")
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return Tensor((*tensor.shape[:-2], *tensor.shape[:-3:-1]), tensor.dtype)
 
 
 def _flag(words: dict[str, str], name: str, tensor: Tensor) -> bool:

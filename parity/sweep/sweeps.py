@@ -10,16 +10,19 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parity.core.case import FORM_KEYS, Case, spell_option
+from parity.core.case import Case, spell_option
 from parity.core.errors import InputError
 from parity.core.limits import check_shape
-from parity.sweep.axes import AXES, Settings, make_cases
+from parity.core.values import choice, parse_count, parse_positive, parse_shape
+from parity.ops import FUNCTIONS
+from parity.ops.matmul import MATMUL
+from parity.ops.matmul.case import FORM_KEYS
+from parity.ops.op import Op, Settings
 from parity.sweep.files import existing_file, locate, refuse_inflated
 from parity.sweep.model import Model
 from parity.sweep.node import Node
 from parity.sweep.paddle_api import read_case_list
 from parity.sweep.random_shapes import draw_shapes
-from parity.sweep.values import parse_count, parse_positive, parse_shape
 
 MAX_CASES = 1_000_000
 MAX_TOKENS = 2**26
@@ -27,10 +30,10 @@ MAX_AXIS = 4096  # values of one key, other than the shapes
 
 _FOR_ANY_CALL = ("inputs", "grad", "transpose", "offset", "a_offset", "b_offset", "addend_offset")
 _FOR_FP8 = ("b_dtype", "scales", "fast_accum")
-# Each source, and the other keys that may stand beside it.
+# Each source of matmuls, and the other keys that may stand beside it.
 _SOURCES = {
-    "shapes": (*AXES, "operands"),
-    "random": tuple(AXES),
+    "shapes": (*MATMUL.keys, "operands"),
+    "random": tuple(MATMUL.keys),
     "model": ("tokens", "dtype", "out_dtype", "layout", "bias", "pad", *_FOR_FP8, *_FOR_ANY_CALL),
     "paddle_api": ("dtype", *_FOR_ANY_CALL),
 }
@@ -55,6 +58,7 @@ class _Sweep:
     bases: Iterable[Settings | _Line]  # lazy, so that a huge sweep is refused before it is made
     base_count: int
     axes: dict[str, list[Any]]
+    op: Op[Any] = MATMUL
 
     @property
     def count(self) -> int:
@@ -91,14 +95,12 @@ class Sweeps:
         return cases
 
     def _read(self, node: Node) -> _Sweep:
+        if (op := _op_of(node)).size_keys:
+            given = node.fields((*op.keys, "operands"), required=op.size_keys)
+            _refuse_rivals(given)
+            return _Sweep(node, [{}], 1, self._axes(op, given), op)
         given = node.fields(_KEYS)
-        source = _source(node, given)
-        for key in given.keys() & AXES.keys():
-            if isinstance(values := given[key].value, list) and len(values) > MAX_AXIS:
-                raise given[key].error(f"this is past the limit of {MAX_AXIS:,} values. Split it.")
-        axes = {key: given[key].axis(parse) for key, parse in AXES.items() if key in given}
-        if "operands" in given:
-            axes["operands"] = given["operands"].axis(self._operand_label)
+        source, axes = _source(node, given), self._axes(op, given)
         batches = (each for key in ("batch", "a_batch", "b_batch") for each in axes.get(key, ()))
         batch = max(map(math.prod, batches), default=1)
         if source == "random":
@@ -109,6 +111,13 @@ class Sweeps:
             lists, counts = zip(*given[source].axis(self._lines), strict=True)
             return _Sweep(node, chain.from_iterable(lists), sum(counts), axes)
         return _Sweep(node, *_shapes(given[source], batch), axes)
+
+    def _axes(self, op: Op[Any], given: dict[str, Node]) -> dict[str, list[Any]]:
+        for key in given.keys() & op.keys.keys():
+            if isinstance(values := given[key].value, list) and len(values) > MAX_AXIS:
+                raise given[key].error(f"this is past the limit of {MAX_AXIS:,} values. Split it.")
+        parsers = {**op.keys, "operands": self._operand_label}
+        return {key: given[key].axis(parse) for key, parse in parsers.items() if key in given}
 
     def _model(self, node: Node, given: dict[str, Node], axes: dict[str, list[Any]]) -> _Sweep:
         if "tokens" not in given:
@@ -147,7 +156,7 @@ class Sweeps:
                 continue
             for settings in sweep.combinations(base):
                 try:
-                    yield from make_cases(settings)
+                    yield from sweep.op.make_cases(settings)
                 except InputError as error:
                     raise sweep.node.error(f"at {_describe(settings, sweep)}: {error}") from None
 
@@ -157,7 +166,7 @@ class Sweeps:
             return
         for settings in sweep.combinations(line.base):
             try:
-                yield from make_cases(settings)
+                yield from sweep.op.make_cases(settings)
             except InputError as error:
                 problem = str(error).partition(". ")[0].rstrip(".")  # the fix is for YAML
                 self.left_out[f"{line.place}: impossible call: {problem}"] = None
@@ -184,6 +193,15 @@ def _too_many(node: Node, count: int) -> InputError:
     )
 
 
+def _op_of(node: Node) -> Op[Any]:
+    if not (given := node.entries().get("op")):
+        return MATMUL
+    first, *others = dict.fromkeys(FUNCTIONS[x] for x in given.axis(choice("op", FUNCTIONS)))
+    if others:
+        raise given.error(f"{first.name} and {others[0].name} need a sweep each. Split it.")
+    return first
+
+
 def _source(node: Node, given: dict[str, Node]) -> str:
     sources = [key for key in _SOURCES if key in given]
     if len(sources) != 1:
@@ -195,10 +213,14 @@ def _source(node: Node, given: dict[str, Node]) -> str:
     for key, each in given.items():
         if key != source and key not in _SOURCES[source]:
             raise each.error(f"this cannot go with `{source}`. Use: {', '.join(_SOURCES[source])}.")
+    _refuse_rivals(given)
+    return source
+
+
+def _refuse_rivals(given: dict[str, Node]) -> None:
     for first, second in _RIVALS:
         if first in given and second in given:
             raise given[second].error(f"`{first}` says this already. Keep one of the two.")
-    return source
 
 
 def _shapes(node: Node, batch: int) -> tuple[Iterator[Settings], int]:
@@ -241,8 +263,8 @@ def _random(node: Node, seed: int, batch: int) -> tuple[Iterator[Settings], int]
 def _describe(settings: Settings, sweep: _Sweep) -> str:
     """Tells this combination from the sweep's others."""
     varying = [key for key, values in sweep.axes.items() if len(values) > 1]
-    parts = ["{m}x{n}x{k}".format_map(settings)]
-    for key in varying:
+    parts = [] if sweep.op.size_keys else ["{m}x{n}x{k}".format_map(settings)]
+    for key in dict.fromkeys([*sweep.op.size_keys, *varying]):
         value = settings[key]
         if isinstance(value, tuple) and value:
             value = spell_option(key, value)

@@ -9,19 +9,14 @@ import yaml
 from parity.core.case import Case, spell_option
 from parity.core.config import BackendSpec
 from parity.core.formats import Format
+from parity.ops import op_of
 
 
 def sweep_of(case: Case) -> dict[str, Any]:
-    sweep: dict[str, Any] = {"shapes": f"{case.m}x{case.n}x{case.k}", "dtype": case.dtype.name}
-    if case.out_dtype != case.dtype:
-        sweep["out_dtype"] = case.out_dtype.name
-    usual = {"op": "matmul", "layout": "nn"}
-    sweep |= {key: getattr(case, key) for key in usual if getattr(case, key) != usual[key]}
-    if case.scales:  # its usual layout is another
-        sweep["layout"] = case.layout
-    for key, value in case.options.items():
-        sweep[key] = spell_option(key, value) if isinstance(value, tuple | Format) else value
-    return sweep
+    return {
+        key: spell_option(key, value) if isinstance(value, tuple | Format) else value
+        for key, value in op_of(case).sweep_of(case).items()
+    }
 
 
 def settings_of(spec: BackendSpec) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from parity.core.case import Case
 from parity.core.rows import Result
 from parity.numerics.metrics import tensor_hash
-from parity.numerics.operands import Operands, to_product
+from parity.numerics.operands import Operands
 from parity.numerics.product import Product
 from parity.numerics.scales import Scale
+from parity.ops import to_product
 from parity.tracing.calls import Call
 from parity.tracing.sketch import ELEMENT_BASE, KEPT, SQUARES, Lines, Sketch, powers, probes
 from parity.verdict.decision import judge
@@ -77,7 +78,8 @@ def _folded(product: Product) -> Product:
 
 
 def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torch.Tensor) -> Call:
-    parameters = {role for role, form in message["tensors"].items() if form["parameter"]}
+    sides = dict(zip(case.factors, "ab", strict=False))  # of the product, by the role in the case
+    parameters = {sides.get(role, role) for role, x in message["tensors"].items() if x["parameter"]}
     if _shares_one(product, product.a):
         c = None if product.c is None else product.c.mT
         product = _folded(replace(product, a=product.b.mT, b=product.a.mT, c=c))
@@ -91,15 +93,15 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
         place=case.call or 0,
         layer=message["layer"],
         backward=message["backward"],
-        dtype=min(case.dtype, case.b_format, key=lambda each: each.precision).name,
+        dtype=min(product.dtype, product.b_dtype, key=lambda each: each.precision).name,
         out_dtype=case.out_dtype.name,
         alpha=product.alpha,
         beta=product.beta,
         tensors={role: sketch(x, role in parameters) for role, x in tensors.items()},
         hashes=(tensor_hash(output), tensor_hash(output.mT)),
         lacks_bias=message["lacks_bias"],
-        groups=case.groups,
-        activation=case.activation,
+        groups=product.groups,
+        activation=product.activation,
         # Both along K, so that the operands of the transposed product have the same hashes.
         unscaled={"a": tensor_hash(product.a), "b": tensor_hash(product.b.mT)}
         if product.scale_a

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from .spelling import Message
+from .source import Message
 
 Tensor = Any  # the framework's own; it has `shape`, `dtype` and `data_ptr()`
-
-
-class Unsupported(Exception):
-    """This build lacks the capability. The arguments are a label, and perhaps particulars."""
 
 
 class ChangedOperand(Exception):
@@ -24,6 +20,6 @@ class Adapter(Protocol):
     def empty(self, shape: list[int], dtype: str) -> Tensor: ...
 
     def compute(self, call: Message, buffers: dict[str, Tensor]) -> Tensor:
-        """Makes the call on the requested views of these flat buffers; returns it contiguous."""
+        """Runs the call's source on views of these flat buffers. The result is contiguous."""
 
     def release_memory(self) -> None: ...

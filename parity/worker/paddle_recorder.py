@@ -22,7 +22,7 @@ from numpy import ascontiguousarray
 
 from .layers import Layers, Maker
 from .recorder import ALIGNMENT, Recorder, Seen, Unrecordable
-from .spelling import Message
+from .source import Message
 from .unseen import COMPILED
 
 # For each function of paddle._C_ops: its op here, and its leading arguments.

@@ -1,4 +1,4 @@
-"""The user's own function: two tensors or arrays in, one out."""
+"""The user's own function: tensors or arrays in, one out."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import python_call, torch_call
-from .adapter import ChangedOperand, Unsupported
-from .spelling import Message, execute
+from .adapter import ChangedOperand
+from .setups import loading
+from .source import Message, Source, Unsupported, execute
 from .torch_adapter import TorchAdapter
 
 Function = Callable[..., Any]
@@ -25,21 +25,22 @@ class PythonAdapter(TorchAdapter):
     def __init__(self, device: str, settings: Message) -> None:
         super().__init__(device, settings)
         self.function = _load(settings)
-        self.signature = _signature(self.function)
+        self.signature = _signature(self.function, settings["signatures"])
         self.takes_numpy = settings["arrays"] == "numpy"
         if self.takes_numpy:
             self.function = partial(_through_numpy, self.function)
 
-    def multiply(self, call: Message, names: dict[str, Any]) -> None:
-        if why := python_call.why_unfit(self.signature, call):
+    def run(self, call: Message, names: dict[str, Any]) -> None:
+        source = Source.of(call)
+        if why := _why_unfit(self.signature, source):
             raise Unsupported("the function does not take these arguments", why)
         if call["grad"] and self.takes_numpy:
             raise Unsupported("the function has no gradient")
-        execute(torch_call.before(call), names)
+        execute(source.before, names)
         before = {role: (names[role].shape, names[role].stride()) for role in call["operands"]}
         names["function"] = self.function
         try:
-            execute([python_call.invocation(call)], names)
+            execute(source.call, names)
         except NotImplementedError as error:
             raise Unsupported("the function declined", error) from None
         for role, geometry in before.items():
@@ -54,7 +55,7 @@ class PythonAdapter(TorchAdapter):
         if call["grad"] and not result.requires_grad:
             raise Unsupported("the function has no gradient")
         names["result"] = result.resolve_neg()
-        execute(torch_call.after(call), names)
+        execute(source.after, names)
 
 
 def _load(settings: Message) -> Function:
@@ -63,7 +64,7 @@ def _load(settings: Message) -> Function:
         sys.path += [entry for entry in settings["path"] if entry not in sys.path]
         names["function"] = pickle.loads(bytes.fromhex(settings["pickled"]))
     else:
-        *imports, lookup = python_call.loading(settings["function"])
+        *imports, lookup = loading(settings["function"])
         execute(imports, names)
         try:
             execute([lookup], names)
@@ -78,23 +79,39 @@ def _load(settings: Message) -> Function:
     return function
 
 
-def _signature(function: Function) -> inspect.Signature:
-    """Raises TypeError if no case could ever call the function."""
+def _signature(function: Function, ways: list[list[list[str]]]) -> inspect.Signature:
+    """Raises TypeError if no op could call it. Each of `ways` is arguments, and keywords."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # a compiled function, which does not list its keywords
         return inspect.signature(lambda a, b: None)
-    later = list(signature.parameters.values())[2:]
-    needed = [each.name for each in later if each.default is each.empty]
+    needed = [name for name, each in signature.parameters.items() if each.default is each.empty]
+    errors = []
+    for arguments, keywords in ways:
+        later = needed[len(arguments) :]
+        try:
+            signature.bind(*arguments, **{name: None for name in later if name in keywords})
+            return signature
+        except TypeError as error:
+            errors.append(error)
+    calls = [f"f({', '.join(each)}), with the keywords {', '.join(words)}" for each, words in ways]
+    raise TypeError(
+        f"the function is called as {', or as '.join(calls)} where a case has them, "
+        f"but it takes {signature} ({errors[0]})"
+    )
+
+
+def _why_unfit(signature: inspect.Signature, source: Source) -> str:
+    """Why a function with this signature cannot take the call, or "" if it can."""
     try:
-        signature.bind("a", "b", **{name: None for name in needed if name in python_call.KEYWORDS})
+        signature.bind(*range(source.arguments), **dict.fromkeys(source.keywords))
     except TypeError as error:
-        keywords = ", ".join(python_call.KEYWORDS)
-        raise TypeError(
-            f"the function is called as f(a, b), with the keywords {keywords} "
-            f"where a case has them, but it takes {signature} ({error})"
-        ) from None
-    return signature
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        lacking = [x for x in source.keywords if not takes_any and x not in signature.parameters]
+        if not lacking:
+            return str(error)
+        return f"it lacks the keyword{'s' * (len(lacking) > 1)} {', '.join(map(repr, lacking))}"
+    return ""
 
 
 def _through_numpy(function: Function, *operands: torch.Tensor, **options: Any) -> torch.Tensor:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .spelling import Message
+from .source import Message
 
 if TYPE_CHECKING:  # a script must be the first to import NumPy, which reads its variables then
     from numpy.typing import NDArray

@@ -16,10 +16,10 @@ import time
 from multiprocessing.connection import Connection
 
 from . import cublas, driver
-from .adapter import Adapter, ChangedOperand, Tensor, Unsupported
+from .adapter import Adapter, ChangedOperand, Tensor
 from .memory import DeviceMemory, HostMemory
+from .source import CallFailed, Message, Unsupported
 from .sources import sources_of
-from .spelling import CallFailed, Message
 
 _PR_SET_PDEATHSIG = 1
 _LARGE_CALL = 2**29  # bytes; after one, the framework's cache is handed back to the others
@@ -39,7 +39,6 @@ class Worker:
         earlier = set(sys.modules)
         self.adapter: Adapter = module.create(hello["device"], hello["settings"])
         self.function, self.loaded = hello["settings"]["function"], set(sys.modules) - earlier
-        self.transpose = hello["settings"]["transpose"]
         self.memory = DeviceMemory() if on_gpu else HostMemory(shared_file)
 
     def describe(self, _: Message) -> Message:
@@ -101,7 +100,6 @@ class Worker:
         # allocator then hands the call memory in which an element left unwritten shows.
         if not call["out"]:
             del buffers["out"]
-        call["transpose"] = call["transpose"] or self.transpose
         reply: Message
         result, began = None, time.monotonic()
         try:

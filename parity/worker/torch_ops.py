@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .recorder import ALIGNMENT, Unrecordable
-from .spelling import Message
+from .source import Message
 
 Tensors = dict[str, torch.Tensor]
 

@@ -145,6 +145,9 @@ def test_out_dtype_goes_to_mm_with_a_strided_view_using_a_test_double():
     """No released Paddle has mm(out_dtype=), so only that one function is a double here."""
     script = """
         import paddle
+        from parity.backends.calls import describe_call
+        from parity.core.config import BackendSpec
+        from parity.ops import parse_case
         from parity.worker.paddle_adapter import PaddleAdapter
 
         def double_of_mm(input, mat2, name=None, *, out_dtype=None):
@@ -155,13 +158,8 @@ def test_out_dtype_goes_to_mm_with_a_strided_view_using_a_test_double():
         paddle.mm = double_of_mm
         adapter = PaddleAdapter("cpu", {"flags": {}, "tf32": None, "threads": None})
         buffers = {"a": paddle.empty([8], "bfloat16"), "b": paddle.empty([12], "bfloat16")}
-        operands = {
-            "a": {"shape": [2, 4], "strides": [4, 1], "offset": 0, "transposed": False},
-            "b": {"shape": [4, 3], "strides": [1, 4], "offset": 0, "transposed": True},
-        }
-        request = {"op": "matmul", "dtype": "bfloat16", "out_dtype": "float32", "scalars": {}}
-        request |= {"grad": "", "out": False, "transpose": None, "operands": operands}
-        request["features"] = {}
+        case = parse_case("matmul/2x3x4/bf16:fp32/nt")
+        request = describe_call(case, BackendSpec("paddle", "paddle"), "cpu")
         adapter.compute(request, buffers)
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]

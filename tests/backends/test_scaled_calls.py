@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 
 import parity
 from parity.backends.calls import describe_call
-from parity.core.case import Case
+from parity.core.config import BackendSpec
+from parity.ops import parse_case
 from parity.sweep import load_config
-from parity.worker import paddle_special
 
 FP8 = {"shapes": "32x256x512", "dtype": "e4m3"}
 GROUPS = {"shapes": "32x48x256", "groups": "7+0+25", "layout": "nt"}
@@ -117,7 +117,7 @@ def test_paddles_calls_fit_its_signatures_using_test_doubles():
     """Only a GPU build runs these five functions, so each is a double that binds its arguments."""
     script = """
         import functools, inspect, json, sys, paddle
-        from parity.worker import paddle_special
+        from parity.ops.matmul import paddle_source
         from parity.worker.paddle_adapter import PaddleAdapter
 
         def double(name, signature, a, *arguments, **options):
@@ -125,7 +125,7 @@ def test_paddles_calls_fit_its_signatures_using_test_doubles():
             print("called", name, a.dtype)
             return a
 
-        for special in paddle_special._SPECIALS.values():
+        for special in paddle_source._SPECIALS.values():
             *path, name = special.name.split(".")
             home = functools.reduce(getattr, path, paddle)
             signature = inspect.signature(getattr(home, name))
@@ -137,8 +137,9 @@ def test_paddles_calls_fit_its_signatures_using_test_doubles():
             buffers = {role: adapter.empty([x["size"]], x["dtype"]) for role, x in forms}
             adapter.compute(call, buffers)
     """
-    calls = map(describe_call, load_config({"sweeps": SWEEPS}).cases)
-    given = json.dumps([call for call in calls if not paddle_special.lacks(call)])
+    spec = BackendSpec("paddle", "paddle")
+    calls = [describe_call(case, spec, "cuda") for case in load_config({"sweeps": SWEEPS}).cases]
+    given = json.dumps([call for call in calls if not call["source"].declined])
     command = [sys.executable, "-c", textwrap.dedent(script)]
     ran = subprocess.run(command, input=given, capture_output=True, text=True, cwd=ROOT)
     assert ran.returncode == 0, ran.stderr
@@ -152,7 +153,7 @@ def test_paddles_calls_fit_its_signatures_using_test_doubles():
 
 
 def test_stored_scales_are_used(tmp_path):
-    case = Case.from_name("scaled_mm/2x16x16/e4m3:bf16/nt/scales=row:tensor")
+    case = parse_case("scaled_mm/2x16x16/e4m3:bf16/nt/scales=row:tensor")
     stored = {role: torch.ones(case.roles[role].shape).to(torch.float8_e4m3fn) for role in "ab"}
     stored |= {"scale_a": torch.tensor([[1.0], [3.0]]), "scale_b": torch.tensor([0.5])}
     save_file(stored, tmp_path / "x.safetensors")

@@ -4,11 +4,13 @@ from dataclasses import replace
 import pytest
 
 from parity.core.arch import ARCHS, parse_arch
-from parity.core.case import Case, split_forms
-from parity.core.choices import FAMILIES, LAYOUTS, OPS
+from parity.core.choices import FAMILIES, LAYOUTS
 from parity.core.errors import InputError
 from parity.core.formats import BF16, FORMATS, FP32, FP64, parse_format
 from parity.core.sizes import parse_size, show_size
+from parity.ops import parse_case
+from parity.ops.matmul.case import Matmul, split_forms
+from parity.ops.matmul.validation import FUNCTIONS
 
 
 @pytest.mark.parametrize("text", ["sm90", "SM90", "sm_90", "sm_90a", "90", "9.0", "H100", "hopper"])
@@ -47,8 +49,8 @@ def test_a_fractional_size_reads_and_shows():
         (parse_size, "0.3KiB", "whole number"),
         (parse_format, "bf61", "Did you mean 'bf16'"),
         (parse_arch, "sm95", "Choose from: sm70"),
-        (Case.from_name, "matmul/8x8/fp32/nn", "not a case name"),
-        (Case.from_name, "matmul/8x8x8/fp32/nn/colour=red", "not a case name"),
+        (parse_case, "matmul/8x8/fp32/nn", "not a case name"),
+        (parse_case, "matmul/8x8x8/fp32/nn/colour=red", "not a case name"),
     ],
 )
 def test_bad_spellings_name_the_fix(parse, text, message):
@@ -58,9 +60,9 @@ def test_bad_spellings_name_the_fix(parse, text, message):
 
 def test_names_are_pinned():
     """Stored runs are matched by name, and names seed the operands."""
-    plain = Case(128, 768, 32768, BF16, FP32, layout="nt")
+    plain = Matmul(128, 768, 32768, BF16, FP32, layout="nt")
     assert plain.name == "matmul/128x768x32768/bf16:fp32/nt"
-    addmm = Case(8, 8, 8, FP64, FP64, "addmm", addend=(), alpha=0.1, beta=2.0, out=True)
+    addmm = Matmul(8, 8, 8, FP64, FP64, "addmm", addend=(), alpha=0.1, beta=2.0, out=True)
     assert addmm.name == "addmm/8x8x8/fp64/nn/addend=scalar/alpha=0.1/beta=2/out=yes"
     form = replace(plain, out_dtype=BF16, inputs="wide", a_batch=(2, 3), b_batch=(3,), grad="b")
     form = replace(form, transpose="view", expand="a", operands="x")
@@ -97,10 +99,10 @@ def test_names_round_trip_and_tell_cases_apart():
         given = {key: rng.choice(values) for key, values in options.items() if rng.random() < 0.25}
         sizes = rng.choices([0, 1, 2, 11], k=3)
         try:
-            kind = rng.choice([dtype, FP32]), rng.choice(list(OPS)), rng.choice(LAYOUTS)
-            cases.add(Case(*sizes, dtype, *kind, **given))
+            kind = rng.choice([dtype, FP32]), rng.choice(list(FUNCTIONS)), rng.choice(LAYOUTS)
+            cases.add(Matmul(*sizes, dtype, *kind, **given))
         except InputError:
             continue
     assert len(cases) > 500
     assert len({case.name for case in cases}) == len(cases)
-    assert all(Case.from_name(case.name) == case for case in cases)
+    assert all(parse_case(case.name) == case for case in cases)

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.cublas.log import read_gemms, read_workspace_limit
 from parity.kernel import twin
-from parity.numerics.operands import make_part
+from parity.ops import parse_case
+from parity.ops.matmul.lowering import make_part
 
 LINES = (Path(__file__).parents[1] / "data/h100_cublas.jsonl").read_text().splitlines()
 RECORDED = [json.loads(line) for line in LINES]
@@ -19,7 +19,7 @@ PLANNED = [row for row in RECORDED if "numSplitsK=-1" not in row["log"]]
 @pytest.mark.parametrize("row", PLANNED, ids=lambda row: row["case"])
 def test_the_twin_gives_cublas_bits_under_the_logged_plan(row):
     (seen,) = read_gemms(row["log"])
-    case = Case.from_name(row["case"])
+    case = parse_case(row["case"])
     product = make_part(case, 0, [[0], [0], range(len(row["first_row"]))])
     ours = twin.gemm(product, seen.plan, ARCHS["sm90"].tensor_core)
     assert ours[0, 0].tolist() == row["first_row"]

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
-from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.plan import Plan
 from parity.cublas import profile as profiles
@@ -22,6 +21,7 @@ from parity.cublas.profile import (
     read_profile,
     recorded_as,
 )
+from parity.ops import parse_case
 from parity.studies.profile.checks import check_hash
 
 LINES = (Path(__file__).parents[1] / "data/h100_cublas.jsonl").read_text().splitlines()
@@ -30,7 +30,7 @@ PROFILE = Profile(
     Source("NVIDIA H100", "sm90", 132, "13.1.0", "2.11.0"),
     (SMALL_WORKSPACE, LARGE_WORKSPACE),
     {
-        name: (Choice.of(line, Case.from_name(name), Check("h0", Plan(64))),) * 2
+        name: (Choice.of(line, parse_case(name), Check("h0", Plan(64))),) * 2
         for name, line in LOGS.items()
     },
 )
@@ -43,7 +43,7 @@ def test_a_file_keeps_what_cublas_logged(name, tmp_path):
     read = read_profile(find_profile(name, tmp_path))
     assert read == PROFILE
     for case, line in LOGS.items():
-        assert [read.cases[case][0].observed(Case.from_name(case))] == read_gemms(line)
+        assert [read.cases[case][0].observed(parse_case(case))] == read_gemms(line)
         assert "0X" not in read.cases[case][0].log
 
 
@@ -52,7 +52,7 @@ def test_a_profile_of_format_1_stays_readable_and_its_samples_stay_the_same():
     old = read_profile(Path(__file__).parents[1] / "data/profile-v1.json")
     assert (str(old.source), len(old.cases)) == ("NVIDIA H200 with cuBLAS 13.1.0", 8)
     for name, choices in old.cases.items():
-        case = Case.from_name(name)
+        case = parse_case(name)
         for choice in choices:
             again = check_hash(case, choice.observed(case), choice.check.sample_hash, old.arch)
             assert again.plan == choice.check.plan
@@ -128,4 +128,4 @@ def test_a_missing_profile_lists_the_shipped_ones(name):
     ],
 )
 def test_only_the_same_call_shares_a_record(case, recorded):
-    assert recorded_as(Case.from_name(case)).name == (recorded or case)
+    assert recorded_as(parse_case(case)).name == (recorded or case)

@@ -8,15 +8,15 @@ import torch
 
 from parity.backends import Target
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.formats import FP32
 from parity.core.plan import Plan
 from parity.cublas import vector
 from parity.cublas.log import read_gemms
 from parity.kernel import twin
 from parity.kernel.planner import simplest
-from parity.numerics.operands import make_part
 from parity.numerics.tensors import torch_dtype
+from parity.ops import parse_case
+from parity.ops.matmul.lowering import make_part
 from parity.studies.explain.plans import reproduce
 
 LINES = (Path(__file__).parents[1] / "data/h100_vector_kernels.jsonl").read_text().splitlines()
@@ -25,7 +25,7 @@ HOPPER = ARCHS["sm90"]
 
 
 def corner(row):
-    case = Case.from_name(row["case"])
+    case = parse_case(row["case"])
     saved = torch.tensor([row["corner"]], dtype=torch_dtype(case.out_dtype))
     return make_part(case, row["seed"], [[0], *map(range, saved.shape[1:])]), saved
 
@@ -42,7 +42,7 @@ def test_the_search_finds_that_plan_with_no_log(algorithm):
     own = [
         row for row in RECORDED if f"algoId={algorithm}" in row["log"] and "fp32/" in row["case"]
     ]
-    row = min(own, key=lambda row: abs(Case.from_name(row["case"]).k - 2000))
+    row = min(own, key=lambda row: abs(parse_case(row["case"]).k - 2000))
     product, saved = corner(row)
     found = reproduce(product, saved, Target(HOPPER, None), None)
     assert found.plans == (simplest(read_gemms(row["log"])[0].plan, product),)

@@ -6,12 +6,12 @@ import torch
 from parity.backends import Job, Target
 from parity.backends.own_kernel import KernelBackend
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.plan import Plan
 from parity.kernel import twin
 from parity.kernel.planner import as_called, simplest
 from parity.numerics.operands import make_operands
+from parity.ops import parse_case
 from parity.studies.explain.plans import reproduce
 
 HOPPER = Target(ARCHS["sm90"], None)
@@ -19,7 +19,7 @@ SCALED = "scaled_mm/16x16x1024/e4m3:fp32/nt/scales="
 
 
 def job_of(name):
-    case = Case.from_name(name)
+    case = parse_case(name)
     return Job.of(case, make_operands(case, 0, "cpu"))
 
 

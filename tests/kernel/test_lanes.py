@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.formats import BF16, FP16, FP32
 from parity.core.plan import Plan
 from parity.kernel import twin
 from parity.kernel.planner import simplest
-from parity.numerics.operands import make_part
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.lowering import make_part
 
 CORE = ARCHS["sm90"].tensor_core
 ZERO = np.float32(0)
@@ -87,7 +87,7 @@ def whole_sum(terms, plan):
     ids=str,
 )
 def test_lanes_sum_in_the_documented_order(plan, k, dtype):
-    product = make_part(Case(2, 2, k, dtype, FP32, inputs="wide"), 0, [[0], [0, 1], [0, 1]])
+    product = make_part(Matmul(2, 2, k, dtype, FP32, inputs="wide"), 0, [[0], [0, 1], [0, 1]])
     rows, columns = product.a[0].tolist(), product.b[0].T.tolist()
     expected = [[whole_sum(list(zip(a, b, strict=True)), plan) for b in columns] for a in rows]
     for each in (plan, simplest(plan, product)):
@@ -97,4 +97,4 @@ def test_lanes_sum_in_the_documented_order(plan, k, dtype):
 @pytest.mark.parametrize("plan", [Plan(lanes=2, run=0), Plan(lanes=2**20), Plan(lanes=2, fold="x")])
 def test_a_plan_that_native_code_cannot_follow_is_refused(plan):
     with pytest.raises(ValueError, match="limits"):
-        twin.gemm(make_part(Case(1, 1, 8, FP32, FP32), 0, [[0], [0], [0]]), plan, CORE)
+        twin.gemm(make_part(Matmul(1, 1, 8, FP32, FP32), 0, [[0], [0], [0]]), plan, CORE)

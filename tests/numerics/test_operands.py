@@ -5,14 +5,16 @@ import pytest
 import torch
 from exact import same_bits
 
-from parity.core.case import Case, split_forms
 from parity.core.choices import FAMILIES, LAYOUTS
 from parity.core.formats import FORMATS, FP32, FP64
 from parity.numerics import forms
 from parity.numerics.metrics import tensor_hash
-from parity.numerics.operands import make_operands, make_part, to_product
+from parity.numerics.operands import make_operands
 from parity.numerics.product import spread
 from parity.numerics.reference import reference
+from parity.ops import parse_case, to_product
+from parity.ops.matmul.case import Matmul, split_forms
+from parity.ops.matmul.lowering import make_part
 
 formats = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 # Stored runs are compared with new ones, so these never change.
@@ -31,7 +33,7 @@ PINNED = {
 
 
 def of_family(family, format, m=33, n=18, k=301):
-    return Case(m, n, k, format, format, "addmm", inputs=family, addend=(m, n))
+    return Matmul(m, n, k, format, format, "addmm", inputs=family, addend=(m, n))
 
 
 def family_hash(family, device):
@@ -45,7 +47,7 @@ def test_the_generator_is_pinned(device, family):
 
 
 def test_known_values(device):
-    a = make_operands(Case(1, 1, 3, FP64, FP64), 0, device)["a"]
+    a = make_operands(Matmul(1, 1, 3, FP64, FP64), 0, device)["a"]
     assert a.tolist() == [[0.1820382646272432, -0.5351039753690303, -0.4310910717207109]]
 
 
@@ -60,7 +62,7 @@ def test_a_gpu_makes_the_same_bytes_and_hashes(format, family):
 
 
 def test_normal_is_normal_and_independent(device):
-    case = Case(500, 500, 500, FP64, FP64)
+    case = Matmul(500, 500, 500, FP64, FP64)
     a, b = (each.flatten().cpu() for each in make_operands(case, 0, device).values())
     count = len(a)
     quantiles = (torch.arange(count) + 0.5) / count
@@ -76,7 +78,7 @@ def test_normal_is_normal_and_independent(device):
 @formats
 def test_each_family_has_its_trait(format):
     def made(family):
-        case = Case(64, 64, 256, format, format, inputs=family)
+        case = Matmul(64, 64, 256, format, format, inputs=family)
         product = to_product(case, make_operands(case, 0, "cpu"))
         return product.a[0].double(), product.b[0].double(), reference(product)[0].double()
 
@@ -102,7 +104,7 @@ def test_each_family_has_its_trait(format):
     ["", "/a_batch=5/b_batch=5", "/a_batch=3x1/b_batch=4", "/a_batch=5/b_batch=5/expand=b"],
 )
 def test_a_part_equals_that_part_of_the_whole(family, options):
-    case = Case.from_name(f"matmul/23x17x41/bf16/nt/inputs={family}{options}")
+    case = parse_case(f"matmul/23x17x41/bf16/nt/inputs={family}{options}")
     whole = to_product(case, make_operands(case, 3, "cpu"))
     chosen = spread(whole.shape, 60, 5)
     part, expected = make_part(case, 3, chosen), whole.select(tuple(map(torch.tensor, chosen)))
@@ -146,7 +148,7 @@ CALLS = [
     ],
 )
 def test_the_product_is_what_pytorch_computes(device, name):
-    case = Case.from_name(f"{name}/inputs=integers")  # every order gives the same sum
+    case = parse_case(f"{name}/inputs=integers")  # every order gives the same sum
     operands = make_operands(case, 0, device)
     given = {role: each.clone().requires_grad_() for role, each in operands.items()}
     a, b, c = given["a"], given["b"], given.get("c")
@@ -167,7 +169,7 @@ def test_forms_keep_the_values(device, layout, shape):
     for pad, step, offset, expand in itertools.product((0, 3), (1, 2), (0, 1), ("", "ab")):
         options = split_forms({"pad": pad, "step": step, "offset": offset, "expand": expand})
         options["addend_offset"] = offset
-        case = Case(
+        case = Matmul(
             *shape, FP32, FP32, "baddbmm", layout, "normal", (2,), (2,), "", (1,), **options
         )
         for role, values in make_operands(case, 0, device).items():

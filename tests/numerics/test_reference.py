@@ -7,13 +7,14 @@ import torch
 from exact import as_tensor, awkward, exact_product, same_bits
 from torch.nn.functional import pad
 
-from parity.core.case import Case
 from parity.core.choices import FAMILIES
 from parity.core.formats import BF16, FP16, FP32, FP64
 from parity.numerics import reference as module
-from parity.numerics.operands import make_operands, to_product
+from parity.numerics.operands import make_operands
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
+from parity.ops import to_product
+from parity.ops.matmul.case import Matmul
 
 PAIRS = [(FP64, FP64), (FP32, FP32), (FP16, FP16), (BF16, BF16), (FP16, FP32), (BF16, FP32)]
 formats = pytest.mark.parametrize(("dtype", "out"), PAIRS, ids=str)
@@ -63,7 +64,7 @@ def test_equals_fractions(device, dtype, out, kind):
 @formats
 @pytest.mark.parametrize("family", FAMILIES)
 def test_equals_fractions_on_every_family(device, dtype, out, family):
-    case = Case(4, 3, 130, dtype, out, "addmm", inputs=family, addend=(3,), alpha=0.1, beta=-0.3)
+    case = Matmul(4, 3, 130, dtype, out, "addmm", inputs=family, addend=(3,), alpha=0.1, beta=-0.3)
     product = to_product(case, make_operands(case, 0, device))
     for each in (product, Product(product.a, product.b, out)):
         assert same_bits(reference(each), exact_product(each))
@@ -148,7 +149,9 @@ def test_a_far_smaller_term_breaks_a_tie(device, format):
 @formats
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gpu_gives_the_same_bits(dtype, out, family):
-    case = Case(70, 45, 1000, dtype, out, "addmm", inputs=family, addend=(45,), alpha=0.1, beta=3.0)
+    case = Matmul(
+        70, 45, 1000, dtype, out, "addmm", inputs=family, addend=(45,), alpha=0.1, beta=3.0
+    )
     product = to_product(case, make_operands(case, 0, "cpu"))
     for each in (product, Product(product.a, product.b, out)):
         assert same_bits(reference(on("cuda", each)), reference(each))
@@ -158,6 +161,6 @@ def test_a_gpu_gives_the_same_bits(dtype, out, family):
 @pytest.mark.parametrize(("dtype", "out"), PAIRS[1:], ids=str)
 @pytest.mark.parametrize("shape", [(4096, 4096, 2), (1111, 999, 520)], ids=str)
 def test_a_gpu_gives_the_same_bits_in_large_blocks(dtype, out, shape):
-    case = Case(*shape, dtype, out)
+    case = Matmul(*shape, dtype, out)
     product = to_product(case, make_operands(case, 0, "cpu"))
     assert same_bits(reference(on("cuda", product)), reference(product))

@@ -9,19 +9,20 @@ import pytest
 import torch
 from exact import as_tensor, awkward, round_once, same_bits
 
-from parity.core.blocks import Block, parse_scales
-from parity.core.case import Case
+from parity.core.blocks import Block, block_of, parse_scales, scales_of
 from parity.core.choices import FAMILIES
 from parity.core.errors import InputError
 from parity.core.formats import BF16, E2M1, E4M3, E5M2, FP8, FP16, FP32, INT8, INT32
 from parity.numerics import reference as module
 from parity.numerics import rounding
 from parity.numerics.metrics import measure, tensor_hash
-from parity.numerics.operands import make_operands, make_part, to_product
+from parity.numerics.operands import make_operands
 from parity.numerics.product import Product, spread
 from parity.numerics.reference import reference
-from parity.numerics.scales import block_of, scales_of
 from parity.numerics.tensors import torch_dtype
+from parity.ops import parse_case, to_product
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.lowering import make_part
 
 SCALES = ["tensor", "row", "1x4", "1x4:4x4", "2x8:row", "allx2:2xall"]
 GROUPS = [(), (0, 2, 0, 1, 2, 0)]
@@ -83,7 +84,7 @@ def test_equals_fractions(device, formats, scales):
             fields |= {"addend": (3,), "alpha": random.choice([1, 0.1]), "beta": -1 / 3}
             fields |= {"activation": random.choice(["", "relu"])}
         op, k = "grouped_mm" if groups else "scaled_mm", random.choice([1, 1, 4, 9, 11])
-        case = Case(5, 3, k, formats[0], out, op, **fields)
+        case = Matmul(5, 3, k, formats[0], out, op, **fields)
         # e8m0's whole range, scales near 1 with every bit set, and some that make ties.
         exponents = random.choice([range(-127, 128), range(-3, 3), [0, -8]])
         operands = {
@@ -98,7 +99,7 @@ def test_equals_fractions(device, formats, scales):
 
 def test_one_scaled_term_is_not_rounded_through_fp64(device):
     # The term is 1 + 2^-24 + 2^-54 or so, in units of its leading bit: fp64 would make it a tie.
-    random, case = Random(0), Case(1, 1, 1, E4M3, FP32, "scaled_mm", scales="tensor")
+    random, case = Random(0), Matmul(1, 1, 1, E4M3, FP32, "scaled_mm", scales="tensor")
     found = 0
     while found < 3:
         x = random.randrange(2**23, 2**24) | 1
@@ -122,13 +123,13 @@ def test_one_scaled_term_is_not_rounded_through_fp64(device):
 )
 def test_blocks_keep_their_scales_and_groups(device, monkeypatch, name, limits):
     monkeypatch.setitem(module.BLOCK_LIMITS, device, limits)
-    case = Case.from_name(name)
+    case = parse_case(name)
     operands = make_operands(case, 0, device)
     assert same_bits(reference(to_product(case, operands)), in_fractions(case, operands))
 
 
 def test_int8_is_exact_and_wraps(device):
-    case = Case(7, 5, 300, INT8, INT32)
+    case = Matmul(7, 5, 300, INT8, INT32)
     operands = make_operands(case, 0, "cpu")
     got = reference(to_product(case, operands).to(device)).cpu()
     assert torch.equal(got[0].long(), operands["a"].long() @ operands["b"].long())
@@ -144,7 +145,7 @@ def test_distances_between_integers(device):
 
 @pytest.mark.parametrize("form", ["gelu", "gelu_tanh"])
 def test_gelu_follows_its_definition(device, form):
-    case = Case(9, 8, 20, BF16, FP32, "addmm", inputs="uniform", addend=(8,), activation=form)
+    case = Matmul(9, 8, 20, BF16, FP32, "addmm", inputs="uniform", addend=(8,), activation=form)
     product = to_product(case, make_operands(case, 0, device))
 
     def gelu(x):
@@ -170,7 +171,7 @@ def test_rounding_to_fp8_at_every_value_and_tie(device, format):
 def family_hash(family, device):
     names = ["scaled_mm/33x18x301/e4m3:bf16/nt/b_dtype=e5m2/scales=1x128:128x128"]
     names += ["grouped_mm/33x18x301/int8:int32/nt/groups=30+3"] * (family not in FAMILIES[7::2])
-    cases = [replace(Case.from_name(name), inputs=family) for name in names]
+    cases = [replace(parse_case(name), inputs=family) for name in names]
     return tensor_hash(*(x for case in cases for x in make_operands(case, 7, device).values()))
 
 
@@ -181,7 +182,7 @@ def test_the_generator_is_pinned(device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_only_the_nonfinite_family_leaves_the_range(family):
-    case = Case(64, 64, 300, E4M3, BF16, "scaled_mm", inputs=family, b_dtype=E5M2, scales="row")
+    case = Matmul(64, 64, 300, E4M3, BF16, "scaled_mm", inputs=family, b_dtype=E5M2, scales="row")
     operands = make_operands(case, 0, "cpu")
     assert all(x.double().any() for x in operands.values())
     assert all(operands[role].double().isfinite().all() != (family == "nonfinite") for role in "ab")
@@ -196,7 +197,7 @@ def test_only_the_nonfinite_family_leaves_the_range(family):
     ],
 )
 def test_a_part_equals_that_part_of_the_whole(name):
-    case = Case.from_name(name)
+    case = parse_case(name)
     whole = reference(to_product(case, make_operands(case, 3, "cpu")))
     matrices, rows, columns = chosen = spread(whole.shape, 60, 5)
     assert same_bits(reference(make_part(case, 3, chosen)), whole[matrices][:, rows][..., columns])

@@ -9,8 +9,8 @@ from program import call
 
 import parity
 from parity.backends import Pool, find_target
-from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
+from parity.ops import parse_case
 from parity.report.causes import cause_in_brief, cause_steps
 from parity.studies.explain.fixes import Search
 from parity.studies.explain.grouping import Difference, find_causes
@@ -114,7 +114,7 @@ def planting(tmp_path_factory):
         def plant(usual, planted, case):
             (folder / "usual").write_text(usual)
             (folder / "planted").write_text(planted)
-            return lab, lab.trial(Case.from_name(case)), sides
+            return lab, lab.trial(parse_case(case)), sides
 
         yield plant
 
@@ -245,6 +245,6 @@ def test_the_order_of_a_long_sum_is_measured_last(planting, monkeypatch):
     monkeypatch.setattr("parity.studies.explain.grouping._QUICK_ORDER_K", 30)
     names = ["matmul/8x8x40/fp32/nn", "matmul/8x8x20/fp32/nn"]
     lab, rows = planting("rising", "falling", names[0])[0], ({"verdict": "rounding"},) * 2
-    queue = [Difference(Case.from_name(name), ("usual", "planted"), rows, ()) for name in names]
+    queue = [Difference(parse_case(name), ("usual", "planted"), rows, ()) for name in names]
     (cause,) = find_causes(lab, queue, 300)
     assert cause.study.outcome == "order" and cause.tested == names[::-1]

@@ -15,19 +15,21 @@ import torch
 from program import COMMAND, call, environment
 
 import parity
-from parity.core.case import Case
+from parity.audit.rounds import Sighting
 from parity.core.formats import BF16, E4M3, INT8
 from parity.cublas.choice import Choice, read_choice
+from parity.ops import parse_case
+from parity.ops.matmul import MATMUL
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.probe import Sums
+from parity.ops.probe import Round
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.narrowing import generalise
 from parity.studies.hunt.rules import fit_rule, inside
 from parity.studies.hunt.search import Hunter, search
 from parity.studies.hunt.space import Space
-from parity.studies.hunt.trials import Sighting
-from parity.studies.resizing import simplifications
 from parity.sweep import load_config
-from parity.verdict.probe import Round, Sums
 
 KERNELS = """
 import ctypes, itertools, torch
@@ -192,8 +194,8 @@ def test_a_failure_that_only_shrinking_reaches_is_not_left_unsaid(folder):
     ("addend", "left"), [("5x3x4", "2x3x4"), ("1x3x4", "1x3x4"), ("3x4", "3x4"), ("4", "4")]
 )
 def test_a_smaller_batch_leaves_an_addend_its_form(addend, left):
-    case = Case.from_name(f"baddbmm/3x4x8/fp32/nn/a_batch=5/b_batch=5/addend={addend}")
-    smaller = dict(simplifications(case))["a batch of 2"]
+    case = parse_case(f"baddbmm/3x4x8/fp32/nn/a_batch=5/b_batch=5/addend={addend}")
+    smaller = dict(MATMUL.simplifications(case))["a batch of 2"]
     assert smaller.name == f"baddbmm/3x4x8/fp32/nn/a_batch=2/b_batch=2/addend={left}"
 
 
@@ -273,7 +275,7 @@ def test_draws_stay_within_memory_however_often_they_are_varied():
     guide = Guide(Space((), (), "cuda", every_call=True), Random(0))
     (traits,) = (draw.traits for draw in guide.fresh(20)[:1])
     guide.note(
-        Draw(Case(15, 0, 64, BF16, BF16, b_batch=(32769,), a_batch=(2, 1)), traits), True, 0, None
+        Draw(Matmul(15, 0, 64, BF16, BF16, b_batch=(32769,), a_batch=(2, 1)), traits), True, 0, None
     )
     for _ in range(30):
         for draw in guide.draws(30):
@@ -302,7 +304,7 @@ def test_a_rule_can_relate_the_shape_to_the_choice_of_cublas():
     def draw(random):
         k = random.randrange(64, 9000)
         choice = Choice(random.choice("789"), "64x64", random.randint(1, 6), "none")
-        case = Case(random.randint(1, 99), random.randint(1, 99), k, BF16, BF16)
+        case = Matmul(random.randint(1, 99), random.randint(1, 99), k, BF16, BF16)
         return Sighting(
             Round(Sums(case), "a", 0, 0), "wrong" if truth(k, choice) else "right", choice
         )
@@ -333,11 +335,11 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
         try_cases=lambda cases: list(map(sighting, cases)),
     )
     guide = Guide(Space((), [BF16], "cuda", every_call=False), random)
-    seen = (sighting(Case(1, 8, k, BF16, BF16)) for k in (584, *range(30_000, 65_536, 8)))
+    seen = (sighting(Matmul(1, 8, k, BF16, BF16)) for k in (584, *range(30_000, 65_536, 8)))
     seed, *failures = (each for each in seen if each.failed)
     tested = generalise(bench, guide, seed, failures[::20])
     assert tested.hit_rate == 1 and inside(tested.rule, failures).all()
-    unseen = [sighting(Case(1, 8, k, BF16, BF16)) for k in range(8, 90_000, 56)]
+    unseen = [sighting(Matmul(1, 8, k, BF16, BF16)) for k in range(8, 90_000, 56)]
     assert inside(tested.rule, unseen).tolist() == [each.failed for each in unseen]
 
 

@@ -17,7 +17,7 @@ from program import ROOT, call, environment
 
 import parity
 from parity.backends import Batch
-from parity.core.case import Case
+from parity.ops import parse_case
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt import search
 from parity.sweep import load_config
@@ -181,7 +181,7 @@ def test_a_batch_tells_which_operands_of_which_calls_changed(device):
         "matmul/0x5x7/fp32/nn",
         "addmm/64x64x64/fp32/nn/addend=64",
     )
-    batch = Batch([Case.from_name(name) for name in names], device)
+    batch = Batch([parse_case(name) for name in names], device)
     memory = torch.cat([batch.memory, batch.memory[:3]])
     for index in range(3):
         batch.result(index, memory).zero_()
@@ -191,7 +191,7 @@ def test_a_batch_tells_which_operands_of_which_calls_changed(device):
     memory[batch.operand_starts(2)["b"] - 1] = 0
     memory[batch.result_start(2) - 1] = 0
     assert batch.changed_operands(memory) == {0: ["a"], 1: ["b"], 2: ["a", "c"]}
-    empty = Batch([Case.from_name("matmul/0x0x0/fp32/nn")], device)
+    empty = Batch([parse_case("matmul/0x0x0/fp32/nn")], device)
     assert empty.changed_operands(memory) == {}
 
 

@@ -10,11 +10,11 @@ from program import call
 
 import parity
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.plan import Plan
 from parity.cublas.log import Observed
 from parity.cublas.profile import Profile, Source, encode_profile, read_profile
 from parity.kernel import twin
+from parity.ops import parse_case
 from parity.report.profile import next_line
 from parity.studies.profile.checks import check_samples
 from parity.studies.profile.trials import Sampled
@@ -62,7 +62,7 @@ def test_a_new_recording_replays_this_gpu(tmp_path):
     ],
 )
 def test_a_choice_is_kept_only_if_the_twin_gives_the_samples_bits(lost, width, why_not):
-    case, arch = Case.from_name("matmul/128x128x11528/bf16/nn"), ARCHS["sm90"]
+    case, arch = parse_case("matmul/128x128x11528/bf16/nn"), ARCHS["sm90"]
     (product,) = Sampled.of(case).products("cpu")
     kept = replace(product, a=product.a[..., : case.k - lost], b=product.b[:, : case.k - lost])
     sample = twin.gemm(kept, Plan(width), arch.tensor_core)
@@ -86,6 +86,6 @@ def test_a_choice_is_kept_only_if_the_twin_gives_the_samples_bits(lost, width, w
 )
 def test_the_next_command_replays_what_was_recorded(config, names, flags):
     profile = Profile(Source("NVIDIA B200", "sm100", 148, "13.1.0", "2.11.0"), (0,))
-    line = next_line(profile, Path("p"), config, [Case.from_name(name) for name in names])
+    line = next_line(profile, Path("p"), config, [parse_case(name) for name in names])
     expected = f"Next: parity compare --arch sm100 --profile p{flags}"
     assert line == ("" if flags is None else expected)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from parity.core.choices import OPS
 from parity.core.config import BackendSpec, Known
 from parity.core.errors import InputError
 from parity.core.plan import Plan
+from parity.ops.matmul.validation import FUNCTIONS
 from parity.sweep import load_config, parse_shape, shipped_configs
 
 SWEEP = "sweeps: [{shapes: 2x3x4}]\n"
@@ -253,8 +253,10 @@ def test_shipped_configs_have_work_for_every_backend_on_a_cpu(name):
 
 def test_edges_reaches_the_edges():
     cases = load_config("edges").cases
-    assert {case.op for case in (*cases, *load_config("fp8").cases) if case.k == 0} == set(OPS)
-    assert {case.op for case in cases if case.grad} == set(OPS) - {"scaled_mm", "grouped_mm"}
+    assert {case.op for case in (*cases, *load_config("fp8").cases) if case.k == 0} == set(
+        FUNCTIONS
+    )
+    assert {case.op for case in cases if case.grad} == set(FUNCTIONS) - {"scaled_mm", "grouped_mm"}
     assert any(math.prod(case.out_shape) > 2**31 for case in cases)
     assert any(math.prod(case.batch) > 65_535 for case in cases)
 

@@ -15,10 +15,10 @@ from program import COMMAND, ROOT, environment
 import parity
 from parity.audit.auditor import auditing
 from parity.backends import find_target
-from parity.core.case import Case
 from parity.core.config import Config
 from parity.core.errors import InputError
 from parity.cublas import profile as profiles
+from parity.ops import parse_case
 from parity.store.tensors import read_as_stored
 from parity.sweep import load_config
 
@@ -120,7 +120,7 @@ def test_the_largest_real_cases_are_taken():
 
 def test_a_huge_case_from_a_stored_run_is_not_begun():
     with auditing(Config("old", (), ()), find_target(None, "cpu")) as auditor:
-        assert auditor.prepare(Case.from_name(f"matmul/{CUBE}/fp32/nn")).label == "too large"
+        assert auditor.prepare(parse_case(f"matmul/{CUBE}/fp32/nn")).label == "too large"
 
 
 def test_a_profile_has_room_for_ten_shipped_ones_and_is_not_written_past_that(monkeypatch):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from parity.core.errors import InputError
+from parity.ops.matmul.sweep import make_cases
 from parity.sweep import load_config
-from parity.sweep.axes import make_cases
 from parity.sweep.paddle_api import parse_line
 
 

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from parity.core.case import Case
 from parity.core.errors import InputError
+from parity.ops import parse_case
 from parity.sweep import load_config
 from parity.sweep.writing import sweep_of
 
@@ -80,5 +80,5 @@ def test_an_impossible_sweep_says_what_to_write(sweep, said):
 
 def test_names_and_written_sweeps_give_the_case_back():
     for case in load_config("fp8").cases:
-        assert Case.from_name(case.name) == case
+        assert parse_case(case.name) == case
         assert load_config({"sweeps": [sweep_of(case)]}).cases == (case,)

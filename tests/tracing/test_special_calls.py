@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import parity
 from parity.audit.jobs import operands_of
-from parity.numerics.operands import to_product
+from parity.ops import to_product
 from parity.sweep import load_config
 from parity.verdict.decision import judge
 

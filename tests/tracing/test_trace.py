@@ -19,8 +19,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import parity
-from parity.core.case import Case
 from parity.core.errors import InputError
+from parity.ops import parse_case
 from parity.tracing import collector
 
 
@@ -56,7 +56,7 @@ def test_calls_come_in_order_with_their_layers_and_the_same_bits(tmp_path):
     found = rows(tmp_path)
     forward = ["body.0", "body.2", "head"]
     assert found["layer"].tolist() == [*forward, "head", "head", "body.2", "body.2", "body.0"]
-    assert found["call"].tolist() == [Case.from_name(x).call for x in found["case"]] == [*range(8)]
+    assert found["call"].tolist() == [parse_case(x).call for x in found["case"]] == [*range(8)]
     assert set(found["backend"]) == {"torch"} and set(found["verdict"]) <= {"exact", "rounding"}
 
 

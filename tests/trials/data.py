@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from parity.core.case import Case
 from parity.core.choices import FAMILIES
 from parity.core.formats import BF16, FP16, FP32, FP64
-from parity.numerics.operands import make_operands, to_product
+from parity.numerics.operands import make_operands
 from parity.numerics.product import Product
+from parity.ops import to_product
+from parity.ops.matmul.case import Matmul
 from parity.verdict.decision import judge
 
 FORMATS = [(FP64, FP64), (FP32, FP32), (FP16, FP16), (BF16, BF16), (FP16, FP32), (BF16, FP32)]
@@ -101,7 +102,10 @@ def make_product(random, shape, formats, inputs="normal", device="cpu", **epilog
             "b_batch": (batch,),
         }
     family = inputs if inputs in FAMILIES else "normal"
-    case, seed = Case(*sizes, *formats, inputs=family, **options, **epilogue), random.randrange(999)
+    case, seed = (
+        Matmul(*sizes, *formats, inputs=family, **options, **epilogue),
+        random.randrange(999),
+    )
     product = to_product(case, make_operands(case, seed, device))
     a, b = product.a, product.b
     if inputs in STRUCTURES:

@@ -8,12 +8,13 @@ from dataclasses import replace
 from random import Random
 
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.choices import FAMILIES
 from parity.core.formats import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32
 from parity.core.plan import Plan
 from parity.kernel import twin
-from parity.numerics.operands import make_operands, to_product
+from parity.numerics.operands import make_operands
+from parity.ops import to_product
+from parity.ops.matmul.case import Matmul
 from trials.data import INPUTS, STRUCTURES, Trial, draw_k
 
 SCALES = ("tensor", "row", "1x128", "1x128:128x128")
@@ -34,21 +35,21 @@ def draw_case(random, kind, m, n, k, gelu="gelu_tanh"):
     """In the sizes, layouts and formats that PyTorch takes on Hopper."""
     k = -(-k // 16) * 16
     if kind == "int8":
-        return Case(max(m, 17), n, k, INT8, INT32, layout="nt")
+        return Matmul(max(m, 17), n, k, INT8, INT32, layout="nt")
     if kind in ("relu", "gelu"):
         format, activation = random.choice([FP32, FP16, BF16]), gelu if kind == "gelu" else kind
-        return Case(m, n, k, format, format, "linear", "nt", addend=(n,), activation=activation)
+        return Matmul(m, n, k, format, format, "linear", "nt", addend=(n,), activation=activation)
     if kind.endswith("groups"):
         ends = sorted(random.choices(range(1, m), k=random.choice([1, 3, 7])))
         groups = tuple(end - start for start, end in zip([0, *ends], [*ends, m], strict=True))
         dtype, scales = (BF16, "") if kind == "groups" else (E4M3, "row")
-        return Case(m, n, k, dtype, BF16, "grouped_mm", "nt", groups=groups, scales=scales)
+        return Matmul(m, n, k, dtype, BF16, "grouped_mm", "nt", groups=groups, scales=scales)
     a, b = random.choice([(E4M3, E4M3), (E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3)])
     out = random.choice([BF16, FP16, FP32])
     if "128" in kind:
         k, n = -(-k // 512) * 512, -(-n // 128) * 128 if kind.endswith(":128x128") else n
     bias = (n,) if out != FP32 and "128" not in kind and random.random() < 0.3 else None
-    return Case(m, n, k, a, out, "scaled_mm", "nt", addend=bias, b_dtype=b, scales=kind)
+    return Matmul(m, n, k, a, out, "scaled_mm", "nt", addend=bias, b_dtype=b, scales=kind)
 
 
 def made(random, case, inputs="normal", device="cpu"):

@@ -11,9 +11,9 @@ import torch
 
 import parity
 from parity.backends import Job, Pool, find_target
-from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.numerics.operands import make_operands
+from parity.ops import parse_case
 
 FAULTY = ((1, 8, 11_528), (128, 128, 11_528), (64, 768, 23_048))
 SHAPES = [f"{m}x{n}x{k + step}" for (m, n, k), step in itertools.product(FAULTY, (-8, 0, 8))]
@@ -37,7 +37,7 @@ def survey(layouts, device="cuda", formats=("bf16", "fp16")):
     with Pool(find_target(None, device), 60) as pool:
         pool.start(BackendSpec(name, name) for name in FRAMEWORKS)
         rows = run.results.query("status == 'ok'").itertuples()
-        return run, [Seen(row, *look(pool, Case.from_name(row.case), row.backend)) for row in rows]
+        return run, [Seen(row, *look(pool, parse_case(row.case), row.backend)) for row in rows]
 
 
 def look(pool, case, backend):

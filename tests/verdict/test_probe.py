@@ -7,12 +7,13 @@ from random import Random
 import pytest
 import torch
 
-from parity.audit.probing import make_batch
-from parity.core.case import Case
+from parity.audit.rounds import Volley, probe_of
 from parity.core.formats import BF16, FP32
 from parity.numerics.reference import reference, widen
+from parity.ops import parse_case
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.probe import Sums
 from parity.sweep import load_config
-from parity.verdict import probe
 from parity.verdict.terms import diagnose
 
 FORMS = [case for case in load_config("edges").cases if case.cost < 2 * 10**8]
@@ -51,24 +52,22 @@ SPECIAL = [
 
 def answered(case, device, most=4096):
     """The rounds, their batch, and memory that holds the exact results."""
-    sums = probe.Sums(probe.probe_case(case))
-    rounds = probe.all_rounds(sums, Random(case.name), most)
-    batch = make_batch(rounds, device)
+    sums = probe_of(case)
+    rounds = sums.all_rounds(Random(case.name), most)
+    batch = Volley(rounds, device).batch
     for index in range(len(rounds)):
         batch.result(index, batch.memory).copy_(reference(batch.job(index).product).flatten())
     return rounds, batch
 
 
 def count_wrong(rounds, batch):
-    return probe.count_wrong(
+    return Sums.count_wrong(
         batch.memory, [(r, batch.result_start(i)) for i, r in enumerate(rounds)]
     )
 
 
 def test_the_check_agrees_with_the_reference_in_every_form(device):
-    cases = {probe.probe_case(case) for case in FORMS[::3]} | set(
-        map(Case.from_name, LONG + SPECIAL)
-    )
+    cases = {case.without_values() for case in FORMS[::3]} | set(map(parse_case, LONG + SPECIAL))
     assert len(cases) > 200
     for case in cases:
         rounds, batch = answered(case, device)
@@ -80,7 +79,7 @@ def test_the_check_agrees_with_the_reference_in_every_form(device):
 
 @pytest.mark.parametrize("name", LONG)
 def test_each_term_is_live_somewhere_and_no_sum_has_more_than_128(device, name):
-    rounds, batch = answered(Case.from_name(name), device)
+    rounds, batch = answered(parse_case(name), device)
     live = 0
     for index in range(len(rounds)):
         product = batch.job(index).product
@@ -93,7 +92,7 @@ def test_each_term_is_live_somewhere_and_no_sum_has_more_than_128(device, name):
 
 @pytest.mark.parametrize("name", SPECIAL)
 def test_each_term_of_each_group_is_live_and_bf16_holds_every_partial_sum(device, name):
-    rounds, batch = answered(Case.from_name(name), device)
+    rounds, batch = answered(parse_case(name), device)
     live = 0
     for index in range(len(rounds)):
         wide = widen(batch.job(index).product)
@@ -124,7 +123,7 @@ def with_scale(change):
 )
 def test_a_wrong_scale_or_group_fails_the_probe(options, fault):
     op = "grouped_mm" if "groups" in options else "scaled_mm"
-    rounds, batch = answered(Case.from_name(f"{op}/16x16x300/e4m3:bf16/nt/{options}"), "cpu")
+    rounds, batch = answered(parse_case(f"{op}/16x16x300/e4m3:bf16/nt/{options}"), "cpu")
     for index in range(len(rounds)):
         batch.result(index, batch.memory).copy_(reference(fault(batch.job(index).product)).ravel())
     assert any(count_wrong(rounds, batch))
@@ -132,9 +131,9 @@ def test_a_wrong_scale_or_group_fails_the_probe(options, fault):
 
 @pytest.mark.parametrize("name", [SPECIAL[i] for i in (1, 2, 7, 9, 12, 13)])
 def test_a_lost_tail_is_named_under_scales_groups_and_activations(name):
-    sums, random = probe.Sums(probe.probe_case(Case.from_name(name))), Random(0)
-    rounds = [each for _ in range(16) for each in probe.covering_rounds(sums, random, 99)]
-    batch = make_batch(rounds, "cpu")
+    sums, random = probe_of(parse_case(name)), Random(0)
+    rounds = [each for _ in range(16) for each in sums.covering_rounds(random, 99)]
+    batch = Volley(rounds, "cpu").batch
     products = [batch.job(index).product for index in range(len(rounds))]
     results = [reference(replace(p, a=p.a[..., :-16], b=p.b[:, :-16])) for p in products]
     assert "the last 16 terms" in diagnose(list(zip(products, results, strict=True)))[0].text
@@ -142,14 +141,14 @@ def test_a_lost_tail_is_named_under_scales_groups_and_activations(name):
 
 def test_cases_that_differ_only_in_their_values_share_a_probe():
     names = "inputs=wide/addend=8/alpha=0.1/beta=0", "addend=8/alpha=7/beta=0/operands=x"
-    (shared,) = {probe.probe_case(Case.from_name(f"addmm/8x8x8/fp32/nn/{x}")) for x in names}
+    (shared,) = {parse_case(f"addmm/8x8x8/fp32/nn/{x}").without_values() for x in names}
     assert shared.name == "addmm/8x8x8/fp32/nn/addend=8/alpha=2/beta=0"
 
 
 def diagnosis(shape, fault, dtype=BF16):
-    sums, random = probe.Sums(Case(*shape, dtype, dtype)), Random(0)
-    rounds = [each for _ in range(32) for each in probe.covering_rounds(sums, random, 99)]
-    batch = make_batch(rounds, "cpu")
+    sums, random = probe_of(Matmul(*shape, dtype, dtype)), Random(0)
+    rounds = [each for _ in range(32) for each in sums.covering_rounds(random, 99)]
+    batch = Volley(rounds, "cpu").batch
     products = [batch.job(index).product for index in range(len(rounds))]
     detail, place = diagnose([(p, fault(p.a.float(), p.b.float()).to(p.a.dtype)) for p in products])
     return str(detail), place.region

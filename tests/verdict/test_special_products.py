@@ -11,14 +11,14 @@ from trials.faults import changed
 from trials.special import KINDS, SCALES, fast_trial, made, special_fault_trial, special_trial
 
 from parity.core.arch import ARCHS
-from parity.core.case import Case
 from parity.core.formats import BF16, E4M3, FP16, FP32, FP64, INT8, INT32
 from parity.core.plan import Plan
 from parity.kernel import twin
-from parity.numerics.operands import to_product
 from parity.numerics.product import Product
 from parity.numerics.reference import reference, widen
 from parity.numerics.tensors import cut_to_tf32, torch_dtype
+from parity.ops import to_product
+from parity.ops.matmul.case import Matmul
 
 HOPPER, ADA = ARCHS["sm90"].tensor_core, ARCHS["sm89"].tensor_core
 FUNCTIONS = {
@@ -37,12 +37,12 @@ def product_of(case, inputs="normal"):
 
 
 def scaled(k=2048, out=FP32, scales="tensor", inputs="normal"):
-    return product_of(Case(16, 16, k, E4M3, out, "scaled_mm", "nt", scales=scales), inputs)
+    return product_of(Matmul(16, 16, k, E4M3, out, "scaled_mm", "nt", scales=scales), inputs)
 
 
 def layer(activation, format=FP32):
     """Its arguments are a few units from zero, where the activations differ."""
-    case = Case(16, 16, 64, format, format, "linear", addend=(16,), activation=activation)
+    case = Matmul(16, 16, 64, format, format, "linear", addend=(16,), activation=activation)
     product = product_of(case)
     return replace(product, b=product.b * (2 / math.sqrt(case.k) / product.b.std()).item())
 
@@ -186,14 +186,14 @@ def test_operands_scaled_into_bf16_are_reduced(device):
 
 
 def test_a_row_in_the_wrong_group_is_named(device):
-    product = product_of(Case(24, 16, 64, BF16, BF16, "grouped_mm", groups=(8, 0, 16)))
+    product = product_of(Matmul(24, 16, 64, BF16, BF16, "grouped_mm", groups=(8, 0, 16)))
     judgement = judged(product, reference(replace(product, groups=(9, 0, 15))), device)
     assert str(judgement.detail) == "wrong group: row 8, of group 2, met the matrix of group 0"
     assert judgement.place.region == "row 8"
 
 
 def test_int8_is_exact_or_wrong(device):
-    product = product_of(Case(16, 16, 8192, INT8, INT32), "positive")
+    product = product_of(Matmul(16, 16, 8192, INT8, INT32), "positive")
     result = (product.a.long() @ product.b.long()).int()
     assert said(product, result, device) == "exact"
     assert said(product, result.float().int(), device).startswith("large errors")
@@ -250,7 +250,7 @@ def test_losses_and_faults_are_seen_through_an_activation(device, activation):
 
 @pytest.mark.parametrize("k", [32, 512])
 def test_tf32_is_named_when_some_arguments_of_a_gelu_are_subnormal(device, k):
-    case = Case(16, 48, k, FP32, FP32, "linear", addend=(48,), activation="gelu")
+    case = Matmul(16, 48, k, FP32, FP32, "linear", addend=(48,), activation="gelu")
     product = product_of(case, "subnormal")
     result = applied("gelu", in_tf32(product))
     assert judged(product, result, device).detail.label == "TF32"

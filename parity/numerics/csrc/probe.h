@@ -22,7 +22,7 @@ struct ScaleGrid {
 };
 
 // What the answer needs where there are scales, groups or an activation: `_features` in
-// verdict/probe.py. The ends of the groups follow it.
+// ops/matmul/probe.py. The ends of the groups follow it.
 struct Features {
   int64_t m, n, lift, b_is_sparse, is_scaled;
   ScaleGrid a, b;
@@ -39,7 +39,7 @@ struct Features {
   }
 };
 
-// `_record` in verdict/probe.py: one tensor of a batch. Its axes follow it, innermost first.
+// `_record` in ops/matmul/probe.py: one tensor of a batch. Its axes follow it, innermost first.
 struct Record {
   int64_t at, format, rank;  // `at` counts bytes
   int64_t stride, shift;     // sparse line i is live at residue (i + shift) % stride
@@ -181,7 +181,7 @@ struct CheckProbe : ProbePass {
     int64_t wrong = 0;
     HOST_DEVICE void merge(const Summary& other) { wrong += other.wrong; }
   };
-  static constexpr int bins = 1024;  // `MOST_ROUNDS` in verdict/probe.py
+  static constexpr int bins = 1024;  // `MOST_ROUNDS` in ops/probe.py
 
   HOST_DEVICE void visit(int64_t i, Summary& summary, Histogram histogram) const {
     const Run run = locate(i);

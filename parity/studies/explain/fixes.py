@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parity.backends import launch
-from parity.backends.calls import describe_call
 from parity.core.arch import LARGE_WORKSPACE
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.formats import FP32
 from parity.core.plan import Plan
 from parity.core.sizes import show_size
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.paddle_source import takes_flags
 from parity.studies.explain.lab import Lab, Trial
-from parity.worker.paddle_call import takes_flags
 
 Sides = tuple[BackendSpec, BackendSpec]
 _ROOM_FOR_ANY_PLAN = 2**33
@@ -189,8 +189,7 @@ def _others(
             [True, False] if trial.case.arithmetic.narrows_to(trial.case.dtype) else []
         )
         options["blas"] = ["cublas", "cublaslt"]
-        always_uses_lt = trial.case.addend is not None or not trial.case.is_plain
-        if always_uses_lt or "cublaslt" in (own.get("blas"), other.get("blas")):
+        if uses_lt(trial.case) or "cublaslt" in (own.get("blas"), other.get("blas")):
             options["lt_workspace"] = [2**20, other.get("lt_workspace"), other.get("workspace")]
     else:
         options["threads"] = [1, other.get("threads")]
@@ -203,9 +202,14 @@ def _others(
             yield Change(spec.name, flag_name, not value)
 
 
+def uses_lt(case: Case) -> bool:
+    """Whether PyTorch may call cuBLASLt, whichever library it is told to prefer."""
+    return isinstance(case, Matmul) and (case.addend is not None or not case.is_plain)
+
+
 def _free_to_transpose(trial: Trial) -> bool:
     return "t" in trial.case.layout and not trial.case.transpose
 
 
 def _takes_flags(spec: BackendSpec, case: Case) -> bool:
-    return spec.traits.has_transpose_flags and takes_flags(describe_call(case, None))
+    return spec.traits.has_transpose_flags and isinstance(case, Matmul) and takes_flags(case)

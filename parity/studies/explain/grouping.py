@@ -10,6 +10,7 @@ import pandas as pd
 
 from parity.core.case import Case
 from parity.findings.marks import has_kernel, mark
+from parity.ops import parse_case
 from parity.store import Run
 from parity.studies.explain.lab import Lab, Trial
 from parity.studies.explain.orders import contrast
@@ -50,7 +51,7 @@ def differences(run: Run, cases: Sequence[str] | None = None) -> list[Difference
     rows = {(row["case"], row["backend"]): row for row in _records(results)}
     found = []
     for row in _records(pairs):
-        case, pair = Case.from_name(row["case"]), (row["a"], row["b"])
+        case, pair = parse_case(row["case"]), (row["a"], row["b"])
         a, b = (rows[row["case"], name] for name in pair)
         form = case.op, case.dtype.name, case.out_dtype.name, str("t" in case.layout)
         signature = (*pair, *form, row["label"], _finding(a), _finding(b))

@@ -20,6 +20,7 @@ from parity.backends import Job
 from parity.core.config import BackendSpec
 from parity.numerics.product import Product
 from parity.numerics.tensors import bits, same_bits, torch_dtype
+from parity.ops.matmul.case import is_plain_matmul
 from parity.studies.explain.blas import blas_of
 from parity.studies.explain.fixes import Sides
 from parity.studies.explain.lab import Lab, OutOfTime, Trial
@@ -55,7 +56,7 @@ def find_orders(lab: Lab, trial: Trial, sides: Sides, deadline: float) -> tuple[
     # A tensor core adds many products at once, which no tree of additions describes.
     if lab.target.gpu or any(spec.traits.follows_plans for spec in sides):
         return ()
-    if not isinstance(job, Job) or job.case.grad or not job.case.is_plain:
+    if not isinstance(job, Job) or job.case.grad or not is_plain_matmul(job.case):
         return ()
     if not job.product.without_ignored_terms().k:
         return ()
@@ -104,6 +105,7 @@ class _Gauge:
 
     def __init__(self, lab: Lab, job: Job, spec: BackendSpec, deadline: float) -> None:
         self.lab, self.job, self.spec, self.deadline = lab, job, spec, deadline
+        assert is_plain_matmul(job.case)
         self.case, self.k, self.dtype = job.case, job.case.k, torch_dtype(job.case.dtype)
         self.has_addend = job.case.addend is not None
         self.huge = 2.0 ** min(job.case.dtype.max_exponent, _WIDEST_EXPONENT)

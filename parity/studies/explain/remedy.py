@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from typing import NamedTuple
 
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
@@ -13,9 +12,9 @@ from parity.core.choices import LAYOUTS
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
 from parity.core.formats import FP32, FP64
-from parity.studies.explain.fixes import Change
+from parity.ops import op_of
+from parity.studies.explain.fixes import Change, uses_lt
 from parity.studies.explain.lab import Lab
-from parity.studies.resizing import changed, simplifications
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 _LEAST_FOR_RESHAPING = 5  # seconds, since starting the settings' workers may take all the time
@@ -118,7 +117,7 @@ def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
             *[("tf32", False)] * (case.dtype == FP32),
             *[("reduced_reduction", False)] * case.arithmetic.narrows_to(case.dtype),
             *(("blas", library) for library in ("cublas", "cublaslt")),
-            *[("lt_workspace", 0)] * (case.addend is not None or not case.is_plain),
+            *[("lt_workspace", 0)] * uses_lt(case),
             *(("workspace", size) for size in (LARGE_WORKSPACE, SMALL_WORKSPACE, 0)),
         ]
     if "t" in case.layout and not case.transpose and not spec.transpose:
@@ -134,25 +133,18 @@ def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
 def _reshapings(case: Case) -> Iterator[tuple[str, Case]]:
     """Calls from which the same answer can be had, the cheapest change first."""
     options: list[tuple[str, Case | None]] = []
+    op, sizes = op_of(case), case.sizes
+    *others, summed = sizes
     for multiple in _MULTIPLES if not case.operands else ():
-        for side in "kmn":
-            size = max(-(-getattr(case, side) // multiple), 1) * multiple
-            phrase = f"padding {side.upper()} with zeros to a multiple of {multiple}"
-            options.append((phrase, changed(case, **{side: size})))
-    options += [each for each in simplifications(case) if _gives_same_answer(case, each[1])]
-    options += [(f"the layout {layout}", changed(case, layout=layout)) for layout in LAYOUTS]
+        for side in (summed, *others):
+            size = max(-(-sizes[side] // multiple), 1) * multiple
+            name = side.upper() if len(side) == 1 else f"the {side}"
+            phrase = f"padding {name} with zeros to a multiple of {multiple}"
+            options.append((phrase, case.changed(**{side: size})))
+    options += [each for each in op.simplifications(case) if op.gives_same_answer(case, each[1])]
+    options += [(f"the layout {layout}", case.changed(layout=layout)) for layout in LAYOUTS]
     for wide in (FP32, FP64) if not case.operands else ():
         # An integer result must be exact, so the wider format has to hold all of it.
         if wide.precision > (case.out_dtype if case.dtype.is_integer else case.dtype).precision:
-            options.append((f"computing in {wide}", changed(case, dtype=wide, out_dtype=wide)))
+            options.append((f"computing in {wide}", case.changed(dtype=wide, out_dtype=wide)))
     return ((phrase, other) for phrase, other in options if other)
-
-
-def _gives_same_answer(case: Case, other: Case) -> bool:
-    """At once, or in one call for each matrix. Stored operands cannot change their shapes."""
-    terms = attrgetter("alpha", "beta", "b_dtype", "scales", "activation")
-    same_terms = terms(case) == terms(other) and (case.addend is None) == (other.addend is None)
-    same_terms &= bool(case.groups) == bool(other.groups)
-    if case.operands:
-        return same_terms and (case.a_shape, case.b_shape) == (other.a_shape, other.b_shape)
-    return same_terms and other.batch in (case.batch, ())

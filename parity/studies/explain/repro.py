@@ -8,28 +8,25 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from random import Random
-from types import ModuleType
 from typing import Any
 
 import jinja2
 import numpy as np
 
-from parity.audit.probing import make_batch
+from parity.audit.rounds import Volley
 from parity.backends import Job, launch
-from parity.backends.calls import describe_call
+from parity.backends.calls import describe_tensors, source_of
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
 from parity.numerics.reference import reference
 from parity.numerics.tensors import bits
+from parity.ops import op_of
 from parity.store.files import refuse_overwriting, writing
 from parity.studies.explain.lab import Lab, Trial
-from parity.studies.resizing import changed
-from parity.verdict.probe import probe_case
-from parity.worker.spelling import stored_geometry
+from parity.worker.setups import SETUPS
 
 _SHRINK_SECONDS = 30
 _TEMPLATE = Path(__file__).with_name("repro.py.jinja")
@@ -54,12 +51,13 @@ def shrink(case: Case, still_shows: Callable[[Case], bool]) -> Case:
 
 
 def _smaller_cases(case: Case) -> Iterator[Case]:
+    *others, summed = case.sizes
     for divisor in (8, 2):
-        for side in ("k", "m", "n"):
+        for side in (summed, *others):
             # A few elements must stay, so that the finding does not hang on one lucky rounding.
-            size = getattr(case, side) // divisor
-            if size >= (1 if side == "k" else 4):
-                yield from filter(None, [changed(case, **{side: size})])
+            size = case.sizes[side] // divisor
+            if size >= (1 if side == summed else 4):
+                yield from filter(None, [case.changed(**{side: size})])
 
 
 def check_place(path: Path) -> None:
@@ -78,8 +76,8 @@ def write_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) 
     write = partial(_write_and_run, specs=specs, path=path, device=lab.target.device)
     expected: dict[str, Any] = {}
     if len(specs) == 1 and lab.run(Trial(job), specs[0]).status == "ok":
-        by_signs = case.is_plain and not case.grad
-        if by_signs and (repro := write(probe_case(case), source="signs")).shown:
+        by_signs = op_of(case).in_numpy(case)
+        if by_signs and (repro := write(case.without_values(), source="signs")).shown:
             return repro
         job, expected = _wrong_answer(lab, job, specs[0])
     elif (
@@ -98,9 +96,9 @@ def write_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) 
 
 def _wrong_answer(lab: Lab, job: Job, spec: BackendSpec) -> tuple[Job, dict[str, Any]]:
     """Operands that this backend gets wrong, their exact product, and the error that shows it."""
-    rounds, _ = lab.auditor.prober.rounds(probe_case(job.case), Random(0))
+    rounds, _ = lab.auditor.prober.rounds(job.case, Random(0))
     for round in [*rounds, None]:
-        tried = make_batch([round], lab.target.device).job(0) if round else job
+        tried = Volley([round], lab.target.device).batch.job(0) if round else job
         exact = reference(tried.product).double()
         output = lab.run(Trial(tried), spec).output
         error = (
@@ -131,18 +129,17 @@ def _write_and_run(
             "python": launch.interpreter(spec),
             "own_python": launch.interpreter(spec) != sys.executable,
             "env": launch.numeric_variables(spec) | launch.variables(spec),
-            "setup": _spelling(spec).setup(asdict(spec), device),
-            "lines": _spelling(spec).lines(describe_call(case, spec.transpose)),
+            "setup": SETUPS[spec.kind](asdict(spec), device),
+            "lines": source_of(case, spec, device).lines,
         }
         for number, spec in enumerate(specs, 1)
     ]
     templates = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     templates.filters["literal"] = ascii
-    templates.filters["geometry"] = stored_geometry
-    forms = describe_call(case, None)["operands"]
     script = templates.from_string(_TEMPLATE.read_text()).render(
         case=case,
-        forms=forms,
+        forms=describe_tensors(case)["operands"],
+        in_numpy=op_of(case).in_numpy(case),
         sides=sides,
         data=path.with_suffix(".npz").name,
         source=source,
@@ -154,7 +151,3 @@ def _write_and_run(
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     ran = subprocess.run([sys.executable, path], env=env, capture_output=True, text=True)
     return Repro(path, case, ran.returncode == 1 and "Shown" in ran.stdout, ran.stdout.strip())
-
-
-def _spelling(spec: BackendSpec) -> ModuleType:
-    return import_module(f"parity.worker.{spec.kind}_call")

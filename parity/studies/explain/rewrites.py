@@ -77,6 +77,7 @@ class _Bench:
 
     def __init__(self, lab: Lab, job: Job, sides: Sides, deadline: float) -> None:
         self.lab, self.job, self.sides, self.deadline = lab, job, sides, deadline
+        self.case = Call.of(job).case
         self.outputs = [lab.output(job, spec) for spec in sides]
 
     def draws_matched(self, side: int, steps: tuple[Step, ...]) -> int:
@@ -94,7 +95,7 @@ class _Bench:
         return 0
 
     def named(self, side: int, steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        if steps[-1] != WIDENED or steps[0] in BIAS or not has_bias(self.job.case):
+        if steps[-1] != WIDENED or steps[0] in BIAS or not has_bias(self.case):
             return steps
         # If moving the bias out of the call changes no bit, the side never had it fused.
         for probe in itertools.product(BIAS, [None, ALPHA[-1]]):
@@ -108,11 +109,10 @@ class _Bench:
 
     def _draws(self) -> Iterator[tuple[Job, list[torch.Tensor]]]:
         yield self.job, self.outputs
-        case = self.job.case
         # Sums that nearly cancel show a difference that a 16-bit output usually rounds away.
         count = max(_DRAWS_OF_A_FAMILY, _ELEMENTS_OF_A_FAMILY // max(self.outputs[0].numel(), 1))
-        for family in (case.inputs, "cancelling"):
-            for job in self.lab.fresh_jobs(case, family, count):
+        for family in (self.case.inputs, "cancelling"):
+            for job in self.lab.fresh_jobs(self.case, family, count):
                 yield job, [self.lab.output(job, spec) for spec in self.sides]
 
     def _rewritten(self, side: int, steps: tuple[Step, ...], job: Job) -> torch.Tensor:
@@ -127,7 +127,7 @@ class _Bench:
         try:
             return self.lab.output(call.as_job(), spec).view(call.shape)
         except NoOutput:
-            if call.c is not None or self.job.case.addend is None:
+            if call.c is not None or self.case.addend is None:
                 raise
         # A function may insist on its addend. One of zeros changes no value.
         zeros = call.a.new_zeros(call.shape[-1], dtype=call.out_dtype)

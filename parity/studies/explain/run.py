@@ -12,6 +12,7 @@ from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
 from parity.findings.marks import Finding, group, mark
+from parity.ops import parse_case
 from parity.store import Run
 from parity.studies.explain.fixes import is_identical, with_fix
 from parity.studies.explain.grouping import (
@@ -107,7 +108,7 @@ def _flagged(run: Run, cases: list[str] | None, verdict: str) -> list[tuple[Find
         own = (rows["backend"] == finding.who[0]) & (rows["label"] == finding.label)
         names = rows.loc[own & (rows["known"] == finding.known), "case"]
         alike = sorted(
-            map(Case.from_name, names), key=lambda case: (case.name != finding.example, case.cost)
+            map(parse_case, names), key=lambda case: (case.name != finding.example, case.cost)
         )
         found.append((finding, alike[:_REMEDY_CASES]))
     return found
@@ -149,7 +150,7 @@ def _repro(
     rows = run.results[run.results["status"].isin(["error", "crash"])]
     rows = rows[rows["backend"].isin(specs) & rows["case"].isin(cases or run.cases)]
     if len(rows):
-        spec, case = specs[rows["backend"].iloc[0]], Case.from_name(rows["case"].iloc[0])
+        spec, case = specs[rows["backend"].iloc[0]], parse_case(rows["case"].iloc[0])
         status = rows["status"].iloc[0]
         case = shrink(case, lambda smaller: lab.run(lab.trial(smaller), spec).status == status)
         return write_repro(lab, case, [spec], path)

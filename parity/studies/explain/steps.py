@@ -4,22 +4,29 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
 from parity.backends import Job
 from parity.core.case import Case
+from parity.core.errors import InputError
 from parity.numerics import forms
 from parity.numerics.tensors import format_of, torch_dtype
+from parity.ops.matmul.case import FORM_KEYS, Matmul, is_plain_matmul
+from parity.ops.matmul.seen import case_of
+from parity.ops.op import Tensor
 from parity.studies.explain.lab import NoOutput
-from parity.studies.resizing import changed
+
+# The fields of a case that no rewrite changes.
+_KEPT = ("layout", "transpose", "out", *(f"{role}_{key}" for role in "ab" for key in FORM_KEYS))
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
     """`alpha * a @ b + beta * c`. Each of a and b is a matrix, or a batch of them."""
 
-    case: Case  # the original, whose op and memory forms are kept as far as they still apply
+    case: Matmul  # the original, whose op and memory forms are kept as far as they still apply
     a: torch.Tensor
     b: torch.Tensor
     c: torch.Tensor | None
@@ -29,7 +36,7 @@ class Call:
 
     @staticmethod
     def of(job: Job) -> "Call":
-        case = job.case
+        case = cast(Matmul, job.case)
         views = {role: forms.view(each, job.buffers[role]) for role, each in case.roles.items()}
         a = views["a"].reshape(*case.a_batch, case.m, case.k)
         b = views["b"].reshape(*case.b_batch, case.k, case.n)
@@ -42,33 +49,33 @@ class Call:
         return (*batch, self.a.shape[-2], self.b.shape[-1])
 
     def as_job(self) -> Job:
-        a_batch, b_batch = tuple(self.a.shape[:-2]), tuple(self.b.shape[:-2])
-        op, c = self.case.op, self.c
+        own, op, c, b_batch = self.case, self.case.op, self.c, self.b.shape[:-2]
         if c is None and self.alpha != 1:  # only a call with an addend takes alpha
             c = self.a.new_zeros(self.shape, dtype=self.out_dtype)
         if c is None:
             op = "linear" if op == "linear" and not b_batch else "matmul"
         elif op != "linear" or b_batch:
             op = "baddbmm" if b_batch else "addmm"
-        shared = {"a": a_batch and not self.a.stride(0), "b": b_batch and not self.b.stride(0)}
-        case = changed(
-            self.case,
-            op=op,
-            m=self.a.shape[-2],
-            dtype=format_of(self.a),
-            out_dtype=format_of(self.a.new_empty(0, dtype=self.out_dtype)),
-            a_batch=a_batch,
-            b_batch=b_batch,
-            expand="".join(role for role in self.case.expand if shared[role]),
-            addend=None if c is None else tuple(c.shape),
-            addend_offset=0 if c is None else self.case.addend_offset,
-            alpha=self.alpha,
-            beta=1.0 if self.c is None else self.beta,
-        )
-        if case is None:
-            raise NoOutput
-        values = {"a": self.a.reshape(case.a_shape), "b": self.b.reshape(case.b_shape)}
-        return Job.of(case, values if c is None else values | {"c": c})
+        values = {
+            "a": self.a.squeeze(-2) if "a" in own.vector else self.a,
+            "b": self.b.squeeze(-1) if "b" in own.vector else self.b,
+            **({} if c is None else {"c": c}),
+        }
+        settings = {key: getattr(own, key) for key in _KEPT} | {
+            "op": op,
+            "out_dtype": format_of(self.a.new_empty(0, dtype=self.out_dtype)),
+            "expand": "".join(
+                x for x in own.expand if values[x].ndim > 2 and not values[x].stride(0)
+            ),
+            "addend_offset": 0 if c is None else own.addend_offset,
+            "alpha": self.alpha,
+            "beta": 1.0 if self.c is None else self.beta,
+        }
+        tensors = {role: Tensor(tuple(x.shape), format_of(x).name) for role, x in values.items()}
+        try:
+            return Job.of(case_of(tensors, settings)[0], values)
+        except InputError:
+            raise NoOutput from None
 
 
 Compute = Callable[[Call], torch.Tensor]
@@ -150,22 +157,22 @@ class Step:
 
     phrase: str
     make: Callable[[Compute, Call], torch.Tensor]
-    applies: Callable[[Case], bool]
+    applies: Callable[[Matmul], bool]
 
 
-def has_bias(case: Case) -> bool:
+def has_bias(case: Matmul) -> bool:
     return case.addend is not None and case.beta != 0
 
 
-def _has_alpha(case: Case) -> bool:
+def _has_alpha(case: Matmul) -> bool:
     return case.alpha != 1
 
 
-def _has_batch(case: Case) -> bool:
+def _has_batch(case: Matmul) -> bool:
     return math.prod(case.batch) > 1
 
 
-def _is_narrow(case: Case) -> bool:
+def _is_narrow(case: Matmul) -> bool:
     return case.arithmetic.narrows_to(case.dtype)
 
 
@@ -205,6 +212,6 @@ STEP_KINDS = (BIAS, ALPHA, BATCH, (WIDENED,))
 
 def steps_for(case: Case) -> list[Step]:
     """Those that can be tried. A gradient's call is made by autograd, so it has none."""
-    if case.grad or not case.is_plain:
+    if case.grad or not is_plain_matmul(case):
         return []
     return [step for kind in STEP_KINDS for step in kind if step.applies(case)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from parity.audit.auditor import Auditor
+from parity.audit.rounds import Sighting
 from parity.audit.rows import Rows
 from parity.core.case import Case
 from parity.core.labels import Detail, Label
@@ -15,7 +16,7 @@ from parity.studies.explain.remedy import Remedy
 from parity.studies.hunt.narrowing import TestedRule, generalise, shrink, size_of
 from parity.studies.hunt.rules import inside
 from parity.studies.hunt.search import Hunter
-from parity.studies.hunt.trials import Bench, Sighting
+from parity.studies.hunt.trials import Bench
 from parity.verdict.terms import diagnose
 
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from parity.audit.auditor import Auditor
 from parity.audit.record import describe_run
+from parity.audit.rounds import Sighting
 from parity.audit.rows import rows_without_output
 from parity.backends import Outcome
 from parity.core.case import Case
@@ -23,7 +24,6 @@ from parity.store.info import dump_info
 from parity.studies.hunt.faults import Fault, as_seen
 from parity.studies.hunt.record import CONFIG, RECORD, found_config, sweep_line, with_tallies
 from parity.studies.hunt.search import Hunter
-from parity.studies.hunt.trials import Sighting
 
 _MOST_ALIKE = 200  # failures of a group; after them, only those in another kind of call are written
 _COUNT_SECONDS = 1  # between updates of the counts, while nothing fails

@@ -10,8 +10,8 @@ from typing import Any
 
 from parity.core.case import Case
 from parity.cublas.choice import Choice
-from parity.studies.hunt.space import Space, Traits, work_of
-from parity.studies.resizing import changed
+from parity.ops.op import Traits
+from parity.studies.hunt.space import Space
 
 RESIDUES = 64  # K is followed modulo this, the usual depth of a tile
 _VARIED = 0.6  # the share of draws that vary an earlier case; the rest are fresh
@@ -88,7 +88,10 @@ class Guide:
         self, draw: Draw, ran: bool, seconds: float, choice: Choice | None, weight: int = 1
     ) -> None:
         use = min(1.0, _SLOW / max(seconds, 1e-9)) if ran else 0.0
+        unused = self.space.unused_traits(draw.case)
         for trait, value in draw.traits.items():
+            if trait in unused:
+                continue
             score = self.scores[trait][value]
             score.tried += weight
             score.ran += ran
@@ -117,8 +120,7 @@ class Guide:
             self.most_work = min(self.most_work * 5 // 4, self.space.limits.work)
 
     def work(self, case: Case) -> int:
-        batch = math.prod(case.batch)
-        return work_of(case.m, case.n, case.k, batch, self.space.limits)
+        return self.space.work(case.m, case.n, case.k, math.prod(case.batch))
 
     def _values(self, trait: str, count: int) -> list[Any]:
         priors = self.space.priors[trait]
@@ -133,8 +135,9 @@ class Guide:
         """A case of this kind with one side moved, or with one of the fresh traits."""
         random, parent = self.random, self.random.choice(kind.draws)
         kind.variations += 1
-        case, traits, side = parent.case, parent.traits, random.choice("mnkk")
-        size, move = getattr(case, side), random.random()
+        case, traits, sizes = parent.case, parent.traits, parent.case.sizes
+        side = random.choice([*sizes, next(reversed(sizes))])  # the summed one twice as often
+        size, move = sizes[side], random.random()
         grain = traits[side] if isinstance(traits[side], int) else 1
         if move < 0.2:
             trait = random.choice(list(fresh))
@@ -151,7 +154,7 @@ class Guide:
             size = -(-size // grain) * grain
         if size < 1 or not self.space.allows(side, size) or size > 2 * self.space.bounds[side][1]:
             return None, traits
-        other = changed(case, **{side: size})
+        other = case.changed(**{side: size})
         # A large case may have neighbours, but they must not grow from one to the next.
         most = max(self.most_work, self.work(case))
         return (other if other and self.work(other) <= most else None), traits

@@ -9,12 +9,13 @@ from random import Random
 
 import numpy as np
 
+from parity.audit.rounds import Sighting
 from parity.core.case import Case
 from parity.core.choices import LAYOUTS
+from parity.ops import op_of
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.rules import Rule, fit_rule, inside
-from parity.studies.hunt.trials import Bench, Sighting
-from parity.studies.resizing import changed, simplifications
+from parity.studies.hunt.trials import Bench
 
 _CASES_PER_FIT, _MOST_FITS = {"cpu": 300, "cuda": 500}, 8
 _HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
@@ -127,8 +128,9 @@ def _neighbour(parent: Sighting, guide: Guide, random: Random) -> Case | None:
     """Its case with one or two things changed, within what the hunt may draw."""
     most_work = max(2 * guide.work(parent.case), guide.most_work // 4)
     other: Case | None = parent.case
-    if parent.choice and parent.choice.slices > 1 and random.random() < _BY_SLICES:
-        other = _with_other_slices(parent.case, parent.choice.slices, guide, random)
+    slices = parent.choice.slices if parent.choice and "k" in parent.case.sizes else 1
+    if slices > 1 and random.random() < _BY_SLICES:
+        other = _with_other_slices(parent.case, slices, guide, random)
     else:
         for _ in range(random.choice((1, 1, 2))):
             other = other and _step(other, guide, random)
@@ -139,25 +141,24 @@ def _with_other_slices(case: Case, slices: int, guide: Guide, random: Random) ->
     """Each slice gets longer or shorter by the same amount, and the remainder may go."""
     k = case.k + slices * random.choice((8, 16, 32, 64, 128)) * random.choice((-3, -1, 0, 1, 2))
     k -= k % slices * (random.random() < 0.3)
-    return changed(case, k=k) if k > 0 and guide.space.allows("k", k) else None
+    return case.changed(k=k) if k > 0 and guide.space.allows("k", k) else None
 
 
 def _step(case: Case, guide: Guide, random: Random) -> Case | None:
-    space, side, move = guide.space, random.choice("mnk"), random.random()
-    size = getattr(case, side)
+    space, op, sizes = guide.space, op_of(case), case.sizes
+    (side, size), move = random.choice(list(sizes.items())), random.random()
     if move < 0.35:  # another call of the same size
         donors = guide.fresh(1)
-        if not donors:
+        if not donors or op_of(donors[0].case) is not op:
             return None
         donor = donors[0].case
         if space.examples or move < 0.1:
-            return changed(donor, m=case.m, n=case.n, k=case.k)
-        form = f"{random.choice('ab')}_{random.choice(('pad', 'offset'))}"
+            return donor.changed(**{each: sizes[each] for each in donor.sizes if each in sizes})
         options = [
-            changed(case, dtype=donor.dtype, out_dtype=donor.out_dtype),
-            changed(case, layout=random.choice(LAYOUTS)),
-            changed(case, **{form: random.randint(0, 8)}),
-            random.choice([other for _, other in simplifications(case)] or [None]),
+            case.changed(dtype=donor.dtype, out_dtype=donor.out_dtype),
+            case.changed(layout=random.choice(LAYOUTS)),
+            *op.variants(case, random),
+            random.choice([other for _, other in op.simplifications(case)] or [None]),
         ]
         return random.choice(options)
     if move < 0.5:
@@ -168,7 +169,7 @@ def _step(case: Case, guide: Guide, random: Random) -> Case | None:
         size += random.choice((-1, 1)) * random.choice((1, 1, 2, 3, 4, 8))
     else:
         size = int(size * 2 ** random.uniform(-1, 1)) // 64 * 64 + size % 64
-    return changed(case, **{side: size}) if size > 0 and space.allows(side, size) else None
+    return case.changed(**{side: size}) if size > 0 and space.allows(side, size) else None
 
 
 def shrink(bench: Bench, start: Sighting, rule: Rule, kept: Callable[[Case], bool]) -> Sighting:
@@ -176,7 +177,7 @@ def shrink(bench: Bench, start: Sighting, rule: Rule, kept: Callable[[Case], boo
     best, tried = start, {start.case}
     while bench.has_time:
         before = best
-        for candidates in (_simpler, *(_smaller_along(side) for side in "mnk")):
+        for candidates in (_simpler, *map(_smaller_along, best.case.sizes)):
             cases = [case for case in candidates(best.case) if case not in tried and kept(case)]
             while cases:
                 seen = bench.try_cases(cases, until_failure=True)
@@ -193,13 +194,14 @@ def shrink(bench: Bench, start: Sighting, rule: Rule, kept: Callable[[Case], boo
 
 
 def _simpler(case: Case) -> list[Case]:
-    return [other for _, other in simplifications(case) if size_of(other) <= size_of(case)]
+    others = (other for _, other in op_of(case).simplifications(case))
+    return [other for other in others if size_of(other) <= size_of(case)]
 
 
 def _smaller_along(side: str) -> Callable[[Case], list[Case]]:
     def candidates(case: Case) -> list[Case]:
-        sizes = sorted(set(_smaller_sizes(getattr(case, side))))
-        return [other for size in sizes if (other := changed(case, **{side: size}))]
+        sizes = sorted(set(_smaller_sizes(case.sizes.get(side, 0))))
+        return [other for size in sizes if (other := case.changed(**{side: size}))]
 
     return candidates
 

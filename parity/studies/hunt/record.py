@@ -15,7 +15,6 @@ from parity.studies.hunt.search import Hunter
 from parity.sweep.writing import one_line, settings_of, sweep_of
 
 RECORD, CONFIG = "hunt.json", "found.yaml"
-_CALL_TRAITS = ("example", "formats", "call", "option", "layout", "form", "extra")
 
 
 def with_tallies(info: RunInfo, hunters: Sequence[Hunter], *, cut_short: bool) -> RunInfo:
@@ -44,8 +43,9 @@ def coverage(hunter: Hunter) -> dict[str, Any]:
     tally, guide = hunter.tally, hunter.guide
     counts = {
         name: score.ran
-        for trait in _CALL_TRAITS
-        for value, score in guide.scores.get(trait, {}).items()
+        for trait, scores in guide.scores.items()
+        if trait not in guide.space.bounds
+        for value, score in scores.items()
         if (name := _name(value))
     }
     residues = set().union(*(kind.residues for kind in guide.kinds.values()))

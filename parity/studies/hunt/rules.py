@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from parity.audit.rounds import Sighting
 from parity.cublas.choice import Choice
-from parity.studies.hunt.trials import Sighting
+from parity.ops import op_of
 
 Mask = NDArray[np.bool_]
 Table = dict[str, NDArray[Any]]  # by feature: its value in each sighting
@@ -89,13 +90,13 @@ def tabulate(sightings: Sequence[Sighting]) -> Table:
 
 
 def _features(sighting: Sighting) -> dict[str, Any]:
+    """The plainest first."""
     case, choice = sighting.case, sighting.choice or _NO_CHOICE
     # A gradient is a product too. M, N and K are that product's: K is the length of its sums.
-    m, n = {"a": (case.m, case.k), "b": (case.k, case.n)}.get(case.grad, (case.m, case.n))
-    features = {
-        "M": m,
-        "N": n,
-        "K": sighting.round.sums.terms,
+    return {
+        "M": case.m,
+        "N": case.n,
+        "K": sighting.round.probe.terms,
         "batch": math.prod(case.batch),
         "algorithm": choice.algorithm,
         "slices": choice.slices,
@@ -104,46 +105,10 @@ def _features(sighting: Sighting) -> dict[str, Any]:
         "layout": case.layout,
         "op": case.op,
         "gradient": case.grad or "none",
-        "vector": case.vector or "none",
         "tile": choice.tile,
         "merge": choice.merge,
-        "alpha": f"{case.alpha:g}",
-        "beta": f"{case.beta:g}",
         "the format has 16 bits": case.dtype.size == 2,
-        "the activation": case.activation or "none",
-        "the formats are mixed": case.b_dtype is not None,
-        "accumulation is fast": case.fast_accum,
-        "a group is empty": 0 in case.groups,
-        "there is a batch": bool(case.batch),
-        "the batches are broadcast": case.a_batch != case.b_batch,
-        "the batches differ in rank": len(case.a_batch) != len(case.b_batch),
-        "there is an addend": case.addend is not None,
-        "the addend is broadcast": case.addend not in (None, case.out_shape),
-        "the call has out=": case.out,
-        "a size is 0": case.multiply_adds == 0,
-    }
-    for role, name in ("aA", "bB"):
-        operand = case.roles[role]
-        depth = operand.scale.depth if operand.scale else 0
-        features |= {
-            f"{name} is transposed": operand.transposed,
-            f"{name}'s address % 16": operand.offset * operand.format.size % 16,
-            f"{name}'s offset": operand.offset,
-            f"{name}'s pad": operand.pad,
-            f"{name}'s step": operand.step,
-            f"{name}'s row stride % 8": max(operand.strides[-2:]) % 8,
-            f"{name}'s batch has stride 0": operand.expanded,
-            f"{name}'s kind of scales": str(operand.scale or "none"),
-            # Four fp32 scales are 16 bytes.
-            f"{name}'s count of scales along K % 4": depth and -(-case.k // depth) % 4,
-        }
-    gaps = case.a_pad or case.b_pad or case.a_step > 1 or case.b_step > 1
-    misaligned = features["A's address % 16"] or features["B's address % 16"]
-    return features | {
-        "A or B is off 16-byte alignment": bool(misaligned),
-        "A or B has an offset": bool(case.a_offset or case.b_offset),
-        "A or B has gaps": bool(gaps),
-        "the addend's offset": case.addend_offset,
+        **op_of(case).features(case),
     }
 
 

@@ -9,20 +9,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from random import Random
 
-import torch
-
 from parity.audit.auditor import Auditor
-from parity.audit.probing import in_batches, kept_result, make_batch
-from parity.backends import Answers, Batch, Pool
+from parity.audit.rounds import Sighting, Volley, Witness, in_batches, probe_of
+from parity.backends import Answers, Pool
 from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail
 from parity.cublas.choice import Choice
 from parity.findings.known import is_about
-from parity.numerics.product import Product
+from parity.ops import op_of
+from parity.ops.probe import Round
 from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.space import Space
-from parity.studies.hunt.trials import Bench, Sighting, sightings
-from parity.verdict.probe import Round, Sums, covering_rounds, probe_case
+from parity.studies.hunt.trials import Bench
 
 _ROUNDS = 2  # for a case whose output is too small to make every k live in one
 _BATCH_SECONDS = 0.5  # a slow backend hands back the rest, so that it does not hold up the others
@@ -43,9 +41,8 @@ Watch = Callable[[Sequence["Hunter"], float], None]  # told of the hunters and t
 
 @dataclass(slots=True)
 class _Pending:
-    draws: dict[int, Draw]  # by the id of each one's Sums
-    rounds: list[Round]
-    batch: Batch
+    draws: dict[int, Draw]  # by the id of each one's probe
+    volley: Volley
     worker: str = ""
     wait: Callable[[], Answers] | None = None
 
@@ -93,7 +90,7 @@ class Hunter:
         # Told after each batch of its new failures, if any.
         self.report: Callable[[Hunter, Sequence[Sighting]], None] = lambda hunter, failures: None
         # What some wrong rounds really gave, by their keys: a fault may never show itself again.
-        self.witnesses: dict[int, tuple[Product, torch.Tensor]] = {}
+        self.witnesses: dict[int, Witness] = {}
         self._size, self._long_batches = 8, 0
         self.workers = [name]  # in the pool, all set up alike
         self._running: deque[_Pending] = deque()
@@ -110,7 +107,7 @@ class Hunter:
         if following:
             busy = [each.worker for each in self._running]
             following.worker = next(each for each in self.workers if each not in busy)
-            following.wait = self.pool.submit_batch(following.batch, following.worker)
+            following.wait = self.pool.submit_batch(following.volley.batch, following.worker)
             self._running.append(following)
         self._note(seen)
 
@@ -130,7 +127,7 @@ class Hunter:
         """Each takes as long as a thousand other cases, so they are tried once, at the end."""
         bench = Bench(self.pool, self.name, self.random)
         for case in self.guide.space.giants(memory):
-            seen = bench.run(covering_rounds(Sums(case), self.random, 1)[:1])
+            seen = bench.run(probe_of(case).covering_rounds(self.random, 1)[:1])
             self._note([(Draw(case, {}), each) for each in seen], steer=False)
 
     def maybe_known(self, case: Case) -> tuple[bool, ...]:
@@ -140,7 +137,7 @@ class Hunter:
 
     def group_of(self, failure: Sighting) -> Hashable:
         """A known finding must not hide another that merely looks like it."""
-        return failure.symptom, self.maybe_known(failure.case)
+        return failure.symptom, op_of(failure.case), self.maybe_known(failure.case)
 
     def add_failures(self, failures: Sequence[Sighting]) -> None:
         self.tally.failed += len(failures)
@@ -153,50 +150,48 @@ class Hunter:
     def _prepare(self) -> _Pending | None:
         if len(self._waiting) < self._size:
             for draw in self.guide.draws(self._size):
-                sums = Sums(probe_case(draw.case))
-                self._drawn[id(sums)] = draw
-                self._waiting += covering_rounds(sums, self.random, _ROUNDS)
+                probe = probe_of(draw.case)
+                self._drawn[id(probe)] = draw
+                self._waiting += probe.covering_rounds(self.random, _ROUNDS)
         device = self.pool.target.device
         if not (rounds := next(in_batches(self._waiting, _BATCH_BYTES[device]), None)):
             return None
         # A case's rounds stay together.
         while (
-            len(rounds) < len(self._waiting) and self._waiting[len(rounds)].sums is rounds[-1].sums
+            len(rounds) < len(self._waiting)
+            and self._waiting[len(rounds)].probe is rounds[-1].probe
         ):
             rounds.append(self._waiting[len(rounds)])
         del self._waiting[: len(rounds)]
         draws = {
-            key: self._drawn.pop(key) for key in dict.fromkeys(id(each.sums) for each in rounds)
+            key: self._drawn.pop(key) for key in dict.fromkeys(id(each.probe) for each in rounds)
         }
         seconds = _FIRST_BATCH_SECONDS if self._long_batches > 0 else _BATCH_SECONDS
         self._long_batches -= 1
-        return _Pending(draws, rounds, make_batch(rounds, device, seconds))
+        return _Pending(draws, Volley(rounds, device, seconds))
 
     def _collect(self) -> list[tuple[Draw, Sighting]]:
         pending = self._running.popleft()
         assert pending.wait is not None
         answers = pending.wait()
         by_case: dict[int, Sighting] = {}
-        for index, each in sightings(pending.batch, pending.rounds, answers).items():
-            if each.failed or id(each.round.sums) not in by_case:
-                by_case[id(each.round.sums)] = each
-            is_small = each.round.sums.bytes < _WITNESS_BYTES
-            if (
-                each.state == "wrong"
-                and not each.detail
-                and is_small
-                and len(self.witnesses) < _KEPT_WITNESSES
-            ):
-                self.witnesses[each.round.key] = kept_result(
-                    pending.batch, answers, index, copy=True
-                )
+        for each in pending.volley.sightings(answers, self._wants_witness).values():
+            if each.failed or id(each.round.probe) not in by_case:
+                by_case[id(each.round.probe)] = each
+            if each.witness and len(self.witnesses) < _KEPT_WITNESSES:
+                self.witnesses[each.round.key] = each.witness
+            each.witness = None
         if any(each.is_costly for each in by_case.values()):  # the others were lost with the worker
             lost = {key: draw for key, draw in pending.draws.items() if key not in by_case}
             self._drawn |= lost
-            self._waiting += [each for each in pending.rounds if id(each.sums) in lost]
-        whole = len(answers.outcomes) == len(pending.rounds)
+            self._waiting += [each for each in pending.volley.rounds if id(each.probe) in lost]
+        whole = len(answers.outcomes) == len(pending.volley.rounds)
         self._size = min(2 * self._size, _LARGEST_BATCH) if whole else max(len(by_case), 4)
         return [(pending.draws[key], each) for key, each in by_case.items()]
+
+    def _wants_witness(self, sighting: Sighting) -> bool:
+        has_room = sighting.state == "wrong" and len(self.witnesses) < _KEPT_WITNESSES
+        return has_room and sighting.round.probe.bytes < _WITNESS_BYTES
 
     def _note(self, seen: list[tuple[Draw, Sighting]], *, steer: bool = True) -> None:
         tally = self.tally

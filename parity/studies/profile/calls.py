@@ -24,8 +24,7 @@ from parity.cublas.profile import Choice
 from parity.studies.profile.checks import check_samples
 from parity.studies.profile.trials import trials
 from parity.worker import cublas
-from parity.worker.adapter import Unsupported
-from parity.worker.spelling import CallFailed
+from parity.worker.source import CallFailed, Unsupported
 from parity.worker.torch_adapter import TorchAdapter
 
 
@@ -75,7 +74,7 @@ def ran_out_of_memory(error: Exception) -> bool:
 
 def _call(case: Case, adapter: TorchAdapter, log: int) -> tuple[str, list[torch.Tensor]]:
     """The log's line, and samples that reach the host once the GPU has been waited for."""
-    call, samples = describe_call(case, None), []
+    call, samples = describe_call(case, BackendSpec("torch", "torch"), "cuda"), []
     for trial in trials(case, "cuda"):
         buffers = dict(trial.buffers)
         if case.out:

@@ -18,11 +18,12 @@ from parity.core.formats import FP32
 from parity.cublas.profile import Choice, Profile
 from parity.kernel import twin
 from parity.numerics import passes
+from parity.ops.matmul.case import Matmul
 from parity.studies.profile import calls
 from parity.studies.profile.trials import has_large_operands
 from parity.worker import cublas
 
-_HARMLESS = Case(64, 64, 64, FP32, FP32)
+_HARMLESS = Matmul(64, 64, 64, FP32, FP32)
 _MOST_TEAMS = 3
 _BATCH = 256  # calls between two waits for the GPU
 # Past either of these a case is heavy: the GPU takes longer over it than the host does.

@@ -25,6 +25,8 @@ from parity.cublas.profile import (
     read_profile,
     recorded_as,
 )
+from parity.ops import parse_case
+from parity.ops.matmul.case import Matmul, is_plain_matmul
 from parity.store.files import replace_file, writing
 from parity.studies.compare import compare_cases
 from parity.studies.profile.checks import check_hash
@@ -47,16 +49,16 @@ def standard_cases() -> list[Case]:
     for tokens in TOKENS:
         for fan_in, fan_out in itertools.product(WIDTHS, repeat=2):
             cases += [
-                Case(tokens, fan_out, fan_in, BF16, BF16, layout="nt"),
-                Case(tokens, fan_out, fan_in, BF16, BF16, layout="nn"),
-                Case(fan_out, fan_in, tokens, BF16, BF16, layout="tn"),
+                Matmul(tokens, fan_out, fan_in, BF16, BF16, layout="nt"),
+                Matmul(tokens, fan_out, fan_in, BF16, BF16, layout="nn"),
+                Matmul(fan_out, fan_in, tokens, BF16, BF16, layout="tn"),
             ]
-    return [case for case in cases if case.is_plain]
+    return [case for case in cases if is_plain_matmul(case)]
 
 
 def record_profile(cases: Iterable[Case], out: Path, track: Track = iter) -> tuple[Profile, int]:
     """Adds the cases that `out` lacks. Also gives the count of those that did not fit in memory."""
-    if not (cases := [case for case in cases if case.is_plain]):
+    if not (cases := [case for case in cases if is_plain_matmul(case)]):
         raise InputError(
             "none of these cases can be recorded. A profile holds fp64, fp32, fp16 and bf16 "
             "products, with no scales, groups or activation."
@@ -101,7 +103,7 @@ def recheck_profile(old: Profile, out: Path, track: Track = iter) -> Profile:
 
     missed = [name for name, each in old.cases.items() if not all(x.check.plan for x in each)]
     new = replace(old, cases=dict(old.cases))
-    for case in track([Case.from_name(name) for name in missed]):
+    for case in track([parse_case(name) for name in missed]):
         new.cases[case.name] = tuple(again(case, choice) for choice in old.cases[case.name])
     _save(new, out)
     return new

@@ -12,9 +12,11 @@ from parity.audit.budget import operand_elements
 from parity.backends import Job
 from parity.core.case import Case
 from parity.numerics import forms
-from parity.numerics.operands import make_operands, to_product
+from parity.numerics.operands import make_operands
 from parity.numerics.product import Part, Product, spread, take
 from parity.numerics.tensors import torch_dtype
+from parity.ops import to_product
+from parity.ops.matmul.case import Matmul
 
 _ELEMENTS, _SIDE = 256, 64  # the most in a sample, and along one of its sides
 _SEED = 0
@@ -92,7 +94,7 @@ def _among_zeros(case: Case, device: str) -> Trial:
 
 def _lines_of(case: Case) -> Case:
     _, rows, columns = spread((1, case.m, case.n), _ELEMENTS, _SIDE)
-    return Case(len(rows), len(columns), case.k, case.dtype, case.out_dtype, inputs="cancelling")
+    return Matmul(len(rows), len(columns), case.k, case.dtype, case.out_dtype, inputs="cancelling")
 
 
 @lru_cache(maxsize=512)

@@ -1,22 +1,46 @@
-"""Refuses a case whose call cannot be made, and says what to change."""
+"""Matmul's functions. Refuses a call that none can make, and says what to change."""
 
 import math
-import re
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from parity.core.choices import ACTIVATIONS, FAMILIES, LAYOUTS, OPS, TRANSPOSES
+from parity.core.choices import ACTIVATIONS
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import E2M1, FP8, SCALED_FORMATS
 from parity.core.operand import broadcast, spell_shape
 
 if TYPE_CHECKING:
-    from parity.core.case import Case
+    from parity.ops.matmul.case import Matmul
 
 MAX_ELEMENTS = 2**62
 MAX_GROUPS = 4096
 
 
-def validate(case: "Case") -> None:
+@dataclass(frozen=True, slots=True)
+class Function:
+    """Which parts of `alpha * a @ b + beta * c` a call takes."""
+
+    a_batch_rank: int | None  # None: any
+    b_batch_rank: int | None
+    addend: str = "never"  # never, optional or always
+    scalars: bool = False
+    vectors: tuple[str, ...] = ()
+    scales: str = "never"  # as `addend`
+    grouped: bool = False
+
+
+FUNCTIONS = {
+    "matmul": Function(None, None, vectors=("a", "b", "ab")),
+    "bmm": Function(1, 1),
+    "addmm": Function(0, 0, addend="always", scalars=True),
+    "baddbmm": Function(1, 1, addend="always", scalars=True),
+    "linear": Function(None, 0, addend="optional", vectors=("a",)),
+    "scaled_mm": Function(None, None, addend="optional", scalars=True, scales="always"),
+    "grouped_mm": Function(0, 0, scales="optional", grouped=True),
+}
+
+
+def validate(case: "Matmul") -> None:
     _check_choices(case)
     _check_sizes(case)
     _check_op(case)
@@ -25,34 +49,24 @@ def validate(case: "Case") -> None:
         _check_groups(case)
 
 
-def _check_choices(case: "Case") -> None:
+def _check_choices(case: "Matmul") -> None:
     for what, given, choices in (
-        ("op", case.op, OPS),
-        ("layout", case.layout, LAYOUTS),
-        ("input family", case.inputs, FAMILIES),
-        ("transpose", case.transpose or "flag", TRANSPOSES),
+        ("op", case.op, FUNCTIONS),
         ("grad", case.grad or "a", ("a", "b", "c")),
         ("vector", case.vector or "a", ("a", "b", "ab")),
         ("expand", case.expand or "a", ("a", "b", "ab")),
     ):
         if given not in choices:
             raise bad_choice(what, given, choices)
-    if case.out_dtype not in (outputs := case.arithmetic.outputs):
-        raise InputError(
-            f"{case.dtype} operands cannot give {case.out_dtype} results. "
-            f"Their out_dtype is {' or '.join(map(str, outputs))}."
-        )
     if case.scales and case.dtype not in SCALED_FORMATS:
         raise InputError(f"{case.dtype} operands take no scales. Use e4m3 or e5m2.")
     if case.activation and case.activation not in ACTIVATIONS:
         raise bad_choice("activation", case.activation, ACTIVATIONS)
-    if case.operands and not re.fullmatch(r"[\w.-]*", case.operands):
-        raise InputError("stored operands are named with letters, digits, `.`, `_` and `-`.")
     if not (math.isfinite(case.alpha) and math.isfinite(case.beta)):
         raise InputError("alpha and beta must be finite.")
 
 
-def _check_sizes(case: "Case") -> None:
+def _check_sizes(case: "Matmul") -> None:
     sizes = (case.m, case.n, case.k, *case.a_batch, *case.b_batch, *(case.addend or ()))
     gaps = case.a_pad, case.b_pad, case.a_offset, case.b_offset, case.addend_offset
     if min(*sizes, *gaps, case.a_step - 1, case.b_step - 1) < 0:
@@ -64,8 +78,8 @@ def _check_sizes(case: "Case") -> None:
             raise InputError(f"a tensor of {spell_shape(shape)} is past 2^62 elements. Shrink it.")
 
 
-def _check_op(case: "Case") -> None:
-    op = OPS[case.op]
+def _check_op(case: "Matmul") -> None:
+    op = FUNCTIONS[case.op]
     for role, batch, rank, side, order in (
         ("a", case.a_batch, op.a_batch_rank, case.m, case.layout[0]),
         ("b", case.b_batch, op.b_batch_rank, case.n, case.layout[1]),
@@ -111,7 +125,7 @@ def _check_op(case: "Case") -> None:
         )
 
 
-def _check_formats(case: "Case") -> None:
+def _check_formats(case: "Matmul") -> None:
     if case.b_dtype and not {case.dtype, case.b_dtype} <= set(SCALED_FORMATS):
         raise InputError(
             f"{case.dtype} cannot be multiplied by {case.b_dtype}. Only FP8 and FP4 mix."
@@ -128,7 +142,7 @@ def _check_formats(case: "Case") -> None:
         raise InputError(f"int8 has no {case.inputs} values. Choose other inputs.")
 
 
-def _check_groups(case: "Case") -> None:
+def _check_groups(case: "Matmul") -> None:
     if len(case.groups) > MAX_GROUPS:
         raise InputError(f"{len(case.groups):,} groups are past the limit of {MAX_GROUPS:,}.")
     if case.groups and (min(case.groups) < 0 or sum(case.groups) != case.m):

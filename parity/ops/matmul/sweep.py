@@ -1,33 +1,31 @@
-"""The keys of a sweep, and the case that one combination of their values stands for."""
+"""The keys of a matmul's sweep, and the case that one combination of their values stands for."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.blocks import parse_scales, spell_scales
-from parity.core.case import Case, split_forms
-from parity.core.choices import ACTIVATIONS, FAMILIES, LAYOUTS, OPS, TRANSPOSES
+from parity.core.choices import ACTIVATIONS, FAMILIES, LAYOUTS, TRANSPOSES
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import E2M1, E4M3, FP32, SCALED_FORMATS, Format, parse_format
-from parity.core.limits import check_size
 from parity.core.operand import Shape, broadcast
-from parity.sweep.values import (
+from parity.core.values import (
     choice,
+    optional,
     parse_count,
-    parse_groups,
     parse_number,
     parse_positive,
     parse_sizes,
     parse_switch,
+    plain_characters,
 )
+from parity.ops.matmul.case import Matmul, split_forms
+from parity.ops.matmul.validation import FUNCTIONS, MAX_GROUPS
+from parity.ops.op import Settings
 
-Settings = Mapping[str, Any]  # m, n, k, and one value of each axis
 _ADDENDS = ("whole", "row", "column", "scalar", "none")
-
-
-def _optional(what: str, choices: tuple[str, ...], absent: str = "none") -> Callable[[str], str]:
-    parse = choice(what, (absent, *choices))
-    return lambda text: parse(text).replace(absent, "")
 
 
 def _parse_other_dtype(text: str) -> Format | None:
@@ -51,8 +49,26 @@ def _parse_addend(text: str) -> str | Shape:
     return text.lower()
 
 
-AXES: dict[str, Callable[[str], Any]] = {
-    "op": choice("op", OPS),
+@lru_cache(4096)  # aliases can repeat a long list of groups many times
+def _parse_groups(text: str) -> tuple[int, ...]:
+    """Reads the rows of each group: `16+0+184+56`, or `8x32` for 8 groups of 32 rows."""
+    groups: list[int] = []
+    spelling = plain_characters(text).lower()
+    for part in () if spelling == "none" else spelling.split("+"):
+        try:
+            *repeats, rows = parse_sizes(part)
+        except InputError:
+            raise InputError(
+                f"{text[:80]!r} is no list of groups. Write the rows of each, like 16+0+48."
+            ) from None
+        if len(groups) + math.prod(repeats) > MAX_GROUPS:
+            raise InputError(f"{text[:80]!r} has too many groups. Use at most {MAX_GROUPS:,}.")
+        groups += [rows] * math.prod(repeats)
+    return tuple(groups)
+
+
+KEYS: dict[str, Callable[[str], Any]] = {
+    "op": choice("op", FUNCTIONS),
     "dtype": parse_format,
     "b_dtype": _parse_other_dtype,
     "out_dtype": _parse_other_dtype,
@@ -61,31 +77,31 @@ AXES: dict[str, Callable[[str], Any]] = {
     "batch": _parse_batch,
     "a_batch": _parse_batch,
     "b_batch": _parse_batch,
-    "vector": _optional("vector", ("a", "b", "ab")),
+    "vector": optional("vector", ("a", "b", "ab")),
     "addend": _parse_addend,
     "bias": parse_switch,
     "alpha": parse_number,
     "beta": parse_number,
     "out": parse_switch,
-    "transpose": _optional("transpose", TRANSPOSES, absent="default"),
+    "transpose": optional("transpose", TRANSPOSES, absent="default"),
     **dict.fromkeys(("pad", "a_pad", "b_pad"), parse_count),
     **dict.fromkeys(("step", "a_step", "b_step"), parse_positive),
     **dict.fromkeys(("offset", "a_offset", "b_offset"), parse_count),
     "addend_offset": parse_count,
-    "expand": _optional("expand", ("a", "b", "ab")),
-    "grad": _optional("grad", ("a", "b", "c", "all")),
+    "expand": optional("expand", ("a", "b", "ab")),
+    "grad": optional("grad", ("a", "b", "c", "all")),
     "scales": _parse_scales,
     "fast_accum": parse_switch,
-    "groups": parse_groups,
-    "activation": _optional("activation", ACTIVATIONS),
+    "groups": _parse_groups,
+    "activation": optional("activation", ACTIVATIONS),
 }
 
 
-def make_cases(settings: Settings) -> list[Case]:
+def make_cases(settings: Settings) -> list[Matmul]:
     """One case, or one for each input under `grad: all`.
 
     A setting that would change nothing in this combination is dropped, so that equal calls get
-    equal names. Case refuses what is left, if it is impossible.
+    equal names. Matmul refuses what is left, if it is impossible.
     """
     fields = split_forms(dict(settings))
     dtype = fields.setdefault("dtype", E4M3 if fields.get("op") == "scaled_mm" else FP32)
@@ -114,7 +130,7 @@ def make_cases(settings: Settings) -> list[Case]:
         fields.pop("transpose", None)
 
     if fields.pop("bias", False):
-        if OPS[op].addend != "optional":
+        if FUNCTIONS[op].addend != "optional":
             raise InputError(f"{op} takes no bias. Use linear, or addmm with `addend: row`.")
         fields["addend"] = "row"
     fields["addend"] = _addend_shape(fields)
@@ -124,14 +140,14 @@ def make_cases(settings: Settings) -> list[Case]:
     grads = [fields.pop("grad", "")]
     if grads == ["all"]:
         grads = ["a", "b"] if fields["addend"] is None else ["a", "b", "c"]
-    cases = [Case(**fields, grad=grad) for grad in grads]
-    check_size(cases[0])
+    cases = [Matmul(**fields, grad=grad) for grad in grads]
+    cases[0].check_size()
     return cases
 
 
 def _addend_shape(fields: Settings) -> Shape | None:
     addend: str | Shape = fields.get(
-        "addend", "whole" if OPS[fields["op"]].addend == "always" else "none"
+        "addend", "whole" if FUNCTIONS[fields["op"]].addend == "always" else "none"
     )
     if isinstance(addend, tuple):
         return addend
@@ -140,3 +156,14 @@ def _addend_shape(fields: Settings) -> Shape | None:
         rows = () if "a" in fields.get("vector", "") else (m,)
         return (*broadcast(fields["a_batch"], fields["b_batch"]), *rows, n)
     return {"row": (n,), "column": (m, 1), "scalar": (), "none": None}[addend]
+
+
+def sweep_of(case: Matmul) -> dict[str, Any]:
+    sweep: dict[str, Any] = {"shapes": f"{case.m}x{case.n}x{case.k}", "dtype": case.dtype.name}
+    if case.out_dtype != case.dtype:
+        sweep["out_dtype"] = case.out_dtype.name
+    if case.op != "matmul":
+        sweep["op"] = case.op
+    if case.layout != "nn" or case.scales:  # FP8's usual layout is another
+        sweep["layout"] = case.layout
+    return sweep | case.options

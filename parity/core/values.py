@@ -5,12 +5,10 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection
 from decimal import Decimal
-from functools import lru_cache
 
 from parity.core.errors import InputError, bad_choice
 from parity.core.limits import check_shape
 from parity.core.operand import Shape
-from parity.core.validation import MAX_GROUPS
 
 MAX_INTEGER = 2**63 - 1
 MAX_RANK = 8
@@ -80,29 +78,18 @@ def choice(what: str, choices: Collection[str]) -> Callable[[str], str]:
     return parse
 
 
+def optional(what: str, choices: tuple[str, ...], absent: str = "none") -> Callable[[str], str]:
+    """The word for `absent` reads as the empty text."""
+    parse = choice(what, (absent, *choices))
+    return lambda text: parse(text).replace(absent, "")
+
+
 def parse_sizes(text: str) -> Shape:
     """Reads `8`, `2x3`, `2 X 3` and `2×3`."""
     parts = re.split("[x×]", _plain(text))
     if len(parts) > MAX_RANK:
         raise InputError(f"{text[:80]!r} has too many dimensions. Use at most {MAX_RANK}.")
     return tuple(parse_count(part.strip()) for part in parts)
-
-
-@lru_cache(4096)  # aliases can repeat a long list of groups many times
-def parse_groups(text: str) -> tuple[int, ...]:
-    """Reads the rows of each group: `16+0+184+56`, or `8x32` for 8 groups of 32 rows."""
-    groups: list[int] = []
-    for part in () if _plain(text) == "none" else _plain(text).split("+"):
-        try:
-            *repeats, rows = parse_sizes(part)
-        except InputError:
-            raise InputError(
-                f"{text[:80]!r} is no list of groups. Write the rows of each, like 16+0+48."
-            ) from None
-        if len(groups) + math.prod(repeats) > MAX_GROUPS:
-            raise InputError(f"{text[:80]!r} has too many groups. Use at most {MAX_GROUPS:,}.")
-        groups += [rows] * math.prod(repeats)
-    return tuple(groups)
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:

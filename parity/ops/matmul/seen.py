@@ -1,43 +1,36 @@
-"""Describes a call that someone made, given its tensors' shapes and strides, as sweep settings."""
+"""The case of a matmul that someone made, from its tensors' shapes and strides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
+from parity.core.blocks import scales_of
 from parity.core.choices import LAYOUTS
 from parity.core.errors import InputError
-from parity.core.formats import FORMATS, FP32, Format
-from parity.core.operand import Operand, Shape
-
-_FORMATS = {each.long_name: each for each in FORMATS.values()}
-
-
-class Tensor(NamedTuple):
-    shape: Shape
-    dtype: str  # like float32
-    strides: Shape | None = None  # None: contiguous
-
-    def transposed(self) -> "Tensor":
-        """The shape that a transpose flag makes of it. Strides are dropped."""
-        return Tensor((*self.shape[:-2], *self.shape[:-3:-1]), self.dtype)
+from parity.core.formats import FP32
+from parity.core.operand import Operand, by_columns
+from parity.ops.matmul.case import Matmul, split_forms
+from parity.ops.op import Settings, Tensor
 
 
-def named_format(name: str) -> Format:
-    if name not in _FORMATS:
-        raise InputError(f"dtype {name[:40]} is not audited")
-    return _FORMATS[name]
+def case_of(tensors: Mapping[str, Tensor], settings: Settings) -> tuple[Matmul, bool]:
+    a, b, c = tensors["a"], tensors["b"], tensors.get("c")
+    form = memory_form(a, b)
+    fields = {"dtype": a.format, "b_dtype": b.format, "out_dtype": a.format, **shapes(a, b, c)}
+    fields |= split_forms(form or {"layout": _order_of(a) + _order_of(b)})
+    fields |= {"a_offset": a.offset, "b_offset": b.offset, "addend_offset": c.offset if c else 0}
+    if "scale_a" in tensors:
+        fields["scales"] = scales_of(*(tensors[x].shape for x in ("scale_a", "scale_b", "a", "b")))
+    fields |= settings
+    if fields.get("groups"):  # B's first axis counts them, and is no batch
+        fields |= {"groups": tuple(fields["groups"]), "b_batch": (), "expand": ""}
+    if c and c.format != (addend := a.format if a.format.size > 1 else fields["out_dtype"]):
+        raise InputError(f"the operands mix {addend.long_name} and {c.dtype}")
+    return Matmul(**fields), form is None or bool(c and not is_contiguous(c))
 
 
-def describe(op: str, a: Tensor, b: Tensor, c: Tensor | None = None) -> dict[str, Any]:
-    """All but the memory form. Raises InputError with the reason, if no case can hold it."""
-    dtype = named_format(a.dtype)
-    for other in (b, c):
-        if other and other.dtype != a.dtype:
-            raise InputError(f"the operands mix {a.dtype} and {other.dtype}")
-    return {"dtype": dtype, **describe_shapes(op, a, b, c)}
-
-
-def describe_shapes(op: str, a: Tensor, b: Tensor, c: Tensor | None) -> dict[str, Any]:
+def shapes(a: Tensor, b: Tensor, c: Tensor | None) -> dict[str, Any]:
+    """As fields of a case."""
     if not (a.shape and b.shape):
         raise InputError("cannot multiply: an operand has no dimensions")
     vector = "a" * (len(a.shape) == 1) + "b" * (len(b.shape) == 1)
@@ -46,14 +39,13 @@ def describe_shapes(op: str, a: Tensor, b: Tensor, c: Tensor | None) -> dict[str
     if k != b_k:
         raise InputError(f"cannot multiply: K is {k} in one operand and {b_k} in the other")
     return {
-        "op": op,
         "m": m,
         "n": n,
         "k": k,
         "a_batch": a.shape[:-2],
         "b_batch": b.shape[:-2],
         "vector": vector,
-        "addend": c.shape if c else "none",
+        "addend": c.shape if c else None,
     }
 
 
@@ -61,7 +53,7 @@ def is_contiguous(tensor: Tensor) -> bool:
     return _fits(tensor, "n", step=1, pad=0) and not _is_expanded(tensor)
 
 
-def order_of(tensor: Tensor) -> str:
+def _order_of(tensor: Tensor) -> str:
     """`t` if its columns lie closer together than its rows, whatever else its strides do."""
     if tensor.strides is None or len(tensor.shape) < 2 or min(tensor.shape[-2:]) < 2:
         return "n"
@@ -106,7 +98,8 @@ def _fits(tensor: Tensor, order: str, step: int, pad: int) -> bool:
         return False
     dense = Operand(FP32, tensor.shape)  # strides count elements, so any format will do
     actual = tensor.strides or dense.strides
-    wanted = Operand(FP32, tensor.shape, order == "t", pad, step, 0, _is_expanded(tensor)).strides
+    axes = by_columns(len(tensor.shape)) if order == "t" else ()
+    wanted = Operand(FP32, tensor.shape, axes, pad, step, 0, _is_expanded(tensor)).strides
     # A stride that is never taken can be anything.
     return 0 in tensor.shape or all(
         size == 1 or x == y for size, x, y in zip(tensor.shape, actual, wanted, strict=True)

@@ -1,0 +1,155 @@
+"""Matmuls as Paddle's users write them."""
+
+from parity.core.config import BackendSpec
+from parity.core.formats import FP32
+from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.spelling import (
+    Special,
+    function_name,
+    has_matrices,
+    invocation,
+    kind_of_feature,
+    widens,
+)
+from parity.ops.spelling import no_paddle_kernel, paddle_source, transposition, undo
+from parity.worker.source import Refusal, Source
+
+_FLAGS = {"a": "transpose_x=True", "b": "transpose_y=True"}
+_FUSED = "incubate.nn.functional"
+# In the errors of the checks that Paddle makes before it computes.
+_CHECKS = ("(InvalidArgument)", "(Unimplemented)", "CUBLAS_STATUS_NOT_SUPPORTED")
+_REFUSED = Refusal("Paddle refuses this call", (), _CHECKS, quoted=True)
+_OUT_DTYPE_REFUSED = Refusal("out_dtype refused", ("TypeError", "ValueError"), quoted=True)
+
+
+def takes_flags(case: Matmul) -> bool:
+    return case.op == "matmul" and not widens(case)
+
+
+def in_paddle(case: Matmul, spec: BackendSpec, device: str) -> Source:
+    if not case.is_plain:
+        return _special(case, spec, device)
+    usual = "flag" if takes_flags(case) else "view"
+    ways = {role: way for role in "ab" if (way := transposition(case, spec, role, usual))}
+    flags = [_FLAGS[role] for role, way in ways.items() if way == "flag"]
+    if flags and not takes_flags(case):
+        return Source(declined="no transpose flag on this call")
+    if widens(case) and case.op == "matmul" and not has_matrices(case):
+        return Source(declined="out_dtype is for matrices only")
+    views = [
+        f"{role} = paddle.transpose({role}, {undo(case.roles[role].order)})"
+        + (".contiguous()" if way == "copy" else "")
+        for role, way in ways.items()
+        if way != "flag"
+    ]
+    return paddle_source(
+        case,
+        views,
+        [invocation(case, "paddle", flags=flags)],
+        function=function_name(case),
+        keywords=["out"] * case.out + ["out_dtype"] * widens(case),
+        own_kernel=_needs_own_kernel(case, bool(views)) if device == "cuda" else "",
+        refusals=[no_paddle_kernel(case, device), *[_OUT_DTYPE_REFUSED] * widens(case)],
+    )
+
+
+def _needs_own_kernel(case: Matmul, has_views: bool) -> str:
+    a, b = case.a_batch, case.b_batch
+    needs = {
+        "an addend": case.addend is not None,
+        "an empty operand": 0 in (case.m, case.n, case.k, *a, *b),
+        "a transposed view": has_views,
+        "a strided operand": not _is_dense(case),
+        "a partly broadcast batch": a and b and a != b,
+        "a broadcast gradient": case.grad and (a != b or case.vector),
+    }
+    return next((need for need, applies in needs.items() if applies), "")
+
+
+def _is_dense(case: Matmul) -> bool:
+    return all(each.is_dense for each in case.roles.values())
+
+
+def _special(case: Matmul, spec: BackendSpec, device: str) -> Source:
+    """These functions need a GPU build. They take a and b as stored, and transposes as flags."""
+    kind = kind_of_feature(case)
+    if not (
+        special := _SPECIALS.get("blocks" if kind == "scales" and "x" in case.scales else kind)
+    ):
+        return Source(declined="Paddle has no call for scaled groups")
+    if lack := special.lacks(case) or _lacks(case, spec, device):
+        return Source(declined=lack)
+    return Source(
+        call=special.lines(case, f"paddle.{special.name}"),
+        function=special.name,
+        # Only cuBLAS has a part in a fused activation on dense operands.
+        own_kernel="" if case.activation and _is_dense(case) else "this call",
+        refusals=[no_paddle_kernel(case, device), _REFUSED],
+    )
+
+
+def _lacks(case: Matmul, spec: BackendSpec, device: str) -> str:
+    if (case.transpose or spec.transpose or "flag") != "flag":
+        return "this call takes transposes as flags only"
+    if case.scales and case.layout != "nt":
+        return "Paddle's FP8 calls take the layout nt only"
+    if case.scales == "tensor" and case.out_dtype == FP32:
+        return "fp8_fp8_half_gemm_fused gives 16 bits only"
+    if "128x128" in case.scales and -(-case.k // 128) % 4:
+        return "128x128 scales would need padding, unless K has a multiple of 4 blocks"
+    if case.groups and case.layout[0] == "t":
+        return "batched_gemm takes no transposed A"
+    return "" if device == "cuda" else "no FP8, int8, groups or fused activation on cpu"
+
+
+def _layout(case: Matmul) -> list[bool]:
+    return [order == "t" for order in case.layout]
+
+
+def _int8(case: Matmul, function: str) -> list[str]:
+    return ["result = {}(a, b, transpose_x={}, transpose_y={})".format(function, *_layout(case))]
+
+
+def _per_tensor(case: Matmul, function: str) -> list[str]:
+    options = "bias=c, " if case.addend is not None else ""
+    options += f"scale=scale_a.item() * scale_b.item(), output_dtype={case.out_dtype.long_name!r}"
+    return [f"result = {function}(a, b, transpose_y=True, {options})"]
+
+
+def _per_block(case: Matmul, function: str) -> list[str]:
+    blocks = case.scales.split(":")
+    a_lines, b_lines = blocks[0] == "1x128", blocks[-1] == "1x128"
+    # cuBLAS reads 1x128 scales with the lines adjacent, and 128x128 scales with k adjacent.
+    turned = {"scale_a": a_lines, "scale_b": not b_lines}
+    steps = [f"{name} = {name}.T.contiguous()" for name, yes in turned.items() if yes]
+    options = f"is_a_1d_scaled={a_lines}, is_b_1d_scaled={b_lines}"
+    options += f", use_split_accumulator={not case.fast_accum}"
+    operands = f"a, scale_a, b, scale_b, paddle.{case.out_dtype.long_name}"
+    return [*steps, f"result = {function}({operands}, {options})"]
+
+
+def _grouped(case: Matmul, function: str) -> list[str]:
+    return [f"result = {function}(a, b, {list(case.groups)}, trans_rhs={_layout(case)[1]})"]
+
+
+def _activated(case: Matmul, function: str) -> list[str]:
+    # It has one GELU, which is cuBLAS's: the tanh form.
+    name = "relu" if case.activation == "relu" else "gelu"
+    flags = "trans_x={}, trans_y={}".format(*_layout(case))
+    return [f"result = {function}(a, b, c, {flags}, activation={name!r})"]
+
+
+_SPECIALS = {
+    "int8": Special("matmul", ("batch or vector", "out_dtype"), _int8),
+    "scales": Special(
+        "linalg.fp8_fp8_half_gemm_fused", ("bias", "out_dtype"), _per_tensor, ("tensor",)
+    ),
+    "blocks": Special(
+        f"{_FUSED}.fp8_gemm_blockwise",
+        ("fast_accum", "out_dtype"),
+        _per_block,
+        ("1x128", "1x128:128x128", "128x128:1x128"),
+    ),
+    "groups": Special(f"{_FUSED}.batched_gemm", (), _grouped),
+    "activation": Special(f"{_FUSED}.fused_linear_activation", ("bias", "activation"), _activated),
+}
