@@ -43,13 +43,15 @@ class Capture(Watcher):
         with unobserved():
             before = self.attempt(f"aten.{name}", partial(self._before, name, given))
         result = call()
-        if before:
+        for each in before or ():
             with unobserved():
-                self.attempt(f"aten.{name}", partial(self._keep, *before))
+                self.attempt(f"aten.{name}", partial(self._keep, *each))
         return result
 
-    def _before(self, name: str, given: dict[str, Any]) -> tuple[Case, bool, Operands]:
-        settings, tensors = read_call(name, given)
+    def _before(self, name: str, given: dict[str, Any]) -> list[tuple[Case, bool, Operands]]:
+        return [self._describe(each.settings, each.tensors) for each in read_call(name, given)]
+
+    def _describe(self, settings: dict[str, Any], tensors: Operands) -> tuple[Case, bool, Operands]:
         try:
             case, simplified = case_of(settings, {role: form_of(x) for role, x in tensors.items()})
         except InputError as error:

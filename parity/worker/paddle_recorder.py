@@ -21,27 +21,16 @@ import paddle
 from numpy import ascontiguousarray
 
 from .layers import Layers, Maker
+from .readers import load_readers, read
 from .recorder import ALIGNMENT, Recorder, Seen, Unrecordable
 from .source import Message
 from .unseen import COMPILED
 
-# For each function of paddle._C_ops: its op here, and its leading arguments.
-_FUNCTIONS = {
-    "matmul": ("matmul", "a b transpose_x transpose_y"),
-    "bmm": ("bmm", "a b"),
-    **dict.fromkeys(("mv", "dot"), ("matmul", "a b")),
-    **dict.fromkeys(("addmm", "addmm_"), ("addmm", "c a b beta alpha")),
-    **dict.fromkeys(("baddbmm", "baddbmm_"), ("baddbmm", "c a b beta alpha")),
-    **dict.fromkeys(("linear", "linear_v2"), ("linear", "a b c transpose_y")),
-    "einsum": ("bmm", "operands equation"),
-    "mm_out_dtype": ("matmul", "a b"),
-    "bmm_out_dtype": ("bmm", "a b"),
-    "addmm_out_dtype": ("addmm", "c a b beta alpha"),
-    "baddbmm_out_dtype": ("baddbmm", "c a b beta alpha"),
-}
-_METHODS = {"__matmul__": ("matmul", "a b"), "__rmatmul__": ("matmul", "b a")}
+# By the name of a function of paddle._C_ops, or of a tensor's method: its leading arguments, and a
+# reader of those. That gives the case's settings and, by role, the axes that make a logical shape.
+_READERS = load_readers("paddle")
+_METHODS = {name for name in _READERS if name.startswith("__")}
 _KEYWORDS = {"x": "a", "input": "a", **dict.fromkeys(("y", "other", "mat2", "tensor", "vec"), "b")}
-_FLAGS = {"a": "transpose_x", "b": "transpose_y"}
 # The other products are known by the words in their names. The first that fits applies.
 _UNRECORDED = {
     "fused attention": "attn|attention|transformer|mha$|multi_encoder|multihead",
@@ -67,7 +56,7 @@ class PaddleRecorder:
         self._thread = threading.local()
 
     def recording(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        op, leading = {**_FUNCTIONS, **_METHODS}[name]
+        leading, _ = _READERS[name]
         attempt = partial(self._recorder.attempt, f"paddle {name}")
 
         @wraps(function)
@@ -83,7 +72,7 @@ class PaddleRecorder:
             earlier = attempt(lambda: {"c": _seen(addend)} if is_lost else {})
             result = function(*args, **kwargs)
             if result is not NotImplemented and earlier is not None:
-                attempt(lambda: self._forward(name, op, given, earlier, result))
+                attempt(lambda: self._forward(name, given, earlier, result))
             return result
 
         return recorded
@@ -97,9 +86,7 @@ class PaddleRecorder:
 
         return counted
 
-    def _forward(
-        self, name: str, op: str, given: Message, earlier: dict[str, Seen], result: Any
-    ) -> None:
+    def _forward(self, name: str, given: Message, earlier: dict[str, Seen], result: Any) -> None:
         if not paddle.in_dynamic_mode():
             raise Unrecordable("a static graph")
         if name == "einsum":
@@ -112,20 +99,21 @@ class PaddleRecorder:
         originals = {role: given[role] for role in "abc" if given.get(role) is not None}
         operands = _as_multiplied(originals, result)
         marks = {role: _is_parameter(role, x, maker) for role, x in originals.items()}
-        flagged = [role for role, flag in _FLAGS.items() if given.get(flag)]
+        settings, orders = read(_READERS[name][1], {**given, **operands})
 
-        def see(role: str, tensor: Any, read: bool = True) -> Seen:
-            seen = _seen(tensor, read)._replace(parameter=read and marks.get(role, False))
-            return seen.transposed() if role in flagged else seen
+        def see(role: str, tensor: Any, is_read: bool = True) -> Seen:
+            seen = _seen(tensor, is_read)._replace(parameter=is_read and marks.get(role, False))
+            return seen.permuted(orders[role]) if role in orders else seen
 
         tensors = {role: see(role, x) for role, x in operands.items()}
-        tensors.update(earlier, result=_seen(result))
+        tensors.update(earlier, result=see("g", result))  # it is laid out as its gradient is
         if name == "einsum" and not (tensors := _as_bmm(given["equation"], tensors)):
             return
-        call: Message = {"framework": "paddle", "device": self._device(result), "op": op}
-        call.update({key: float(given[key]) for key in ("alpha", "beta") if key in given})
+        call: Message = {"framework": "paddle", "device": self._device(result), **settings}
         call.update(layer=maker.path, backward=False)
-        call["lacks_bias"] = maker.lacks_bias(tensors["b"].form["shape"][-1])
+        call["lacks_bias"] = maker.lacks_bias(
+            call.get("bias_length", tensors["b"].form["shape"][-1])
+        )
         self._recorder.record({**call, "out_dtype": tensors["result"].form["dtype"]}, tensors)
         if not result.stop_gradient:
             self._watch_backward(name, {**call, "backward": True}, operands, see, result)
@@ -156,7 +144,7 @@ class PaddleRecorder:
             for role, other, gradient in zip("ab", "ba", gradients[first:]):  # noqa: B905
                 if role in wanted and gradient._is_initialized():
                     tensors = {each: see(each, x, each == other) for each, x in saved.items()}
-                    tensors.update(g=_seen(incoming[0]), result=see(role, gradient))
+                    tensors.update(g=see("g", incoming[0]), result=see(role, gradient))
                     recorder.record({**call, "grad": role}, tensors)
                     if not gradient.stop_gradient:  # it may be differentiated in turn
                         count_gradient(gradient)
@@ -205,7 +193,7 @@ def _as_multiplied(operands: Message, result: Any) -> Message:
     }
 
 
-def _seen(tensor: Any, read: bool = True) -> Seen:
+def _seen(tensor: Any, is_read: bool = True) -> Seen:
     dtype = _DTYPES.get(tensor.dtype)
     if dtype is None:
         raise Unrecordable(f"dtype {str(tensor.dtype).rpartition('.')[2]} is not audited")
@@ -215,7 +203,7 @@ def _seen(tensor: Any, read: bool = True) -> Seen:
         raise Unrecordable("a CUDA graph")
     offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size() if all(tensor.shape) else 0
     form = {"shape": list(tensor.shape), "dtype": dtype, "strides": list(tensor.strides)}
-    return Seen({**form, "offset": offset}, tensor.numpy() if read else None)
+    return Seen({**form, "offset": offset}, tensor.numpy() if is_read else None)
 
 
 _DTYPES = {getattr(paddle, x): x for x in ("float64", "float32", "float16", "bfloat16")}
@@ -264,7 +252,7 @@ def watch(recorder: Recorder) -> Iterator[None]:
     calls, wrappers = PaddleRecorder(recorder), {}
     for library in (paddle._C_ops, paddle._legacy_C_ops):
         for name, function in vars(library).items():
-            if name in _FUNCTIONS and library is paddle._C_ops:
+            if name in _READERS and library is paddle._C_ops:
                 wrappers[name, id(function)] = calls.recording(name, function)
             elif reason := _why_unrecorded(name):
                 wrappers[name, id(function)] = calls.counting(f"{reason} (paddle {name})", function)
@@ -276,7 +264,7 @@ def watch(recorder: Recorder) -> Iterator[None]:
             for name in names & vars(module).keys():
                 if wrapper := wrappers.get((name, id(vars(module)[name]))):
                     stack.enter_context(patch.object(module, name, wrapper))
-        for name in _METHODS.keys() & vars(paddle.Tensor).keys():
+        for name in _METHODS & vars(paddle.Tensor).keys():
             wrapper = calls.recording(name, getattr(paddle.Tensor, name))
             stack.enter_context(patch.object(paddle.Tensor, name, wrapper))
         yield

@@ -35,13 +35,9 @@ class Seen(NamedTuple):
     values: NDArray[Any] | None  # on the host, in any type of the right size; None if not read
     parameter: bool = False
 
-    def transposed(self) -> Seen:
-        if len(self.form["shape"]) < 2:
-            return self
-        form = {
-            key: [*self.form[key][:-2], *self.form[key][:-3:-1]] for key in ("shape", "strides")
-        }
-        values = None if self.values is None else self.values.swapaxes(-1, -2)
+    def permuted(self, order: list[int]) -> Seen:
+        form = {key: [self.form[key][axis] for axis in order] for key in ("shape", "strides")}
+        values = None if self.values is None else self.values.transpose(order)
         return Seen({**self.form, **form}, values, self.parameter)
 
 

@@ -1,30 +1,22 @@
-"""PyTorch's ops that multiply matrices, and what their arguments mean."""
+"""PyTorch's ops that multiply matrices: those that are recorded, and those that are counted."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from .readers import load_readers, read
 from .recorder import ALIGNMENT, Unrecordable
 from .source import Message
 
 Tensors = dict[str, torch.Tensor]
 
-# What linear, matmul, einsum and their gradients come down to: each one's op here, and the roles
-# of its leading arguments.
-RECORDED = {
-    **dict.fromkeys(("mm", "mv", "dot", "vdot", "_int_mm"), ("matmul", "ab")),
-    "bmm": ("bmm", "ab"),
-    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation"), ("addmm", "cab")),
-    **dict.fromkeys(("baddbmm", "baddbmm_"), ("baddbmm", "cab")),
-    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), ("scaled_mm", "ab")),
-    **dict.fromkeys(
-        ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), ("grouped_mm", "ab")
-    ),
-}
+# By the name of an op of aten: a function of that name, and of the op's arguments by theirs.
+_READERS = load_readers("torch")
 _RECORDED_OVERLOADS = ("", "out", "dtype", "dtype_out")
 # The other products are known by the words in `library.op`, so that a new one is counted too.
 _PRODUCT = re.compile(
@@ -51,12 +43,6 @@ _COMPOSED = re.compile(
 )
 # PyTorch lists these as made of other ops, but they call a library themselves.
 _FALSE_COMPOSITES = re.compile(r"aten\.fbgemm_linear")
-_USUAL_OUTPUTS = {
-    "_int_mm": torch.int32,
-    "_scaled_grouped_mm": torch.bfloat16,
-    "_scaled_grouped_mm_v2": torch.bfloat16,
-}
-_TENSOR_AND_ROW_RECIPES = ([0], [1])  # as torch.nn.functional.ScalingType numbers them
 
 
 class Op(NamedTuple):
@@ -83,61 +69,22 @@ def op_named(qualified: str) -> Op | None:
     is_implicit = has_kernel("CompositeImplicitAutograd")
     if has_kernel("BackendSelect") or (is_implicit and not _FALSE_COMPOSITES.match(full)):
         return None
-    if home == "aten" and name in RECORDED and variant in _RECORDED_OVERLOADS:
+    if home == "aten" and name in _READERS and variant in _RECORDED_OVERLOADS:
         return Op(name, overload, "", False, False)
     reason = next(text for text, words in _REASONS.items() if re.search(words, full))
     return Op(name, overload, f"{reason} ({full})", bool(_COMPOSED.search(full)), is_implicit)
 
 
-def read_call(name: str, given: dict[str, Any]) -> tuple[Message, Tensors]:
-    """Its settings, and all that it reads, by role. Scales are turned as their operands are."""
-    tensors = dict(zip(RECORDED[name][1], given.values()))  # noqa: B905
-    a = tensors["a"]
-    out_dtype = given.get("out_dtype") or _USUAL_OUTPUTS.get(name, a.dtype)
-    if given.get("out") is not None and name.startswith("_scaled"):
-        out_dtype = given["out"].dtype
-    settings = {"op": RECORDED[name][0], "out": "out" in given, "out_dtype": _name(out_dtype)}
-    settings.update({key: float(given[key].real) for key in ("alpha", "beta") if key in given})
-    if name == "_addmm_activation":
-        gelu = "gelu_tanh" if a.is_cuda else "gelu"
-        settings["activation"] = gelu if given.get("use_gelu") else "relu"
-    if given.get("bias") is not None:
-        tensors["c"] = given["bias"].reshape(-1)
-    if "scale_a" in given:
-        tensors.update({f"scale_{role}": _scale(given, role, tensors[role]) for role in "ab"})
-        settings["fast_accum"] = bool(given.get("use_fast_accum"))
-    if settings["op"] == "grouped_mm":
-        _read_groups(given.get("offs"), settings, tensors)
-    return settings, tensors
+class Reading(NamedTuple):
+    """One product that a call makes."""
+
+    settings: Message  # `op`, and the options of its case
+    tensors: Tensors  # by role
+    result: Callable[[Any], torch.Tensor]  # picks it from what the call returns
 
 
-def _scale(given: dict[str, Any], role: str, operand: torch.Tensor) -> torch.Tensor:
-    scale, recipe = given[f"scale_{role}"], given.get(f"recipe_{role}")
-    if given.get("scale_result") is not None or given.get("contraction_dim"):
-        raise Unrecordable("scale_result or contraction_dim")
-    if recipe is not None and list(recipe) in _TENSOR_AND_ROW_RECIPES:
-        [scale] = scale
-    # Block recipes, and scales of one byte, are padded and reordered for the hardware.
-    if not isinstance(scale, torch.Tensor) or scale.dtype != torch.float32:
-        raise Unrecordable("scales in the hardware's own order")
-    if scale.numel() == 1:
-        return scale.reshape(())
-    return scale.unsqueeze(-1 if role == "a" else -2) if scale.ndim < operand.ndim else scale
-
-
-def _read_groups(offsets: torch.Tensor | None, settings: Message, tensors: Tensors) -> None:
-    if offsets is None:
-        settings["op"] = "scaled_mm" if "scale_a" in tensors else "bmm"
-        return
-    if (tensors["a"].ndim, tensors["b"].ndim) != (2, 3):
-        raise Unrecordable("groups along K or N")
-    if offsets.is_meta:
-        raise Unrecordable("offsets that cannot be read yet")
-    check_readable(offsets)
-    ends = offsets.tolist()
-    settings["groups"] = [end - start for start, end in zip([0, *ends], ends)]  # noqa: B905
-    for role in tensors.keys() & {"a", "scale_a"}:
-        tensors[role] = in_groups(tensors[role], settings)
+def read_call(name: str, given: dict[str, Any]) -> list[Reading]:
+    return [Reading(*each) for each in read(_READERS[name], name, given)]
 
 
 def check_readable(tensor: torch.Tensor) -> None:
@@ -146,21 +93,12 @@ def check_readable(tensor: torch.Tensor) -> None:
         raise Unrecordable("a CUDA graph")
 
 
-def in_groups(rows: torch.Tensor, settings: Message) -> torch.Tensor:
-    """Without the rows past the last group, which the call neither reads nor writes."""
-    return rows[: sum(settings["groups"])] if "groups" in settings and rows.ndim else rows
-
-
 def form_of(tensor: torch.Tensor) -> Message:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Unrecordable("a sparse or nested tensor")
     return {
         "shape": list(tensor.shape),
-        "dtype": _name(tensor.dtype),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
         "strides": list(tensor.stride()),
         "offset": int(tensor.storage_offset()) % (ALIGNMENT // tensor.element_size()),
     }
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

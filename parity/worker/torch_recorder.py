@@ -13,8 +13,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .layers import Layers, Maker
 from .recorder import Recorder, Seen, Unrecordable
+from .source import Message
 from .torch_hook import intercept, unobserved
-from .torch_ops import check_readable, form_of, in_groups, read_call
+from .torch_ops import Reading, check_readable, form_of, read_call
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16 or FP8
 
@@ -33,23 +34,29 @@ class TorchRecorder:
         with unobserved():
             before = recorder.attempt(op, partial(self._before, name, given))
         result = call()
-        if before:
-            context, tensors = before
+        for context, tensors, pick in before or ():
             with unobserved():
-                written = in_groups(result, context)
-                recorder.attempt(
-                    op, lambda: recorder.record(context, {**tensors, "result": _seen(written)})
-                )
+                recorder.attempt(op, partial(self._after, context, tensors, pick, result))
         return result
 
-    def _before(self, name: str, given: dict[str, Any]) -> Any:
-        if given["self"].is_meta:
-            return None
-        check_readable(given["self"])
-        settings, operands = read_call(name, given)
+    def _after(self, context: Message, tensors: dict[str, Seen], pick: Any, result: Any) -> None:
+        self._recorder.record(context, {**tensors, "result": _seen(pick(result))})
+
+    def _before(self, name: str, given: dict[str, Any]) -> list[Any]:
+        first = next(iter(given.values()))
+        if first.is_meta:
+            return []
+        check_readable(first)
+        written = first if name.endswith("_") else given.get("out")
+        return [(*self._describe(each, written), each.result) for each in read_call(name, given)]
+
+    def _describe(self, reading: Reading, written: Any) -> tuple[Message, dict[str, Seen]]:
+        settings, operands, _ = reading
         a, b = operands["a"], operands["b"]
-        written = given["self"] if name.endswith("_") else given.get("out")
-        tensors = {role: _seen(x, written) for role, x in operands.items()}
+        tensors = {
+            role: Seen(form_of(x), None) if role == settings.get("grad") else _seen(x, written)
+            for role, x in operands.items()
+        }
         self._introduce(a.device)
 
         # Modules that run inside the backward pass are recomputing their forward calls.
@@ -72,8 +79,9 @@ class TorchRecorder:
             newest = torch._C._autograd._get_sequence_nr() - 1
             self._nodes.setdefault((newest, *sizes), (layer, parameters))
 
-        context = {"framework": "torch", "device": a.device.type, "backward": backward}
-        context.update(settings, layer=layer, lacks_bias=maker.lacks_bias(b.shape[-1]))
+        context: Message = {"framework": "torch", "device": a.device.type, "backward": backward}
+        lacks_bias = maker.lacks_bias(settings.get("bias_length", b.shape[-1]))
+        context.update(settings, layer=layer, lacks_bias=lacks_bias)
         return context, {
             role: each._replace(parameter=memory[role] in parameters)
             for role, each in tensors.items()
