@@ -11,7 +11,7 @@ from parity.core.case import C, Extent, Sizes
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
 from parity.core.formats import ALL_FORMATS, HELD_FORMATS, Format
-from parity.core.operand import Shape
+from parity.core.operand import Operand, Shape
 from parity.worker.source import Source
 
 if TYPE_CHECKING:
@@ -38,6 +38,12 @@ class Tensor(NamedTuple):
     @property
     def format(self) -> Format:
         return named_format(self.dtype)
+
+    def lies_as(self, operand: Operand) -> bool:
+        """Whether it has that operand's strides. One that is never taken can be anything."""
+        own = self.strides or Operand(operand.format, self.shape).strides
+        axes = zip(self.shape, own, operand.strides, strict=True)
+        return 0 in self.shape or all(size == 1 or x == y for size, x, y in axes)
 
 
 def named_format(name: str) -> Format:

@@ -168,10 +168,8 @@ def test_the_product_is_what_pytorch_computes(device, name):
 def test_forms_keep_the_values(device, layout, shape):
     for pad, step, offset, expand in itertools.product((0, 3), (1, 2), (0, 1), ("", "ab")):
         options = split_forms({"pad": pad, "step": step, "offset": offset, "expand": expand})
-        options["addend_offset"] = offset
-        case = Matmul(
-            *shape, FP32, FP32, "baddbmm", layout, "normal", (2,), (2,), "", (1,), **options
-        )
+        options |= {"addend": (1,), "addend_offset": offset, "a_batch": (2,), "b_batch": (2,)}
+        case = Matmul(*shape, FP32, FP32, "baddbmm", layout, **options)
         for role, values in make_operands(case, 0, device).items():
             operand = case.roles[role]
             flat = forms.store(operand, values)

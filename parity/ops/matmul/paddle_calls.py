@@ -13,7 +13,7 @@ def _read(op: str, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, lis
     for role, flag in _FLAGS.items():
         if given.get(flag) and (rank := given[role].ndim) > 1:
             orders[role] = [*range(rank - 2), rank - 1, rank - 2]
-    scalars = {key: float(given[key]) for key in ("alpha", "beta") if key in given}
+    scalars: dict[str, Any] = {key: float(given[key]) for key in ("alpha", "beta") if key in given}
     return {"op": op, **scalars}, orders
 
 

@@ -96,11 +96,6 @@ def _is_expanded(tensor: Tensor) -> bool:
 def _fits(tensor: Tensor, order: str, step: int, pad: int) -> bool:
     if order == "t" and len(tensor.shape) < 2:
         return False
-    dense = Operand(FP32, tensor.shape)  # strides count elements, so any format will do
-    actual = tensor.strides or dense.strides
     axes = by_columns(len(tensor.shape)) if order == "t" else ()
-    wanted = Operand(FP32, tensor.shape, axes, pad, step, 0, _is_expanded(tensor)).strides
-    # A stride that is never taken can be anything.
-    return 0 in tensor.shape or all(
-        size == 1 or x == y for size, x, y in zip(tensor.shape, actual, wanted, strict=True)
-    )
+    # Strides count elements, so any format will do.
+    return tensor.lies_as(Operand(FP32, tensor.shape, axes, pad, step, 0, _is_expanded(tensor)))
