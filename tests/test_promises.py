@@ -134,6 +134,16 @@ def test_an_old_run_that_was_cut_short_resumes(old, new):
     assert list(resumed.results["output_hash"][8:]) == list(new.results["output_hash"][8:])
 
 
+def test_an_old_run_of_fp8_int8_and_groups_opens_and_has_todays_bits(tmp_path):
+    old = shutil.copytree(RELEASED / "scaled", tmp_path / "old")
+    then, now = parity.read_run(old), parity.run(RELEASED / "scaled.yaml", device="cpu")
+    assert then.complete and len(then.results) == 12 and then.cases == now.cases
+    ours = then.results["backend"] == "kernel"
+    kept = ["case", "op", "batch", "m", "n", "k", "plan", "input_hash", "output_hash"]
+    assert then.results.loc[ours, kept].equals(now.results.loc[ours, kept])
+    assert "6 cases" in call("report", old)
+
+
 def test_an_old_capture_runs_and_a_new_one_names_the_same_calls(tmp_path):
     results = parity.run(RELEASED / "capture", device="cpu").results
     assert_has_rows(results, "capture.csv")
