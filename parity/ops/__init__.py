@@ -6,6 +6,7 @@ from parity.core.case import Case
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import parse_format
 from parity.core.operand import read_shape
+from parity.ops.conv import CONV
 from parity.ops.matmul import MATMUL
 from parity.ops.op import Op
 
@@ -13,9 +14,15 @@ if TYPE_CHECKING:
     from parity.numerics.operands import Operands
     from parity.numerics.product import Product
 
-_ALL: tuple[Op[Any], ...] = (MATMUL,)
+_ALL: tuple[Op[Any], ...] = (MATMUL, CONV)
 OPS = {op.name: op for op in _ALL}
 FUNCTIONS = {function: op for op in _ALL for function in op.functions}
+
+
+def op_named(name: str) -> Op[Any]:
+    if not (op := OPS.get(str(name).strip().lower())):
+        raise bad_choice("op", str(name), OPS)
+    return op
 
 
 def op_of(case: Case) -> Op[Case]:

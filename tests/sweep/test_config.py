@@ -256,7 +256,10 @@ def test_edges_reaches_the_edges():
     assert {case.op for case in (*cases, *load_config("fp8").cases) if case.k == 0} == set(
         FUNCTIONS
     )
-    assert {case.op for case in cases if case.grad} == set(FUNCTIONS) - {"scaled_mm", "grouped_mm"}
+    assert {case.op for case in cases if case.grad} == {*FUNCTIONS, "conv"} - {
+        "scaled_mm",
+        "grouped_mm",
+    }
     assert any(math.prod(case.out_shape) > 2**31 for case in cases)
     assert any(math.prod(case.batch) > 65_535 for case in cases)
 

@@ -318,7 +318,7 @@ results = [
 ]
 paddle.add_n([each.square().sum() for each in results]).backward()
 paddle.jit.to_static(paddle.nn.Linear(4, 3), full_graph=False)(x)  # too small to be compiled
-paddle.nn.functional.conv2d(r(1, 1, 3, 3), r(1, 1, 2, 2))
+paddle.nn.functional.conv2d_transpose(r(1, 1, 3, 3), r(1, 1, 2, 2))
 np.save(sys.argv[1], np.concatenate([y.numpy().ravel() for y in (*results, x.grad)]))
 assert "torch" not in sys.modules
 os._exit(7)
@@ -329,7 +329,7 @@ def test_paddles_calls_in_its_own_interpreter_up_to_a_sudden_end(tmp_path):
     (tmp_path / "script.py").write_text(PADDLE)
     flags = "--out", "t", "--python", warm.python("paddle"), "script.py", "traced"
     output = call("trace", *flags, cwd=tmp_path, status=3)
-    assert "exited with status 7" in output and "paddle conv2d" in output
+    assert "exited with status 7" in output and "conv2d_transpose" in output
     assert "a gradient that Paddle does not show (paddle einsum), 1 call" in output
     found = rows(tmp_path / "t")
     assert found["grad"].value_counts().to_dict() == {"": 13, "a": 10, "b": 11}

@@ -98,7 +98,7 @@ def _without_needless_changes(lab: Lab, trial: Trial, sides: Sides, fix: Fix) ->
 
 def _stages(lab: Lab, trial: Trial, sides: Sides, plan: Plan | None) -> Iterator[list[Fix]]:
     """Likely and small changes first. Each stage's workers start side by side."""
-    settings = [lab.info(spec)["settings"] for spec in sides]
+    settings = [lab.settings(spec, trial.case) for spec in sides]
     views = [(sides[i], settings[i], settings[1 - i]) for i in (1, 0)]
     kernels = [spec for spec in sides if spec.traits.follows_plans]
     replays: list[Fix] = [(Change(kernels[0].name, "plan", plan),)] if kernels and plan else []

@@ -16,6 +16,7 @@ from parity.core.labels import Detail
 from parity.core.rows import Result
 from parity.numerics.metrics import tensor_hash
 from parity.numerics.operands import make_operands
+from parity.ops.matmul.case import Matmul
 
 _WORKER_BYTES = 2**31  # set aside for each worker, on the host and on the GPU
 _MOST_WORKERS = 24
@@ -67,6 +68,12 @@ class Lab:
     def info(self, spec: BackendSpec) -> dict[str, Any]:
         self.start([spec])
         return self.pool.backends[_key(spec)].info
+
+    def settings(self, spec: BackendSpec, case: Case) -> dict[str, Any]:
+        """Those in effect. TF32 is measured on a matmul, and cuDNN has a switch of its own."""
+        settings: dict[str, Any] = self.info(spec)["settings"]
+        is_measured = isinstance(case, Matmul) or not spec.traits.in_worker
+        return settings if is_measured else settings | {"tf32": spec.tf32}
 
     def run(self, trial: Trial, spec: BackendSpec) -> Outcome:
         """Its output is valid until this spec runs again."""

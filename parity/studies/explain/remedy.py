@@ -110,7 +110,7 @@ def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -
 
 def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
     """Those that cost the least speed come first."""
-    own = lab.info(spec)["settings"]
+    own = lab.settings(spec, case)
     options: list[tuple[str, object]] = [("threads", 1)]
     if lab.target.gpu or spec.traits.follows_plans:  # our kernel's twin has a GPU's settings
         options = [
