@@ -1,7 +1,7 @@
 """The Python functions. Bad input is a ValueError; a broken set-up, a RuntimeError."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from parity.core.arch import parse_arch
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import E2M1, FP64, Format, parse_format
 from parity.core.rows import VERDICTS
+from parity.ops import op_named
 from parity.report import write_views
 from parity.report.check import describe_failure, describe_weakness
 from parity.report.hunt import write_hunt_views
@@ -42,6 +43,7 @@ def hunt(
     out: str | Path | None = None,
     *,
     device: str = "auto",
+    op: str | Sequence[str] = (),
 ) -> Run:
     """Searches for wrong answers of a function, or of a config's backends.
 
@@ -54,7 +56,9 @@ def hunt(
     )
     config = config if seed is None else replace(config, seed=seed)
     folder = None if out is None else Path(out)
-    found = hunting.hunt(config, hunting.Options(seconds, (), device, folder is not None, folder))
+    ops = [op_named(name) for name in ([op] if isinstance(op, str) else op)]
+    options = hunting.Options(seconds, (), device, folder is not None, folder, ops=ops)
+    found = hunting.hunt(config, options)
     if folder:
         write_hunt_views(found)
     if found.interrupted and not found.faults:  # a run with no rows would read as a pass

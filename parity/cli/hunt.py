@@ -29,6 +29,10 @@ def hunt(
         list[str] | None,
         typer.Option(metavar="T", help="Repeatable. Default: all but FP8 and int8."),
     ] = None,
+    op: Annotated[
+        list[str] | None,
+        typer.Option("--op", metavar="OP", help="matmul (default) or conv. Repeatable."),
+    ] = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to search.")] = 60,
     seed: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Default: the config's, or 0.")
@@ -45,10 +49,12 @@ def hunt(
     from parity.core.config import Config
     from parity.core.errors import Interrupted
     from parity.core.formats import parse_format
+    from parity.ops import op_named
     from parity.sweep import load_config
     from parity.sweep.selection import with_functions
 
     dtypes = [parse_format(name) for text in dtype or () for name in text.split(",")]
+    ops = [op_named(name) for text in op or () for name in text.split(",")]
     chosen = load_config(config, needs_cases=False) if config else Config("hunt", ())
     chosen = with_functions(chosen, functions or (), split_names(backends))
     chosen = chosen if seed is None else replace(chosen, seed=seed)
@@ -60,7 +66,7 @@ def hunt(
     from parity.store.files import HTML
     from parity.studies.hunt import run as study
 
-    options = study.Options(seconds, dtypes, device, out=out, repro=repro)
+    options = study.Options(seconds, dtypes, device, out=out, repro=repro, ops=ops)
     with HuntProgress(seconds) as progress:
         found = study.hunt(chosen, options, progress.watch, progress.announce)
     write_hunt_views(found)

@@ -16,6 +16,7 @@ from parity.backends import Pool, find_target
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.formats import Format
+from parity.ops.op import Op
 from parity.store import Run
 from parity.store.files import INFO, refuse_overwriting
 from parity.store.info import scope
@@ -43,6 +44,7 @@ class Options:
     save: bool = True
     out: Path | None = None  # None: a fresh folder under reports/
     repro: Path | None = None
+    ops: Sequence[Op[Any]] = ()  # with none: those of the config's cases, or matmul
 
 
 @dataclass(slots=True)
@@ -65,7 +67,13 @@ def hunt(
     _check(config, options)
     target = find_target(config.arch, options.device)
     spaces = {
-        spec.name: Space(config.cases, options.dtypes, target.device, every_call=not spec.function)
+        spec.name: Space(
+            config.cases,
+            options.dtypes,
+            target.device,
+            every_call=not spec.function,
+            ops=options.ops,
+        )
         for spec in config.backends
     }
     # A hang must not take the whole hunt, and a case that the search ran must not be skipped.
