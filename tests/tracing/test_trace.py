@@ -202,7 +202,7 @@ def test_a_block_that_raises_keeps_its_trace(tmp_path):
         torch.ones(2, 2) @ torch.ones(2, 2) @ torch.ones(3, 3)
     assert len(rows(tmp_path)) == 1
     assert parity.align(tmp_path, tmp_path).exit_status() == 3
-    assert call("report", tmp_path).startswith("The program raised RuntimeError.")
+    assert call("report", tmp_path, status=3).startswith("The program raised RuntimeError.")
     with pytest.raises(InputError, match="overwritten"), parity.trace(tmp_path):
         pass
 
