@@ -87,11 +87,11 @@ def test_a_run_counts_what_its_capture_did_not_record(tmp_path):
     with parity.capture(tmp_path / "cases"):
         torch.ones(4, 8) @ torch.ones(8, 4)
         for _ in range(2):
-            torch.conv2d(torch.ones(1, 1, 3, 3), torch.ones(1, 1, 2, 2))
+            torch.ones(2, 2).long() @ torch.ones(2, 2).long()
     run = "run", "cases", "--backends", "kernel", "--out", "run", "--resume", *CPU
     output = call(*run, cwd=tmp_path)
     assert output.startswith("No fault was seen in 1 result; 2 calls were not seen. Not captured")
-    assert "convolution" in output
+    assert "dtype int64" in output
 
     stored = json.loads((tmp_path / "run/run.json").read_text())
     del stored["config"]["unrecorded"], stored["config"]["source_notes"]
