@@ -34,7 +34,11 @@ def lower(case: Conv, operands: Operands) -> Product:
 
 
 def _input_gradient(case: Conv, weight: torch.Tensor, g: torch.Tensor) -> Product:
-    """A convolution of `g`, spread out by the stride, with the flipped kernel."""
+    """A convolution of `g`, spread out by the stride, with the flipped kernel.
+
+    K runs over the filters of one tap after another. Libraries that make one product for each tap,
+    and add those up (col2im), then split K into runs, which a verdict can name.
+    """
     samples, groups, channels = *case.batch, case.weight[1]
     axes = list(zip(case.windows, case.input[2:], g.shape[2:], strict=True))
     spread = g.new_zeros(*g.shape[:2], *(size + 2 * w.padding + w.span - 1 for w, size, _ in axes))
@@ -44,11 +48,12 @@ def _input_gradient(case: Conv, weight: torch.Tensor, g: torch.Tensor) -> Produc
     unpadded = spread[(*whole, *(slice(w.padding, -w.padding or None) for w in case.windows))]
     patches = _patches(unpadded, [window._replace(stride=1) for window in case.windows])
 
-    k = case.m * math.prod(case.kernel)
-    flipped = weight.flip(list(range(2, weight.ndim))).unflatten(0, (groups, case.m))
-    filters = _for_each_sample(flipped.transpose(1, 2).reshape(groups, channels, k), samples)
+    rank, k = len(axes), case.m * math.prod(case.kernel)
+    patches = patches.unflatten(1, (groups, case.m)).movedim(2, 2 + rank)
+    patches = patches.flip(list(range(2, 2 + rank)))
     patches = patches.reshape(samples * groups, k, math.prod(case.input[2:]))
-    return Product(filters, patches, case.dtype)
+    filters = weight.unflatten(0, (groups, case.m)).movedim(1, -1).reshape(groups, channels, k)
+    return Product(_for_each_sample(filters, samples), patches, case.dtype)
 
 
 def _patches(padded: torch.Tensor, windows: Sequence[Window]) -> torch.Tensor:

@@ -8,7 +8,6 @@ import torch
 
 from parity.numerics import forms
 from parity.numerics.operands import Operands
-from parity.numerics.reference import reference
 from parity.numerics.tensors import torch_dtype
 from parity.ops.conv.case import Conv
 from parity.ops.conv.lowering import lower
@@ -63,7 +62,9 @@ class ConvProbe(Probe):
         counts = []
         for round, start in rounds:
             probe = cast(ConvProbe, round.probe)
-            right = reference(lower(probe.case, probe.operands(round, memory.device))).flatten()
+            product = lower(probe.case, probe.operands(round, memory.device))
+            right = product.a.double() @ product.b.double()  # exact, for such small integers
+            right = (right if product.c is None else right + product.c).flatten()
             result = memory[start:].view(torch_dtype(probe.case.dtype))[: len(right)]
             counts.append(len(right) - ((result - right).abs() < 0.5).sum())
         return torch.stack(counts).tolist()
