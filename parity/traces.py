@@ -3,8 +3,9 @@
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from parity.ranks.align import JobAlignment, align_any
 from parity.report import write_views
-from parity.tracing.align import Alignment, align_traces
+from parity.tracing.align import Alignment
 
 
 def trace(folder: str | Path) -> AbstractContextManager[None]:
@@ -14,6 +15,6 @@ def trace(folder: str | Path) -> AbstractContextManager[None]:
     return trace_block(Path(folder).expanduser().absolute(), write_views)
 
 
-def align(folder_a: str | Path, folder_b: str | Path) -> Alignment:
+def align(folder_a: str | Path, folder_b: str | Path) -> Alignment | JobAlignment:
     """Matches the calls of two traces. Its `calls` is a DataFrame, and `ok` says if they agree."""
-    return align_traces(Path(folder_a).expanduser(), Path(folder_b).expanduser())
+    return align_any(Path(folder_a).expanduser(), Path(folder_b).expanduser())

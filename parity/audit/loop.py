@@ -1,18 +1,20 @@
 """The run loop: every case through the auditor, and into the run folder as it finishes."""
 
 import fnmatch
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from parity.audit.auditor import auditing
+from parity.audit.auditor import Auditor, auditing
 from parity.audit.record import describe_run
+from parity.audit.rows import Rows
 from parity.audit.sources import backend_digests, operand_digests
 from parity.backends import find_target
 from parity.core.case import Case
 from parity.core.config import Config
 from parity.core.errors import Interrupted
-from parity.core.rows import Pair, Result
+from parity.core.rows import Pair, Result, RunInfo
 from parity.store import Run, RunWriter, read_run
 from parity.sweep.selection import shard_positions, with_backends
 
@@ -31,6 +33,30 @@ class Options:
 
 
 def run_config(config: Config, options: Options, track: Track = iter) -> Run:
+    with begun(config, options) as (auditor, info, cases):
+        if not options.save:
+            results: list[Result] = []
+            pairs: list[Pair] = []
+            for new_results, new_pairs in auditor.audit_each(track(cases)):
+                results += new_results
+                pairs += new_pairs
+            return Run.from_rows(info, results, pairs)
+
+        with RunWriter(options.out, info, options.resume) as writer:
+            try:
+                for results, pairs in audit_rest(auditor, cases, writer.finished, track):
+                    writer.append(results, pairs)
+            except KeyboardInterrupt:
+                raise Interrupted(
+                    f"stopped. The finished cases are kept in {writer.folder}; `parity run` goes "
+                    f"on with --resume --out {writer.folder}"
+                ) from None
+    return read_run(writer.folder)
+
+
+@contextmanager
+def begun(config: Config, options: Options) -> Iterator[tuple[Auditor, RunInfo, list[Case]]]:
+    """The running backends, the run's record, and this shard's cases."""
     config = with_backends(config)
     positions = shard_positions(config.cases, *options.shard)
     cases = [config.cases[position] for position in positions]
@@ -47,26 +73,16 @@ def run_config(config: Config, options: Options, track: Track = iter) -> Run:
             sources=backend_digests(auditor.pool) | operands,
             notes=[*info.notes, *_notes(config, options)],
         )
-        if not options.save:
-            results: list[Result] = []
-            pairs: list[Pair] = []
-            for new_results, new_pairs in auditor.audit_each(track(cases)):
-                results += new_results
-                pairs += new_pairs
-            return Run.from_rows(info, results, pairs)
+        yield auditor, info, cases
 
-        with RunWriter(options.out, info, options.resume) as writer:
-            try:
-                remaining = [case for case in cases if case.spell_name() not in writer.finished]
-                for results, pairs in auditor.audit_each(track(remaining)):
-                    writer.append(results, pairs)
-                    results[0].case.drop_cache()  # or memory would grow with each case
-            except KeyboardInterrupt:
-                raise Interrupted(
-                    f"stopped. The finished cases are kept in {writer.folder}; `parity run` goes "
-                    f"on with --resume --out {writer.folder}"
-                ) from None
-    return read_run(writer.folder)
+
+def audit_rest(
+    auditor: Auditor, cases: Sequence[Case], finished: Container[str], track: Track
+) -> Iterator[Rows]:
+    remaining = [case for case in cases if case.spell_name() not in finished]
+    for results, pairs in auditor.audit_each(track(remaining)):
+        yield results, pairs
+        results[0].case.drop_cache()  # or memory would grow with each case
 
 
 def _notes(config: Config, options: Options) -> Iterator[str]:

@@ -15,13 +15,18 @@ def align(
     fail_on: FailOn = "wrong",
 ) -> None:
     """Match the calls of two traces, and find the first place where they part."""
+    from parity.ranks.align import JobAlignment, align_any
     from parity.report.align import summarize_alignment, write_alignment
+    from parity.report.ranks_align import write_job_alignment
     from parity.report.terminal import make_console, show_summary
     from parity.store.files import HTML, fresh_folder
-    from parity.tracing.align import align_traces
 
-    alignment = align_traces(a, b)
+    alignment = align_any(a, b)
     folder = out or fresh_folder("align")
-    write_alignment(alignment, folder)
-    show_summary(summarize_alignment(alignment), make_console(), f"Report: {folder / HTML}")
+    if isinstance(alignment, JobAlignment):
+        summary = write_job_alignment(alignment, folder, fail_on)
+    else:
+        write_alignment(alignment, folder)
+        summary = summarize_alignment(alignment)
+    show_summary(summary, make_console(), f"Report: {folder / HTML}")
     raise typer.Exit(alignment.exit_status(fail_on))

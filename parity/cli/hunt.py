@@ -46,32 +46,47 @@ def hunt(
     """Search for a case that a backend gets wrong, shrink it, and find a way out."""
     signal.signal(signal.SIGTERM, _interrupt)
 
+    from parity.cli.ranks import taking_part
     from parity.core.config import Config
     from parity.core.errors import Interrupted
     from parity.core.formats import parse_format
     from parity.ops import op_named
+    from parity.ranks.launch import launched
     from parity.sweep import load_config
     from parity.sweep.selection import with_functions
 
-    dtypes = [parse_format(name) for text in dtype or () for name in text.split(",")]
-    ops = [op_named(name) for text in op or () for name in text.split(",")]
-    chosen = load_config(config, needs_cases=False) if config else Config("hunt", ())
-    chosen = with_functions(chosen, functions or (), split_names(backends))
-    chosen = chosen if seed is None else replace(chosen, seed=seed)
+    with taking_part(launched(), device) as member:
+        dtypes = [parse_format(name) for text in dtype or () for name in text.split(",")]
+        ops = [op_named(name) for text in op or () for name in text.split(",")]
+        chosen = load_config(config, needs_cases=False) if config else Config("hunt", ())
+        chosen = with_functions(chosen, functions or (), split_names(backends))
+        chosen = chosen if seed is None else replace(chosen, seed=seed)
 
-    from parity.cli.progress import HuntProgress
-    from parity.findings.marks import exit_status
-    from parity.report.hunt import summarize_hunt, write_hunt_views
-    from parity.report.terminal import make_console, show_summary
-    from parity.store.files import HTML
-    from parity.studies.hunt import run as study
+        from parity.cli.progress import HuntProgress
+        from parity.findings.marks import exit_status
+        from parity.report.hunt import summarize_hunt, write_hunt_views
+        from parity.report.terminal import make_console, show_summary
+        from parity.store.files import HTML
+        from parity.studies.hunt import run as study
 
-    options = study.Options(seconds, dtypes, device, out=out, repro=repro, ops=ops)
-    with HuntProgress(seconds) as progress:
-        found = study.hunt(chosen, options, progress.watch, progress.announce)
-    write_hunt_views(found)
-    assert found.run.folder is not None
-    show_summary(summarize_hunt(found), make_console(), f"Report: {found.run.folder / HTML}")
-    if repro and not found.repro:
-        typer.echo(f"parity: {repro} was not written: no finding that a script can show.", err=True)
-    raise typer.Exit(Interrupted.exit_status if found.interrupted else exit_status(found.run))
+        options = study.Options(seconds, dtypes, device, out=out, repro=repro, ops=ops)
+        team = None
+        if member:
+            from parity.ranks.hunt import RankTeam
+
+            team = RankTeam(member, options)
+            if not member.job.leads:
+                team.help(chosen)
+                return
+        with HuntProgress(seconds) as progress:
+            found = study.hunt(chosen, options, progress.watch, progress.announce, team)
+        write_hunt_views(found)
+        assert found.run.folder is not None
+        show_summary(summarize_hunt(found), make_console(), f"Report: {found.run.folder / HTML}")
+        if repro and not found.repro:
+            typer.echo(
+                f"parity: {repro} was not written: no finding that a script can show.", err=True
+            )
+        if team:
+            team.end(found)
+        raise typer.Exit(Interrupted.exit_status if found.interrupted else exit_status(found.run))

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from parity.cli.options import FailOn, Out
+from parity.cli.ranks import trace_rank
+from parity.ranks.launch import launched
 
 # What follows the script is the script's, even if it looks like a flag of ours.
 SETTINGS = {"allow_interspersed_args": False}
@@ -30,6 +32,9 @@ def trace(
         raise InputError("name the trace's folder before the script: parity trace --out DIR SCRIPT")
     check_script(script)
     interpreter = find_interpreter(python)
+
+    if launch := launched():
+        trace_rank(launch, script, arguments or [], out, interpreter, fail_on)
 
     from parity.report import write_views
     from parity.report.terminal import make_console, show_run

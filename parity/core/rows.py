@@ -86,6 +86,22 @@ class Pair:
 
 
 @dataclass(frozen=True, slots=True)
+class Rank:
+    """One process of a `torchrun` job, and how its results stand against the others'."""
+
+    rank: int
+    host: str
+    gpu: str = ""  # its index and model
+    uuid: str = ""  # the GPU's
+    gpus: int = 0  # on its host
+    group: int = 0  # ranks with one GPU model, driver and set of libraries
+    environment: str = ""  # how the group differs from rank 0's
+    counts: dict[str, int] = field(default_factory=dict)  # of cases; docs/ranks.md has the names
+    example: str = ""  # a case that fails or differs here
+    idle: list[str] = field(default_factory=list)  # backends that ran cases only on other ranks
+
+
+@dataclass(frozen=True, slots=True)
 class RunInfo:
     """run.json. Everything in it is plain JSON."""
 

@@ -14,6 +14,7 @@ from parity.findings.marks import (
     group,
     mark,
     particulars,
+    status_of_ranks,
     who_columns,
 )
 from parity.store import Run
@@ -55,6 +56,8 @@ class Diff:
     def exit_status(self, fail_on: str = "wrong") -> int:
         if self.count(*self.failing(fail_on)):
             return 1
+        if status := status_of_ranks(self.new.info, fail_on):
+            return status
         covered = self.compared and not stopped_early(self.new) and not untested(self.new)
         return 0 if covered and not self.count("incomparable") else 3
 

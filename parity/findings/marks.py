@@ -171,9 +171,22 @@ def exit_status(run: Run, fail_on: str = "wrong") -> int:
     failing, marked = failing_kinds(fail_on), mark(run)
     if any(each.kind in failing and not each.known for each in marked.findings()):
         return 1
+    if status := status_of_ranks(run.info, fail_on):
+        return status
     if lacks_pairs(marked, fail_on) or untested(run) or decided_nothing(run) or stopped_early(run):
         return 3
     return 0 if (run.results["status"] == "ok").any() or hunted(run.info) else 3
+
+
+def status_of_ranks(info: RunInfo, fail_on: str) -> int:
+    """Bits that differ from most like ranks' fail by default: that is how a faulty GPU shows."""
+    failing, ranks = failing_kinds(fail_on), scope(info).ranks
+    names = ["failed", "differing"] * bool(failing) + ["undecided", "apart"] * (
+        "different" in failing
+    )
+    if any(rank.counts.get(name) for rank in ranks for name in names):
+        return 1
+    return 3 if any(rank.idle for rank in ranks) else 0
 
 
 def lacks_pairs(marked: Marked, fail_on: str) -> bool:

@@ -5,15 +5,17 @@ import ctypes
 import hashlib
 import json
 import os
+import platform
 import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 import torch
+from filelock import FileLock
 
 from parity.core.errors import SetupError
 from parity.native import toolchain
@@ -40,10 +42,11 @@ def load(name: str, sources: Sequence[Path]) -> ctypes.CDLL:
         flags[".cu"] = toolchain.device_flags(torch.cuda.get_device_capability())
     library = cache_folder() / f"{name}-{_fingerprint(sources, compilers, flags)}.so"
     try:
-        if not library.exists():
-            for suffix, compiler in compilers.items():
-                flags[suffix].append(toolchain.language_standard(compiler, suffix))
-            _build(library, sources, flags)
+        with contextlib.nullcontext() if library.exists() else _taking_turns(library):
+            if not library.exists():
+                for suffix, compiler in compilers.items():
+                    flags[suffix].append(toolchain.language_standard(compiler, suffix))
+                _build(library, sources, flags)
         return ctypes.CDLL(str(library))
     except subprocess.TimeoutExpired as error:
         raise SetupError(
@@ -55,6 +58,19 @@ def load(name: str, sources: Sequence[Path]) -> ctypes.CDLL:
             f"cannot build or load {name}: {error}. Set PARITY_CACHE to a folder that you can "
             f"write, or delete {library} if it is there."
         ) from None
+
+
+@contextlib.contextmanager
+def _taking_turns(library: Path) -> Iterator[None]:
+    """So that a machine's ranks share one build. The lock only saves work, so it may fail."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        # The system frees it when its holder dies. By host, since a shared disk's locks may not be.
+        path = library.with_suffix(f".{platform.node()}.lock")
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(path, timeout=BUILD_SECONDS))
+        yield
+        path.unlink(missing_ok=True)  # now that the library is there, nobody needs a turn
 
 
 def _fingerprint(
@@ -72,8 +88,8 @@ def _fingerprint(
 
 
 def _build(library: Path, sources: Sequence[Path], flags: dict[str, list[str]]) -> None:
-    # Each build has a folder of its own and ends in a rename. So there is no lock to wait for,
-    # and a killed build leaves nothing that a later one reads.
+    # Each build has a folder of its own and ends in a rename, so a killed build leaves nothing
+    # that a later one reads.
     library.parent.mkdir(parents=True, exist_ok=True)
     log = library.with_suffix(".log")
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:

@@ -33,15 +33,19 @@ _OUTCOMES = {"fault": ("fault", "bad"), "doubt": ("undecided", "warn"), "excused
 
 
 def write_alignment(alignment: Alignment, folder: Path) -> None:
+    write_files(folder, alignment.calls, summarize_alignment(alignment), alignment.calls)
+
+
+def write_files(folder: Path, calls: pd.DataFrame, summary: Summary, shown: pd.DataFrame) -> None:
+    """The report has the rows in `shown`."""
     refuse_overwriting(folder, (INFO,))  # a trace's own views have the same names
     if not (folder / CALLS).exists():  # an earlier alignment is replaced
         refuse_overwriting(folder, (MARKDOWN, HTML))
-    calls, summary = alignment.calls, summarize_alignment(alignment)
     cells = [[None if pd.isna(x) else x for x in row] for row in calls.astype(object).to_numpy()]
     files = {
         CALLS: to_csv([list(calls.columns), *cells]),
         MARKDOWN: to_markdown([summary]).encode(),
-        HTML: to_html(calls, summary).encode(),
+        HTML: to_html(shown, summary).encode(),
     }
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from parity.findings.diff import Diff
 from parity.findings.marks import Marked, hunted, is_sample, mark, was_compared
 from parity.report.coverage import HUNT_LIMITS, not_tested, why_untested
 from parity.report.parts import Summary, counted, listed
+from parity.report.ranks import rank_gaps
 from parity.report.unseen import not_seen
 from parity.store import Run
 from parity.store.info import scope
@@ -102,7 +103,7 @@ def gaps(run: Run, marked: Marked) -> list[str]:
     clauses = [f"{count:,} {one if count == 1 else many}" for count, one, many in counts if count]
     if run.info.shard[1] > 1:
         clauses.append("this is only shard {}/{}".format(*run.info.shard))
-    return clauses + not_seen(run.info)
+    return clauses + rank_gaps(run.info) + not_seen(run.info)
 
 
 def doubts(run: Run) -> list[str]:

@@ -8,6 +8,7 @@ from parity.findings.coverage import untested
 from parity.report.coverage import HUNT_LIMITS, why_untested
 from parity.report.explain import script_section, step, ways_out
 from parity.report.parts import Entry, Section, Summary, counted, listed, name_of, shorten
+from parity.report.ranks import led_by_ranks, on_which_ranks
 from parity.report.views import write_views
 from parity.store.info import scope
 from parity.studies.hunt.faults import Fault
@@ -48,7 +49,7 @@ def summarize_hunt(found: Hunt) -> Summary:
     place = info.machine.get("gpu", "the CPU")
     idle = any(not hunter.tally.checked for hunter in found.hunters)
     doubtful = idle or cut_short or bool(found.faults)
-    return Summary(
+    summary = Summary(
         title=f"Hunted for {found.seconds:.0f} s on {place}, with seed {info.seed}",
         conclusion=conclusion,
         context=[_WHAT_IS_DRAWN] if idle else [],
@@ -61,6 +62,7 @@ def summarize_hunt(found: Hunt) -> Summary:
         ],
         command=_next_command(found, has_news) if run.folder else "",
     )
+    return led_by_ranks(summary, run)
 
 
 def write_hunt_views(found: Hunt) -> None:
@@ -127,6 +129,8 @@ def _fault_section(found: Hunt, fault: Fault) -> Section:
     where = f" Where: {row.region}." if row.region else ""
     entries = [step("Smallest", f"{row.case.name}: {row.detail.text or row.detail.label}.{where}")]
     entries += [step("Known", row.known)] if row.known else []
+    if fault.ranks:
+        entries.append(step("Ranks", on_which_ranks(found.run.info, fault.ranks)))
     if fault.repeats:
         rate = "the same call failed in {:,} of {:,} runs.".format(*fault.repeats)
         entries.append(step("Unstable", f"{rate} Look for a race or for unset memory.", "warn"))

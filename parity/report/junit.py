@@ -10,11 +10,12 @@ from xml.etree.ElementTree import Element, SubElement
 from parity.core.rows import FAULTS
 from parity.findings.coverage import NOT_RUN, untested
 from parity.findings.diff import Diff
-from parity.findings.marks import Finding, failing_kinds, hunted, lacks_pairs, mark
+from parity.findings.marks import Finding, failing_kinds, hunted, lacks_pairs, mark, status_of_ranks
 from parity.findings.undecided import decided_nothing
 from parity.report.conclusion import unfinished
 from parity.report.coverage import why_untested
 from parity.report.parts import counted, entries_of, name_of, printable
+from parity.report.ranks import about_ranks
 from parity.store import Run
 from parity.store.info import scope
 
@@ -35,6 +36,9 @@ def to_junit(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> str:
         _test(suite, "hunt", "searched", "system-out", counted(checked, "case"))
     if decided_nothing(run):
         _test(suite, "compare", "decided a case", "error", "every case is undecided")
+    if status := status_of_ranks(run.info, fail_on):
+        said = " ".join(about_ranks(run))
+        _test(suite, "ranks", "agree", "failure" if status == 1 else "error", said)
     if not diff and lacks_pairs(marked, fail_on):
         _test(suite, "run", "compared a pair", "error", "--fail-on different had no pair to count")
 

@@ -6,6 +6,7 @@ from parity.findings.diff import BITS, NEWS, ROW_COLUMNS, Diff
 from parity.report.conclusion import with_coverage
 from parity.report.next_step import after_diff
 from parity.report.parts import Entry, Section, Summary, counted, entries_of, listed
+from parity.report.ranks import led_by_ranks
 from parity.store.columns import to_csv
 
 _SECTIONS = {
@@ -46,7 +47,7 @@ def summarize_diff(diff: Diff) -> Summary:
         notes=notes,
         command=after_diff(diff) or report,
     )
-    return with_coverage(summary, diff)
+    return led_by_ranks(with_coverage(summary, diff), new)
 
 
 def news_to_csv(diff: Diff) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 from parity.findings.diff import Diff
 from parity.report.conclusion import qualified
 from parity.report.parts import Entry, Section, Summary, counted
+from parity.report.ranks import led_by_ranks
 from parity.report.summary import summarize
 from parity.report.unseen import not_seen
 from parity.store import Run
@@ -38,7 +39,7 @@ def _weak_calls(run: Run) -> list[Entry]:
 
 def summarize_any(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Summary:
     """Of a run folder, whether it holds a trace or not."""
-    summary = summarize(run, diff, fail_on)
+    summary = led_by_ranks(summarize(run, diff, fail_on), run)
     return _of_trace(run, summary) if run.info.command == "trace" else summary
 
 

@@ -1,6 +1,7 @@
 """run.json, and what changed between two of them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,14 @@ import msgspec
 
 from parity.core.config import Known
 from parity.core.errors import InputError
-from parity.core.rows import RunInfo
+from parity.core.rows import Rank, RunInfo
 from parity.core.sizes import show_size
 from parity.store.files import INFO, read_file
 
 FORMAT_VERSION = 1
 Key = tuple[str, ...]
 # Keys of the config that change no row.
-_NOT_FACTS = ("positions", "named", "idle", "source_notes", "unrecorded")
+_NOT_FACTS = ("positions", "named", "idle", "source_notes", "unrecorded", "ranks")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,8 @@ class Scope:
     cut_short: bool = False  # the hunt ended before its time, so it cannot pass
     # In a shard: where each of its cases, in the order run, comes in the whole run.
     positions: list[int] | None = None
+    ranks: list[Rank] = field(default_factory=list)  # of a finished `torchrun` job
+    replicas: int = 0  # ranks that each ran every case
 
 
 def scope(info: RunInfo) -> Scope:
@@ -53,6 +56,11 @@ def with_gaps_of(info: RunInfo, later: RunInfo) -> RunInfo:
     """What the config's sources left out, of which an older parity kept no record."""
     gaps = {key: later.config[key] for key in ("source_notes", "unrecorded") if key in later.config}
     return replace(info, config=info.config | gaps)
+
+
+def with_ranks(info: RunInfo, ranks: Sequence[Rank]) -> RunInfo:
+    records = [asdict(rank) for rank in ranks]
+    return replace(info, config=info.config | {"ranks": records}) if ranks else info
 
 
 def dump_info(info: RunInfo) -> bytes:

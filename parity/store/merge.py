@@ -1,6 +1,6 @@
 """Joins the shards of one run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from parity.core.errors import InputError
+from parity.core.rows import RunInfo
 from parity.store.info import Key, changes, scope, with_named
 from parity.store.run import Run
 from parity.store.writer import RunWriter
@@ -25,23 +26,28 @@ def merge_runs(runs: Sequence[Run]) -> Run:
     if len(positions) != len(cases):
         positions = list(range(len(cases)))
     order = dict(zip(cases, positions, strict=True))
+    info = merged_info([run.info for run in shards], len(cases), notes)
+    results, pairs = [run.results for run in shards], [run.pairs for run in shards]
+    return Run(info, in_order(results, order), in_order(pairs, order))
 
-    def joined(frames: list[pd.DataFrame]) -> pd.DataFrame:
-        return pd.concat(frames).sort_values(
-            "case", key=lambda names: names.map(order), kind="stable", ignore_index=True
-        )
 
-    first = with_named(*(run.info for run in shards))
-    info = replace(
+def merged_info(infos: Sequence[RunInfo], case_count: int, notes: Sequence[str]) -> RunInfo:
+    first = with_named(*infos)
+    return replace(
         first,
         config={key: value for key, value in first.config.items() if key != "positions"},
-        case_count=len(cases),
+        case_count=case_count,
         shard=[1, 1],
-        sources=None if any(run.info.sources is None for run in shards) else first.sources,
+        sources=None if any(info.sources is None for info in infos) else first.sources,
         notes=list(dict.fromkeys(notes)),
-        created=min(run.info.created for run in shards),
+        created=min(info.created for info in infos),
     )
-    return Run(info, joined([run.results for run in shards]), joined([run.pairs for run in shards]))
+
+
+def in_order(frames: Sequence[pd.DataFrame], positions: Mapping[str, int]) -> pd.DataFrame:
+    return pd.concat(frames).sort_values(
+        "case", key=lambda names: names.map(positions), kind="stable", ignore_index=True
+    )
 
 
 def save_run(run: Run, folder: Path | None) -> Run:
@@ -57,7 +63,7 @@ def _check_belongs(first: Run, run: Run) -> list[str]:
     unverified = run.info.sources is None and bool(first.info.sources)
     info = replace(run.info, sources=first.info.sources) if unverified else run.info
     changed = changes(first.info, info)
-    foreign = [text for key, text in changed.items() if not _may_vary(key)]
+    foreign = [text for key, text in changed.items() if not may_vary(key)]
     if run.info.shard[1] != first.info.shard[1]:
         foreign.append(f"number of shards: {first.info.shard[1]} -> {run.info.shard[1]}")
     if run.info.cases_digest != first.info.cases_digest:
@@ -73,7 +79,7 @@ def _check_belongs(first: Run, run: Run) -> list[str]:
     return notes
 
 
-def _may_vary(key: Key) -> bool:
+def may_vary(key: Key) -> bool:
     in_backend = key[0] == "backends" and (key[-1] == "python" or "threads" in key[-1].lower())
     return in_backend or key in (("machine", "cpu"), ("machine", "driver"))
 

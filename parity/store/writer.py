@@ -54,13 +54,21 @@ class RunWriter:
 
     def append(self, results: Sequence[Result], pairs: Sequence[Pair]) -> None:
         """Adds all the rows of one case."""
-        self._write(lines(RESULTS, results), lines(PAIRS, pairs))
+        self.write(lines(RESULTS, results), lines(PAIRS, pairs))
 
     def extend(self, run: Run) -> None:
         """Adds all the rows of a run."""
-        self._write(from_frame(RESULTS, run.results), from_frame(PAIRS, run.pairs))
+        self.write(from_frame(RESULTS, run.results), from_frame(PAIRS, run.pairs))
 
-    def _write(self, *chunks: bytes) -> None:
+    def rewrite(self, run: Run) -> None:
+        """Ends the writing with this run. run.json goes first, as it may fail rows that pass."""
+        with writing(self.folder, _RESUME.format(self.folder)):
+            replace_file(self.folder / INFO, dump_info(run.info))
+            for table, frame in ((RESULTS, run.results), (PAIRS, run.pairs)):
+                replace_file(self.folder / table.file, table.header + from_frame(table, frame))
+
+    def write(self, *chunks: bytes) -> None:
+        """Adds whole lines to results.csv and to pairs.csv."""
         with writing(self.folder, _RESUME.format(self.folder)):
             for file, chunk in zip(self._files, chunks, strict=True):
                 while chunk:  # a disk that is filling up takes a part before it fails

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -27,8 +28,11 @@ def wrap_compiler(folder, monkeypatch, script):
 
 def test_a_warm_start_runs_no_compiler_and_an_edit_rebuilds(source, tmp_path, monkeypatch):
     calls = tmp_path / "calls"
-    wrap_compiler(tmp_path, monkeypatch, f"echo >> {calls}")
-    assert build.load("answer", [source]).standard() > 201703
+    wrap_compiler(tmp_path, monkeypatch, f'echo "$@" >> {calls}')
+    with ThreadPoolExecutor(2) as ranks:  # which share one build
+        libraries = list(ranks.map(build.load, ["answer"] * 2, [[source]] * 2))
+    assert all(library.standard() > 201703 for library in libraries)
+    assert calls.read_text().count("answer.cpp") == 1
     calls.unlink()
     build.load("answer", [source])
     assert not calls.exists()

@@ -9,7 +9,6 @@ wherever a variable that an import may read differs from the server's.
 """
 
 import contextlib
-import fcntl
 import marshal
 import os
 import socket
@@ -69,21 +68,13 @@ def python(name):
 
 
 def share_work():
-    """From now on this process forks its workers, and waits for a build that another has begun."""
+    """From now on this process forks its workers."""
     from parity.backends import framework, launch
-    from parity.native import build
 
     def interpreter(spec):
         if spec.python or launch.interpreter(spec) != sys.executable:
             return launch.interpreter(spec)
         return python("paddle" if spec.kind == "paddle" else "torch")
 
-    def build_once(library, *arguments, compile_library=build._build):
-        with Path(os.environ[FOLDER_VARIABLE], f"{library.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.exists():
-                compile_library(library, *arguments)
-
     # Only where workers start: a repro script must still name the real interpreter.
     framework.launch = SimpleNamespace(**vars(launch) | {"interpreter": interpreter})
-    build._build = build_once

@@ -11,6 +11,8 @@ import sys
 READ_LATE = (
     *("PARITY_", "PYTEST_", "CUDA_VISIBLE_DEVICES", "CXX", "TORCH_PYTHON", "PADDLE_PYTHON"),
     "TORCHINDUCTOR_CACHE_DIR",  # a capture sets it, by importing torch's compiler
+    *("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL_"),
+    "GLOO_SOCKET_IFNAME",
     *("COLUMNS", "LINES", "NO_COLOR", "PWD", "OLDPWD", "SHLVL", "_"),
 )
 

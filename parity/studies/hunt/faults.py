@@ -37,6 +37,7 @@ class Fault:
     same_bits: list[str] = field(default_factory=list)  # other backends, on the smallest case
     also: list[Result] = field(default_factory=list)  # their failures there, which no fault holds
     remedy: Remedy | None = None
+    ranks: dict[int, bool] = field(default_factory=dict)  # under torchrun: does it fail there?
 
 
 def sort_failures(

@@ -87,6 +87,9 @@ def _fault(fault: Fault) -> dict[str, Any]:
         "same_bits": fault.same_bits,
         "unstable": fault.repeats and dict(zip(("failed", "runs"), fault.repeats, strict=True)),
         "rule": tested,
+        **(
+            {"ranks": sorted(x for x, fails in fault.ranks.items() if fails)} if fault.ranks else {}
+        ),
         "ways_out": [_way(way, len(remedy.cases)) for way in remedy.ways] if remedy else [],
     }
 

@@ -16,10 +16,11 @@ from parity.backends import Pool, find_target
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.formats import Format
+from parity.core.rows import Rank
 from parity.ops.op import Op
 from parity.store import Run
 from parity.store.files import INFO, refuse_overwriting
-from parity.store.info import scope
+from parity.store.info import scope, with_ranks
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import find_remedy
 from parity.studies.explain.repro import Repro, check_place, write_repro
@@ -57,14 +58,34 @@ class Hunt:
     repro: Repro | None = None
 
 
+class Team:
+    """Where the hunts of several ranks meet. A hunt by itself does nothing there."""
+
+    def __init__(self) -> None:
+        self.ranks: list[Rank] = []
+
+    def begin(self, auditor: Auditor, hunters: Sequence[Hunter]) -> None:
+        """Before the search."""
+
+    def pool_failures(self, auditor: Auditor, hunters: Sequence[Hunter], seconds: float) -> None:
+        """Leaves each hunter the failures that it is to study."""
+
+    def merge(
+        self, auditor: Auditor, hunters: Sequence[Hunter], faults: list[Fault], seconds: float
+    ) -> None:
+        """Leaves the faults that this hunt is to report."""
+
+
 def hunt(
     config: Config,
     options: Options,
     watch: Watch = lambda hunters, seconds: None,
     announce: Callable[[str], None] = lambda stage: None,
+    team: Team | None = None,
 ) -> Hunt:
     """The config's cases, if it has any, narrow the search."""
     _check(config, options)
+    team = team or Team()
     target = find_target(config.arch, options.device)
     spaces = {
         spec.name: Space(
@@ -83,10 +104,12 @@ def hunt(
     with ExitStack() as stack:
         with auditing(config, target) as auditor:
             hunters = [Hunter(auditor, name, space) for name, space in spaces.items()]
+            team.begin(auditor, hunters)
             folder = None
             if options.save:
                 folder = stack.enter_context(hunt_folder(options.out, auditor, hunters))
-            found = _find(auditor, hunters, options.seconds, seconds, watch, announce)
+            found = _find(auditor, hunters, options.seconds, seconds, watch, announce, team)
+        found.run = replace(found.run, info=with_ranks(found.run.info, team.ranks))
         cut_short = scope(found.run.info).cut_short
         if folder:
             found.run = folder.finish(found.run, found.faults, cut_short=cut_short)
@@ -109,6 +132,7 @@ def _find(
     study_seconds: float,
     watch: Watch,
     announce: Callable[[str], None],
+    team: Team,
 ) -> Hunt:
     """Searches, then sorts the failures into faults, and audits those."""
     faults: list[Fault] = []
@@ -123,10 +147,12 @@ def _find(
         for hunter in hunters:
             memory = min(auditor.memory_budget, auditor.target.free_memory())
             hunter.try_giants(memory // len(hunters))
+        team.pool_failures(auditor, hunters, study_seconds)
         for hunter in (hunter for hunter in hunters if hunter.failures):
             announce(f"Shrinking what {hunter.name} got wrong")
             for fault in sort_failures(auditor, hunter, study_seconds):
                 faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
+        team.merge(auditor, hunters, faults, study_seconds)
         return Hunt(_as_run(auditor, hunters, faults, [], cut_short=False), hunters, faults, taken)
     except KeyboardInterrupt:
         pass
@@ -190,7 +216,9 @@ def _as_run(
 def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
     spent: dict[str, float] = defaultdict(float)  # each backend has the seconds to itself
     specs: dict[str, BackendSpec] = {spec.name: spec for spec in lab.config.backends}
-    steady = [fault for fault in found.faults if not fault.repeats]
+    steady = [
+        fault for fault in found.faults if not fault.repeats and fault.ranks.get(0, not fault.ranks)
+    ]
     steady.sort(
         key=lambda fault: (fault.smallest.state != "wrong", bool(fault.row and fault.row.known))
     )
