@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from random import Random
 from typing import Any
@@ -61,7 +62,9 @@ def draw(traits: Traits, random: Random, draw_sizes: DrawSizes) -> Conv | None:
         else {}
     )
     sides = [side for side in kind.sizes if side not in fixed]
-    if not (sizes := draw_sizes(sides, lambda drawn: kind.extent({**drawn, **fixed}))):
+    # An input's gradient has a sum for each input position, whatever the stride.
+    extent = replace(kind, stride=(1,)).extent if kind.grad == "a" else kind.extent
+    if not (sizes := draw_sizes(sides, lambda drawn: extent({**drawn, **fixed}))):
         return None
     for axis, window in zip(AXES[-rank:], kind.windows, strict=True):
         sizes[axis] = max(sizes[axis], window.span - 2 * window.padding)

@@ -24,8 +24,8 @@ def case_of(tensors: Mapping[str, Tensor], settings: Settings) -> tuple[Matmul, 
     fields |= settings
     if fields.get("groups"):  # B's first axis counts them, and is no batch
         fields |= {"groups": tuple(fields["groups"]), "b_batch": (), "expand": ""}
-    if c and c.format != (addend := a.format if a.format.size > 1 else fields["out_dtype"]):
-        raise InputError(f"the operands mix {addend.long_name} and {c.dtype}")
+    if c and c.format != fields["out_dtype"] and (c.format != a.format or a.format.size == 1):
+        raise InputError(f"the operands mix {fields['out_dtype'].long_name} and {c.dtype}")
     return Matmul(**fields), form is None or bool(c and not is_contiguous(c))
 
 
