@@ -20,6 +20,8 @@ def led_by_ranks(summary: Summary, run: Run) -> Summary:
     if not ranks:
         return summary
     odd, (first, *rest) = _odd(ranks), summary.conclusion
+    if unsaid := [clause for clause in rank_gaps(run.info) if clause not in first]:  # by a hunt
+        first = f"{first.removesuffix('.')}; {', '.join(unsaid)}."
     tone = "bad" if odd else summary.tone
     title = f"{summary.title}; {counted(len(ranks), 'rank')} on "
     groups = {rank.group: rank for rank in reversed(ranks) if rank.group}

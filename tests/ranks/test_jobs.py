@@ -193,3 +193,28 @@ def test_a_hunt_whose_rank_dies_does_not_pass(tmp_path):
     assert "Unfinished" in outputs[0]
     assert "rank 1 died or hangs" in outputs[0]
     assert not read_run(nodes[0] / "out").ok
+
+
+HANGS_IN_A_CALL = """
+import os, signal, time
+import parity.audit.auditor, parity.cli, parity.ranks.job as job
+
+def hang(*_):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    time.sleep(600)
+
+job.STUCK_SECONDS, job._TIDY_SECONDS = 1, 2
+if os.environ["RANK"] == "1":
+    parity.audit.auditor.Auditor.audit_each = hang
+parity.cli.main()
+"""
+
+
+@pytest.mark.long
+def test_a_rank_that_hangs_in_one_call_ends_the_job(tmp_path):
+    nodes = [machine(tmp_path / name, "right", timeout=5) for name in "ab"]
+    with Nodes(nodes, 1, *RUN, program=("-c", HANGS_IN_A_CALL)) as job:
+        statuses, outputs = job.finish()
+    assert statuses == [1, 1]
+    assert all("hangs: one call has taken 10 s" in output for output in outputs), outputs
+    assert len(read_run(nodes[0] / "out").cases) == 6
