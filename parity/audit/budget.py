@@ -40,7 +40,7 @@ def memory_needed(case: Case, backends: int) -> int:
     # An addend is in the output's format. An FP8 operand beside it is counted as if it were too.
     operands = operand_elements(case) * case.out_dtype.size
     results = (outputs(case) + bool(case.grad) * math.prod(case.result_shape)) * case.out_dtype.size
-    # The reference never cuts a line of K into blocks.
+    # The reference never splits a line of K into blocks.
     reference = case.copied_elements * case.dtype.size + 64 * case.k
     return (operands + results) * (2 * backends + 1) + reference
 

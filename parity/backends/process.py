@@ -13,6 +13,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 import parity.worker
 
 Message = dict[str, Any]
@@ -51,8 +53,11 @@ class WorkerProcess:
         self._sent, self._output = time.monotonic(), b""
         self._requests += 1
         os.pwrite(self._progress.fileno(), bytes(4), 0)
+        message = {**message, "number": self._requests}
+        # msgspec is far faster on a hunt's many calls, but refuses paths that are not UTF-8.
+        data = msgspec.json.encode(message) if "calls" in message else json.dumps(message).encode()
         with contextlib.suppress(ConnectionError):  # `receive` reports the death
-            self._connection.send_bytes(json.dumps({**message, "number": self._requests}).encode())
+            self._connection.send_bytes(data)
 
     def receive(self, timeout: float) -> Message:
         """The reply to the last message, or a `crash` or `timeout` in its place.

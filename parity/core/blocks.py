@@ -110,7 +110,7 @@ def _usual(operand: Sequence[int], role: str) -> str:
 
 
 def _side(count: int, size: int) -> int | None:
-    """The side of the block that cuts `size` into `count` parts, if there is one."""
+    """The side of the block that divides `size` into `count` parts, if there is one."""
     if count == 1:
         return 0
     side = 1 << max(-(-size // max(count, 1)) - 1, 0).bit_length()

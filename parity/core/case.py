@@ -118,8 +118,8 @@ class Case(ABC):
     @property
     def roles(self) -> dict[str, Operand]:
         """The tensors that go in. `g` is the gradient that flows into the output."""
-        roles = self._roles or self._describe_roles()
-        object.__setattr__(self, "_roles", roles)
+        if (roles := self._roles) is None:
+            object.__setattr__(self, "_roles", roles := self._describe_roles())
         return roles
 
     @abstractmethod

@@ -1,22 +1,25 @@
 """The number formats of operands, scales and results."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from parity.core.errors import bad_choice
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Format:
     name: str
-    long_name: str = field(compare=False)  # of the type that holds it, as the frameworks spell it
-    code: int = field(compare=False)  # `Format` in native/include/formats.h
-    size: int = field(compare=False)  # bytes
-    precision: int = field(compare=False)  # significant bits, the hidden one included
-    min_exponent: int = field(compare=False)
-    max_exponent: int = field(compare=False)
-    largest: float = field(compare=False)
-    is_integer: bool = field(default=False, compare=False)
+    long_name: str  # of the type that holds it, as the frameworks spell it
+    code: int  # `Format` in native/include/formats.h
+    size: int  # bytes
+    precision: int  # significant bits, the hidden one included
+    min_exponent: int
+    max_exponent: int
+    largest: float
+    is_integer: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Format) and self.code == other.code
 
     def __hash__(self) -> int:
         return self.code

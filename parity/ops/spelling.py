@@ -1,6 +1,7 @@
 """The source lines that all ops share: gradients, `out=`, and the call of a user's function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from parity.core.case import Case
@@ -54,10 +55,11 @@ def undo(order: Shape) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-def no_kernel(what: str, device: str, *types: str, phrases: Sequence[str] = ()) -> Refusal:
+@cache
+def no_kernel(what: str, device: str, *types: str, phrases: tuple[str, ...] = ()) -> Refusal:
     """How a framework says that it has no kernel for a format or an argument."""
     return Refusal(f"no {what} for this call on {device}", ("NotImplementedError", *types), phrases)
 
 
 def no_paddle_kernel(case: Case, device: str) -> Refusal:
-    return no_kernel(case.dtype.long_name, device, phrases=["is not registered"])
+    return no_kernel(case.dtype.long_name, device, phrases=("is not registered",))

@@ -69,7 +69,8 @@ class Worker:
         one_by_one = request["one_by_one"] or self.function
         inputs = [self._copy_in(call) for call in calls]
         self.memory.synchronize()
-        deadline = time.monotonic() + request["seconds"]
+        seconds = request["seconds"]  # JSON has no infinity, and holds null in its place
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
         for number, (call, buffers) in enumerate(zip(calls, inputs)):  # noqa: B905 (Python 3.9)
             os.pwrite(self.progress_file, number.to_bytes(4, "little"), 0)
             made.append(self._call(call, buffers))

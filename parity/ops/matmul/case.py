@@ -122,6 +122,8 @@ class Matmul(Case):
 
     @property
     def out_shape(self) -> Shape:
+        if not self.vector:
+            return *self.batch, self.m, self.n
         rows = () if "a" in self.vector else (self.m,)
         columns = () if "b" in self.vector else (self.n,)
         return (*self.batch, *rows, *columns)

@@ -34,7 +34,7 @@ def make_part(case: Matmul, seed: int, part: Sequence[Sequence[int]]) -> Product
     a, b = lines_of("a", rows, case.m), lines_of("b", columns, case.n)
     if case.is_plain:
         return Product(a, b, case.out_dtype)
-    # Scales and groups are cut from a product whose operands take no memory.
+    # Scales and groups are selected from a product whose operands take no memory.
     operands = {
         role: torch.empty((), dtype=torch_dtype(each.format)).expand(each.shape)
         if role in ("a", "b")

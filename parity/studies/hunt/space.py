@@ -1,6 +1,5 @@
 """The cases that a hunt can draw, with weight where kernels tend to break."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -123,14 +122,13 @@ class Space:
         return [case for op in self._unused for case in op.giants(dtype) if fits]
 
     def allows(self, side: str, size: int) -> bool:
-        low, high = self.bounds[side]
-        return low <= size <= high or not self.examples
+        return not self.examples or self.bounds[side][0] <= size <= self.bounds[side][1]
 
     def size(self, side: str, place: Any, random: Random, highest: int | None = None) -> int:
         low, high = self.bounds[side]
-        top = high if highest is None else max(low, min(high, highest))
+        top = high if highest is None or highest > high else max(low, highest)
         # Even in the logarithm, or nearly every size would be large.
-        size = int(math.exp(random.uniform(math.log(low + 1), math.log(top + 2)))) - 1
+        size = int((low + 1) * ((top + 2) / (low + 1)) ** random.random()) - 1
         if isinstance(place, int):
             placed = -(-size // place) * place
         elif place == "edge":
@@ -138,7 +136,7 @@ class Space:
             placed = max(size // tile, 1) * tile + random.choice((-1, 1))
         else:
             placed = {"power": 1 << max(size, 1).bit_length() - 1, "one": 1}.get(place, size)
-        return placed if self.allows(side, placed) and placed else max(low, min(size, high))
+        return placed if placed and self.allows(side, placed) else max(low, min(size, high))
 
     def _sizes(
         self,
