@@ -59,14 +59,15 @@ sweeps:
   - {op: [bmm, baddbmm], batch: 3, shapes: *form, dtype: *two, out: true}
 
   # Convolutions: each step of the window, groups, channels-last and the gradients, in 1-D to 3-D.
-  - {op: conv, input: 2x6x9x11, weight: 4x6x3x2, stride: [1, 2x3], padding: [0, 2x1], dilation: [1, 2], grad: [none, a, b]}
+  # Each needs a keyword that a matmul function lacks, so such a function is not given them.
+  - {op: conv, input: 2x6x9x11, weight: 4x6x3x2, stride: [1, 2x3], padding: [0x1, 2x1], dilation: [1, 2], grad: [none, a, b]}
   - {op: conv, input: 2x64x9x11, weight: 8x64x3x3, padding: 1, bias: true, dtype: *all, channels_last: [false, true], grad: [none, all]}
   - {op: conv, input: 3x8x7x7, weight: 6x4x3x3, groups: 2, stride: 2, dtype: *two, layout: *layouts, grad: [none, all]}
   - {op: conv, input: 2x8x7x7, weight: [8x1x3x3, 16x1x5x5], groups: 8, padding: 2, dtype: *two, grad: [none, all]}
   - {op: conv, input: 2x5x33, weight: 7x5x4, stride: 3, padding: 5, bias: true, channels_last: [false, true], grad: [none, all]}
   - {op: conv, input: 2x3x4x5x6, weight: 5x3x2x3x1, stride: 1x2x1, padding: 1, channels_last: [false, true], grad: [none, all]}
-  - {op: conv, input: [1x1x1x1, 1x1x1x65], weight: 1x1x1x1, dtype: *two, a_offset: [0, 1]}
-  - {op: conv, input: 2x16x6x6, weight: 4x16x3x3, dtype: *two, inputs: [nonfinite, subnormal, huge, cancelling, wide, integers]}
+  - {op: conv, input: [1x1x1x1, 1x1x1x65], weight: 1x1x1x1, stride: 2, dtype: *two, a_offset: [0, 1]}
+  - {op: conv, input: 2x16x6x6, weight: 4x16x3x3, stride: 2, dtype: *two, inputs: [nonfinite, subnormal, huge, cancelling, wide, integers]}
 
   # Past 16-bit grid sizes and 32-bit indices. What does not fit is skipped, and says so.
   - {op: [matmul, bmm, baddbmm], batch: [65535, 65537], shapes: 2x2x2, dtype: *two}

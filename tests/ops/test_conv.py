@@ -12,11 +12,14 @@ from program import call
 
 import parity
 from parity.audit.rounds import probe_of
+from parity.backends.calls import source_of
+from parity.core.config import BackendSpec
 from parity.core.formats import FP64
 from parity.numerics.operands import make_operands
 from parity.numerics.reference import reference
 from parity.ops import parse_case, to_product
 from parity.ops.conv import CONV
+from parity.ops.matmul import MATMUL
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.space import Space
 from parity.sweep import load_config
@@ -108,6 +111,12 @@ def test_every_kind_of_backend_runs_it():
     assert set(healthy["evidence"]) == {"probed"}
     assert list(mine["verdict"] == "wrong") == [True, True, True, False] * 2 + [False]
     assert "lacks the keyword 'dilation'" in mine["detail"].iloc[-1]
+
+
+def test_a_matmul_function_takes_none_of_the_convolutions_in_edges():
+    spec = BackendSpec("mine", "python")
+    sources = [source_of(x, spec, "cpu") for x in load_config("edges").cases if x.op == "conv"]
+    assert sources and all(set(each.keywords) - set(MATMUL.signature[1]) for each in sources)
 
 
 FAULTY = """
