@@ -33,7 +33,9 @@ def test_our_kernel_and_pytorch_are_never_blamed_falsely(edges):
     flagged = pytorch[pytorch["verdict"].isin(["reduced", "wrong"])].drop(
         scaled_only, errors="ignore"
     )
-    sums_batches = flagged.index.str.contains("bf16/nn/a_batch=8x1/b_batch=8/grad=a")
+    # It adds these gradients up in 16 bits: matrix by matrix, tap by tap or sample by sample.
+    in_parts = "bf16/nn/a_batch=8x1/b_batch=8/grad=a|^conv/.*16/.*/grad=[ab]"
+    sums_batches = flagged.index.str.contains(in_parts)
     assert flagged.loc[sums_batches, "detail"].str.startswith("narrow sums").all()
     assert flagged.loc[~sums_batches, "detail"].str.startswith("flushed subnormals").all()
 

@@ -233,7 +233,7 @@ PROGRAMS = {
     **dict.fromkeys((meta_and_fake, inference, transforms, checkpoints, scripted), ()),
     **dict.fromkeys((other_default_dtype, threads), ()),
     **dict.fromkeys((sparse_and_nested, dynamo), ("a sparse", "another op")),
-    counted_ops: ("another op", "a fused recurrent layer"),
+    counted_ops: ("a transposed convolution", "a fused recurrent layer"),
     forked_loader: ("a child process",),
 }
 

@@ -16,7 +16,7 @@ from parity.ops.matmul.probe import Sums
 from parity.sweep import load_config
 from parity.verdict.terms import diagnose
 
-FORMS = [case for case in load_config("edges").cases if case.cost < 2 * 10**8]
+FORMS = [case for case in load_config("edges").cases if case.op != "conv" and case.cost < 2 * 10**8]
 LONG = [
     "matmul/3x5x1000/bf16/tn/pad=3/step=2/offset=1",
     "matmul/300x2x3/fp16/nn/a_batch=2x3/grad=b/expand=a",
