@@ -19,7 +19,6 @@ class Label(str, Enum):
 
     OVERFLOW = "overflow", "rounding"
     ROUNDED_TWICE = "rounded twice", "rounding"
-    SORTED_SUM = "sorted sum", "rounding"
     ZERO_TIMES_NAN = "zero times NaN", "rounding"
 
     TF32 = "TF32", "reduced"
@@ -28,9 +27,11 @@ class Label(str, Enum):
     BF16_OPERANDS = "bf16 operands", "reduced"
     BF16_PASSES = "bf16 passes", "reduced"
     NARROW_SUMS = "narrow sums", "reduced"
+    ROUNDED_PRODUCTS = "rounded products", "reduced"
     NARROWED_SCALAR = "narrowed scalar", "reduced"
     FLUSHED_SUBNORMALS = "flushed subnormals", "reduced"
     TRUNCATED_OUTPUT = "truncated output", "reduced"
+    STOCHASTIC_ROUNDING = "stochastic rounding", "reduced"
     FAST_ACCUMULATION = "fast accumulation", "reduced"
     APPROXIMATE_GELU = "approximate GELU", "reduced"
     OTHER_GELU = "other GELU", "reduced"

@@ -1,6 +1,8 @@
 """How a GEMM cuts and orders its sum over K. The plan and the tensor core decide every bit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
 # Partial sums are added in rising k:
 #   wide    stored and added in the accumulator's format
@@ -46,6 +48,9 @@ class Plan:
     # then promoted: added to an fp32 total. 0 never promotes, which is fast accumulation.
     promote: int = USUAL_PROMOTION
     scaling: str = "joint"
+    # Each of the `dealt` slices takes its share of the blocks in one run, the longer runs first.
+    # Only the verdict replays this.
+    balanced: bool = False
 
     def splits(self, k: int) -> int:
         """The slices that are not empty; 1 means unsplit."""
@@ -54,7 +59,7 @@ class Plan:
 
     @property
     def is_valid(self) -> bool:
-        """Whether native code can follow it."""
+        """Whether our kernel can follow it."""
         counts = self.width, self.lead, self.dealt, self.lanes, self.run - 1, self.chunk
         return (
             all(0 <= count < 2**40 for count in (*counts, self.promote))
@@ -63,6 +68,7 @@ class Plan:
             and self.tf32 in ("", *TF32_ROUNDINGS)
             and self.fold in FOLDS
             and self.scaling in SCALINGS
+            and not self.balanced
         )
 
     @property
@@ -84,3 +90,8 @@ class Plan:
         parts += [f"promote={self.promote}"] if self.promote != USUAL_PROMOTION else []
         parts += [f"scaling={self.scaling}"] if self.scaling != "joint" else []
         return " ".join(parts)
+
+
+def slice_widths(k: int, counts: Iterable[int], grains: Iterable[int]) -> set[int]:
+    """As libraries choose them: K over a count of slices, rounded up to a multiple of a grain."""
+    return {-(-k // (count * grain)) * grain for count, grain in product(counts, grains)}

@@ -14,16 +14,19 @@ from parity.core.rows import Metrics
 from parity.numerics.metrics import measure
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
-from parity.verdict import activation, cancelled, losses, nonfinite, scaling
+from parity.verdict import nonfinite
+from parity.verdict.activation import unactivated
+from parity.verdict.faults import wrong_group
+from parity.verdict.nonfinite import elements
 from parity.verdict.region import Place, find_bad, locate
-from parity.verdict.rounding import Inquiry
-from parity.verdict.rules import RULES, elements, first_answer, unexplained
-from parity.verdict.sample import Sample
+from parity.verdict.sample import Sample, round_to
 from parity.verdict.scan import MIN_FOR_STATISTICS, Scan, scan_results
+from parity.verdict.search import GROSS, Search
 
-_GLANCE, _SAMPLE = 256, 4096  # elements, for the commonest loss alone and for every rule
-# Up to this K, a glance is a few dozen steps, each too small to be worth a GPU's launch.
-_HOST_DEPTH = 512
+_GLANCE, _SAMPLE = 256, 4096  # elements; the first are enough for a loss that a replay gives
+_STANDS_OUT = 8  # times the usual error, which no normal error in any output reaches
+_SLIGHT = 2.0**-13  # of the worst element's own value; a gross error would be far larger
+_POLLED = 1021  # elements, which are enough for a root mean square
 # An element is *sensitive* if a lost term would visibly move it. The term may be tiny in some, so
 # evidence needs this many, or all of a smaller output. It needs this share, so a sample holds some.
 _SENSITIVE_COUNT, _SENSITIVE_SHARE = 8, 1 / 16
@@ -48,7 +51,7 @@ class Judgement:
 class _Finding(NamedTuple):
     detail: Detail
     scan: Scan
-    sampled: int = 0  # distinct elements that the rules were given
+    sampled: int = 0  # distinct elements in the sample
 
 
 def judge(
@@ -105,7 +108,7 @@ def _judge_integers(
         return Judgement(
             "exact", NO_DETAIL, metrics, product.out_dtype.precision, evidence=evidence
         )
-    # bf16 holds every int8, so the rules for floats can look for the fault's name.
+    # bf16 holds every int8, so the search for floats can look for the fault's name.
     floats = replace(product, a=product.a.bfloat16(), b=product.b.bfloat16(), out_dtype=FP32)
     named = judge(floats, [result.float()], [passed])[0]
     detail = named.detail
@@ -129,57 +132,30 @@ def _examine(
 def _examine_activated(
     product: Product, results: Sequence[torch.Tensor], passes: Sequence[bool]
 ) -> tuple[torch.Tensor, list[_Finding]]:
-    truth, undone = activation.undo(product, results)
-    findings = []
-    for result, forms, passed in zip(results, undone, passes, strict=True):
-        finding = _examine_forms(product, truth, forms, passed)
-        if finding.detail.verdict == "wrong" and product.dtype == FP32:
-            finding = finding._replace(detail=_passes_as_tf32(product, result) or finding.detail)
+    bare, findings, truth = replace(product, activation=""), [], reference(product)
+    for result, passed in zip(results, passes, strict=True):
+        stand_in, flat = unactivated(product, result)
+        arguments, (scan,) = scan_results(bare, [stand_in])
+        scan.sensitive -= round(scan.sensitive * int(flat.sum()) / max(flat.numel(), 1))
+        scan.inexact = int((~torch.isclose(result, truth, 0, 0, equal_nan=True)).sum())
+        if scan.inexact and not (scan.bad_nonfinite or scan.beyond_bound):
+            scan.worst = _worst_after_activation(result, truth, stand_in)
+        shown = result.masked_fill(~stand_in.isfinite(), math.nan)
+        finding = _decide(product, stand_in, arguments, scan, passed, shown)
+        if scan.worst:
+            scan.worst_value, scan.worst_exact = float(result[scan.worst]), float(truth[scan.worst])
         findings.append(finding)
     return truth, findings
 
 
-def _examine_forms(
-    product: Product, truth: torch.Tensor, forms: list[activation.Undone], probed: bool
-) -> _Finding:
-    """A result is wrong only if it is wrong under every form of the activation."""
-    tried = (_examine_undone(product, truth, each, probed) for each in forms)
-    if (finding := next(tried)).detail.verdict != "wrong":
-        return finding
-    return next((each for each in tried if each.detail.verdict != "wrong"), finding)
-
-
-def _passes_as_tf32(product: Product, result: torch.Tensor) -> Detail | None:
-    """Arguments are read toward the truth, which can blur TF32. So read them toward its sums."""
-    for tf32, cut in losses.tf32_products(product):
-        truth, (forms,) = activation.undo(cut, [result])
-        left = _examine_forms(cut, truth, forms, probed=False).detail
-        if left.label == Label.APPROXIMATE_GELU:
-            return activation.both_losses(tf32, left)
-        if not left:
-            return tf32
-    return None
-
-
-def _examine_undone(
-    product: Product, truth: torch.Tensor, undone: activation.Undone, probed: bool
-) -> _Finding:
-    bare, result = replace(product, activation=""), undone.result
-    arguments, (scan,) = scan_results(bare, [undone.argument])
-    # The scan has taken the hidden elements for exact ones. They are no evidence either way.
-    hidden = int(undone.hidden.sum())
-    scan.judged -= hidden
-    scan.sensitive -= round(scan.sensitive * hidden / max(result.numel(), 1))
-    detail, _, sampled = _decide(bare, undone.argument, arguments, scan, probed, undone)
-    if detail.verdict != "wrong":
-        stray, in_sums = undone.stray(detail), detail
-        detail = stray or undone.with_form(in_sums)
-        if stray or detail.label != in_sums.label:  # the finding is the activation's
-            scan.worst = undone.worst(truth, in_sums)
-    scan.inexact = int((~torch.isclose(result, truth, 0, 0, equal_nan=True)).sum())
-    if scan.worst:
-        scan.worst_value, scan.worst_exact = float(result[scan.worst]), float(truth[scan.worst])
-    return _Finding(detail, scan, sampled)
+def _worst_after_activation(
+    result: torch.Tensor, truth: torch.Tensor, stand_in: torch.Tensor
+) -> tuple[int, int, int]:
+    """An activation's own errors lie where it is small, and the stand-in rounds those away."""
+    errors = (result - truth).abs() - truth.abs() * torch.finfo(truth.dtype).eps
+    flat = errors.masked_fill_(~(errors.isfinite() & stand_in.isfinite()), -math.inf).argmax()
+    matrix, row, column = map(int, torch.unravel_index(flat, truth.shape))
+    return matrix, row, column
 
 
 def _decide(
@@ -188,31 +164,41 @@ def _decide(
     truth: torch.Tensor,
     scan: Scan,
     probed: bool,
-    undone: activation.Undone | None = None,
+    activated: torch.Tensor | None = None,
 ) -> _Finding:
+    """`result` and `truth` come before any activation, and `activated` is the result after it."""
     if scan.bad_nonfinite:
-        tipped = None if undone else _tipped_by_a_loss(product, result, truth, probed)
+        tipped = None if product.activation else _tipped_by_a_loss(product, result, truth, probed)
         return tipped or _Finding(nonfinite.disagreement(scan.bad_nonfinite), scan)
     detail, distinct = NO_DETAIL, 0
     if scan.worst and _needs_a_look(product, truth, scan):
-        # A sample leaves out the elements that are not finite.
-        shown = result.masked_fill(undone.hidden, math.nan) if undone else result
-        doubt = undone.form.doubt if undone else 0.0
+        shown = result if activated is None else activated
         with np.errstate(all="ignore"):
-            detail, distinct = _look_closely(product, shown, truth, scan, probed, doubt)
+            detail, distinct = _look_closely(product, shown, scan, probed)
         if product.groups and detail.verdict == "wrong":
-            detail = scaling.wrong_group(product, result, scan.worst[1]) or detail
+            detail = wrong_group(product, shown, scan.worst[1]) or detail
     if (scan.narrow_overflows or scan.order_overflows) and detail.verdict != "wrong":
         detail = nonfinite.judge_overflows(product, result, truth, scan, detail)
     return _Finding(detail, scan, distinct)
 
 
 def _needs_a_look(product: Product, truth: torch.Tensor, scan: Scan) -> bool:
-    return (
-        not scan.quiet
-        or losses.may_hide_narrowed_scalar(product, scan.inexact)
-        or cancelled.may_be_gross(scan, truth)
-    )
+    """Most results err so little, and so evenly, that no model but the plain one can matter."""
+    usual = max(scan.noise, product.arithmetic.accumulator.unit_roundoff * math.sqrt(product.k + 1))
+    if product.activation or not scan.quiet or scan.worst_rank > _STANDS_OUT * usual:
+        return True
+    # Beside a long sum, a narrowed scalar makes almost no noise. It still moves some elements.
+    scalars = np.array([product.alpha, product.beta], float)
+    may_be_narrowed = not np.array_equal(round_to(scalars, product.out_dtype), scalars)
+    if may_be_narrowed and product.narrow_output and scan.inexact >= _SENSITIVE_COUNT:
+        return True
+    # Where sums cancel, an error that is small beside the terms may be gross beside the result.
+    assert scan.worst_value is not None and scan.worst_exact is not None
+    error = abs(scan.worst_value - scan.worst_exact)
+    if error <= _SLIGHT * abs(scan.worst_exact):  # this spares most results a read from the GPU
+        return False
+    some = truth.flatten()[:: truth.numel() // _POLLED | 1].cpu().double().nan_to_num(0, 0, 0)
+    return error > GROSS * float(some.square().mean().sqrt())
 
 
 def _tipped_by_a_loss(
@@ -229,32 +215,38 @@ def _tipped_by_a_loss(
 
 
 def _look_closely(
-    product: Product,
-    result: torch.Tensor,
-    truth: torch.Tensor,
-    scan: Scan,
-    probed: bool,
-    doubt: float,
+    product: Product, result: torch.Tensor, scan: Scan, probed: bool
 ) -> tuple[Detail, int]:
     """Each group is a product of its own, so the sample comes from that of the worst element."""
     assert scan.worst
     matrix, row, column = scan.worst
     rows, group = next(each for each in product.by_group() if row < each[0].stop)
-    worst = matrix, row - rows.start, column
-    looks = [(_GLANCE, [losses.plainly_tf32])] if losses.may_be_tf32(product, scan.noise) else []
-    for size, rules in (*looks, (_SAMPLE, RULES)):
-        on_host = size == _GLANCE and product.k <= _HOST_DEPTH
-        sample = Sample.around(worst, size, group, result[:, rows], truth[:, rows], on_host=on_host)
-        inquiry = Inquiry(sample, probed=probed, beyond_bound=scan.beyond_bound > 0, doubt=doubt)
-        if sample.size and (found := first_answer(inquiry, rules)) is not None:
-            return found, sample.distinct
-    if not sample.size and not scan.beyond_bound:
-        return NO_DETAIL, 0
-    return unexplained(scan.noise, scan.beyond_bound, scan.judged), 0
+    worst, result = (matrix, row - rows.start, column), result[:, rows]
+    # FP8 sums and second roundings are usually healthy, which only the whole sample can show.
+    is_noisy_anyway = product.scale_a or (product.narrow_output and product.has_epilogue)
+    may_settle = result.numel() > 4 * _GLANCE and scan.noise < GROSS and not is_noisy_anyway
+    for size in (_GLANCE, _SAMPLE) if may_settle else (_SAMPLE,):
+        sample = Sample.around(worst, size, group, result)
+        if not sample.size:
+            return (_unexplained(scan) if scan.beyond_bound else NO_DETAIL), 0
+        search = Search(sample, probed=probed, beyond_bound=scan.beyond_bound > 0)
+        if size == _GLANCE and search.excuse and search.is_settled and search.excuse.model.losses:
+            break
+    detail = search.detail()
+    is_unnamed = detail.verdict == "wrong" and not detail.text
+    return (_unexplained(scan) if is_unnamed else detail), round(sample.weights.sum())
+
+
+def _unexplained(scan: Scan) -> Detail:
+    if 0 < 2 * scan.beyond_bound < scan.judged and scan.noise > 2**-8:
+        text = f"past any rounding error in {elements(scan.beyond_bound)}"
+        return Detail(Label.LARGE_ERRORS, text)
+    bits = max(0.0, -math.log2(scan.noise)) if scan.noise else 0
+    return Detail(Label.LARGE_ERRORS, f"about {bits:.0f} bits were kept, and no known loss fits")
 
 
 def _evidence(product: Product, verdict: str, scan: Scan, sampled: int) -> str:
-    """`weak` if one typical term could be missing from every sum without showing."""
+    """`weak` if every sum could lack one typical term, or be zero or NaN, without showing."""
     if verdict == "wrong" or not product.k or 0 in product.shape:
         return "statistical"
     needed = max(min(_SENSITIVE_COUNT, scan.polled), _SENSITIVE_SHARE * scan.polled)

@@ -1,217 +1,252 @@
-"""Rules that name a fault: a part of the sum is missing, or was counted twice."""
+"""The table of fault patterns, and the one regression that fits them to a model's errors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from parity.core.labels import Detail, Label
-from parity.verdict import narrower
-from parity.verdict.flushing import flushing_fits_better
-from parity.verdict.patterns import common_factor
-from parity.verdict.rounding import Inquiry
-from parity.verdict.sample import Array, Sample, rms
-from parity.verdict.scan import MIN_FOR_STATISTICS
+from parity.numerics.product import Product, spread
+from parity.numerics.reference import reference, widen
+from parity.verdict.fit import Fit
+from parity.verdict.models import Fault, Stores
+from parity.verdict.sample import FAR, Array, Indices, Sample
 
 _END_ELEMENTS = 64  # on which every tail and head of K is tried
-_SHORT_TAIL, _TIPPING_ELEMENTS = 128, 1024  # a tail is usually less than one block of a kernel
-_ODDS = 10  # e^10 is over 20,000 to 1, on top of the odds against the best of many runs
-_TOO_QUIET = 0.02  # of a typical term; healthy noise this small cannot be a missing one
-_MIN_TO_ACCUSE = 8  # elements; in fewer, some run can mimic the bias of healthy sums
-_MIN_INEXACT = 4  # of them; some run always explains one or two that were tipped
-# What a run must gain in each element if it leaves other errors, which could be mimicking it.
-_GAIN_PER_ELEMENT = 0.1
-# The least share of a run's sum that is no mere bias. With less, truncation could mimic it.
-_OWN_SCATTER = 0.05
-_LEFT_BY_CHOICE = 1 / 16  # of the noise; the nearer of two values removes some of any error
-_UNRELATED = 1 / 2  # of the scale; leaving out all of K brings any misplaced result this near
-_ALIKE = 1 / 500  # sums that differ by a smaller share, as in a ramp, are truncated alike
+_SHORT_TAIL = 128  # a lost tail is usually less than one block of a kernel
+_POWERS = {0: "left out", 2: "applied twice", -1: "inverted"}
+_COLUMNS, _NEIGHBOURS = 32, 8  # of the row that is tried with the matrices of nearby groups
+_CLOSELY = 1 / 16  # the share of that row's errors that another group may leave
 
 
-class _Run(NamedTuple):
-    """Consecutive values of k whose terms were lost (`sign` -1) or counted twice (+1)."""
+class _Errors(NamedTuple):
+    """What a model leaves unexplained, in units of the scale."""
 
-    sign: int
-    start: int
-    stop: int
+    sample: Sample
+    values: Array  # the middle of each range that gives the result
+    cell: Array
+    weights: Array  # the inverse of each value's variance
+    trends: Array  # those of a bias that is no fault
+    shrinkage: float  # the largest change of scale that is such a bias
 
+    def left(self, change: Array | float) -> Array:
+        """Of each error after this change, beyond the output's rounding."""
+        left: Array = np.maximum(np.abs(self.values - self.sample.scaled(change)) - self.cell, 0)
+        return left
 
-def dropped_addend(inquiry: Inquiry) -> Detail | None:
-    """Rule: the product alone fits, and the addend is too large to have been rounded away."""
-    sample, plain = inquiry.sample, inquiry.plain
-    visible = np.abs(sample.scaled(sample.addend)) > 2 * sample.half_step
-    if not visible.any():
-        return None
-    missing = (sample.truth - sample.result)[visible] / sample.addend[visible]
-    if np.median(missing) <= 0.5:
-        return None
-    values = sample.truth - sample.addend
-    fit = inquiry.fit(values)
-    if not plain.healthy and fit.healthy and fit.noise < plain.noise / 2:
-        return Detail(Label.DROPPED_ADDEND, "the result lacks it")
-    if _explains_a_part(inquiry, values, _gain(inquiry, values)):
-        return Detail(Label.DROPPED_ADDEND, "the result lacks it" + _caveat(inquiry, values))
-    return None
+    def slopes(self, pattern: Array, lines: Indices) -> Array:
+        """For each line, by least squares."""
+        pattern = self.sample.scaled(pattern)
+        overlap, energy = (
+            np.bincount(lines, self.weights * pattern * x) for x in (self.values, pattern)
+        )
+        return np.nan_to_num(overlap / energy)
 
+    def refined(self, pattern: Array) -> float:
+        """The slope that leaves the least.
 
-def addend_dropped_in_part(inquiry: Inquiry) -> Detail | None:
-    """Rule: each element fits either the whole or the product alone, and many only the latter."""
-    sample = inquiry.sample
-    if not sample.addend.any():
-        return None
-    alone = sample.truth - sample.addend
-    lacks = np.abs(sample.result - alone) < np.abs(sample.result - sample.truth)
-    values = np.where(lacks, alone, sample.truth)
-    fit = inquiry.fit(values)
-    if not fit.healthy or fit.noise >= _LEFT_BY_CHOICE * inquiry.plain.noise:
-        return None
-    # Flushing too can take a subnormal addend, or leave a zero.
-    normal = np.abs(sample.addend) >= sample.format.smallest_normal * max(1, abs(sample.wide.beta))
-    telling = lacks & normal & (sample.result != 0)
-    if len(np.unique(sample.result[telling])) < _MIN_TO_ACCUSE:
-        return None
-    return Detail(Label.DROPPED_ADDEND, "part of the result lacks it")
+        That is a weighted median of the slopes that put some element on the edge of its range.
+        """
+        pattern = np.tile(self.sample.scaled(pattern), 2)
+        edges = np.concatenate([self.values - self.cell, self.values + self.cell]) / pattern
+        order = np.argsort(edges)
+        weights = (np.abs(pattern) * np.tile(self.sample.weights, 2))[order].cumsum()
+        middle = np.searchsorted(weights, weights[-1] * np.array([0.5 - 1e-9, 0.5 + 1e-9]))
+        return float(np.nan_to_num(edges[order[middle]].mean(), posinf=0, neginf=0))
 
+    def factors(self, pattern: Array) -> tuple[float, float]:
+        """One slope for all elements: alone, and with the trends of a bias fitted too."""
+        table = np.array([self.sample.scaled(pattern), *self.trends]) * np.sqrt(self.weights)
+        norms = np.linalg.norm(table, axis=1) + 1 / FAR
+        solution = np.linalg.lstsq(table.T / norms, self.values * np.sqrt(self.weights), 1e-9)[0]
+        return self.refined(pattern), float(solution[0] / norms[0])
 
-def lost_or_repeated_terms(inquiry: Inquiry) -> Detail | None:
-    """Rule: leaving out or doubling one run of k explains the errors far better than chance."""
-    sample, plain = inquiry.sample, inquiry.plain
-    typical = rms(sample.scaled(sample.magnitude / np.maximum(sample.terms, 1)))
-    hopeless = plain.noise < _TOO_QUIET * typical or sample.distinct < _MIN_TO_ACCUSE
-    if not sample.wide.k or (plain.healthy and hopeless):
-        return None
-    tried = {
-        run: sample.truth + run.sign * sample.sum_over(run.start, run.stop)
-        for run in _likeliest_runs(inquiry)
-    }
-    gains = {run: _gain(inquiry, tried[run]) - _odds_against(run, sample.wide.k) for run in tried}
-    run = max(gains, key=lambda each: gains[each])
-    if gains[run] <= _ODDS or not _is_believable(inquiry, tried[run], gains[run]):
-        return None
-    span = f"from about {run.start} to" if run.stop - run.start > 1 else "at about"
-    ks, caveat = f"k {span} {run.stop - 1}", _caveat(inquiry, tried[run])
-    if run.sign < 0:
-        return Detail(Label.DROPPED_TERMS, f"the sum lacks {ks}{caveat}")
-    return Detail(Label.REPEATED_TERMS, f"the sum counts {ks} twice{caveat}")
+    def freedom(self, change: Array) -> float:
+        """The cost of one fitted number: it can always explain one element."""
+        return math.log1p(float((np.abs(self.sample.scaled(change)) / self.cell).max()))
 
 
-def _caveat(inquiry: Inquiry, values: Array) -> str:
-    return "" if inquiry.fit(values).healthy else ", or so it seems, since other errors remain"
+def fault_rows(sample: Sample, fit: Fit) -> Iterator[Fault]:
+    bare = fit.test.fit(fit.model._replace(fault=Fault(), stores=Stores()))
+    is_open = bare.cell > FAR / 4  # as where an activation is flat
+    values = np.where(is_open, bare.gaps, (bare.low + bare.high) / 2) + bare.bias
+    cell = np.where(is_open & bare.gaps.astype(bool), 0, bare.cell) + fit.test.tolerance
+    noise = np.median(bare.excess / fit.test.spread) * fit.test.spread
+    weights = sample.weights / (cell**2 / 3 + noise**2)
+    roundings = 0 if fit.model.summation.replay else sample.terms.max()
+    shrinkage = 2 * sample.accumulator.unit_roundoff * roundings
+    # The whole path would add up to the sums themselves, and hide any change of scale.
+    ramp = sample.scaled(sample.blocks.cumsum(0).mean(0))
+    trends = np.array([*fit.test.envelope.trends[:2], ramp, sample.scaled(sample.magnitude)])
+    errors = _Errors(sample, values, cell, weights, trends, shrinkage)
+    for pattern in _PATTERNS:
+        yield from pattern(sample, errors)
 
 
-def _is_believable(inquiry: Inquiry, values: Array, gain: float) -> bool:
-    sample, plain, fit = inquiry.sample, inquiry.plain, inquiry.fit(values)
-    if plain.healthy:  # the result passes without it, so it must be beyond doubt
-        if np.count_nonzero(plain.errors) < _MIN_INEXACT:
-            return False
-        # In a few elements, some run mimics a part of any large bias. It must leave none.
-        if sample.distinct < MIN_FOR_STATISTICS and fit.noise > rms(inquiry.walk):
-            return False
-        # A few elements get a bias only in step with their sums. Where those cancel, it is in step
-        # with their paths.
-        path = sample.scaled(sample.ramp)
-        scatter = plain.errors - path * (path @ plain.errors) / max(float(path @ path), 1e-300)
-        if rms(fit.residuals) >= rms(scatter):
-            return False
-        change = sample.scaled(values - sample.truth)
-        if gain * _share_unalike(sample, values) <= _ODDS:
-            return False
-        own = rms(change - sample.bias(change)) > _OWN_SCATTER * rms(change)
-        return own and fit.healthy and rms(fit.residuals) < rms(plain.residuals) / 2
-    if fit.healthy and not fit.remainder.is_noisy():
-        return True
-    if sample.distinct < MIN_FOR_STATISTICS or inquiry.probed:
-        return False
-    # Losing all of K explains a part of any change of sign.
-    return _explains_a_part(inquiry, values, gain) and not common_factor(inquiry)
+def _lost_or_repeated_terms(sample: Sample, errors: _Errors) -> Iterator[Fault]:
+    if not sample.k:
+        return
+    for sign, start, stop in {*_likeliest_ends(errors), *_likeliest_middles(errors)}:
+        ks = f"k {f'from about {start} to' if stop - start > 1 else 'at about'} {stop - 1}"
+        detail = Detail(Label.DROPPED_TERMS, f"the sum lacks {ks}")
+        if sign > 0:
+            detail = Detail(Label.REPEATED_TERMS, f"the sum counts {ks} twice")
+        places = 2 if start == 0 or stop == sample.k else sample.k
+        choices = math.log(2 * places * (stop - start))
+        yield Fault(detail=detail, choices=choices, sums=sign * _sum_over(sample, start, stop))
 
 
-def _explains_a_part(inquiry: Inquiry, values: Array, gain: float) -> bool:
-    """Whether a fault may be named though it leaves other errors.
-
-    Not if a replay of flushing does better, since that too takes whole terms and addends. Nor
-    if the result came from a narrower call, in which the fault is then looked for.
-    """
-    sample = inquiry.sample
-    if rms(sample.scaled(sample.result - values)) > _UNRELATED or any(narrower.calls(inquiry)):
-        return False
-    enough = _ODDS + _GAIN_PER_ELEMENT * sample.distinct
-    return gain > enough and not flushing_fits_better(inquiry, values)
-
-
-def _share_unalike(sample: Sample, values: Array) -> float:
-    """The share of elements left, if those alike in their sum and in its change count once."""
-    fractions, exponents = np.frexp([sample.truth, values - sample.truth])
-    kinds = np.unique(np.vstack([np.round(fractions / _ALIKE), exponents]), axis=1).shape[1]
-    return min(1.0, int(kinds) / sample.distinct)
+def _likeliest_ends(errors: _Errors) -> Iterator[tuple[int, int, int]]:
+    """The head and the tail of K that leave the least error, when lost (-1) and when doubled."""
+    sample, k = errors.sample, errors.sample.k
+    elements = sample.telling(-errors.cell, _END_ELEMENTS // 2, _END_ELEMENTS // 2)
+    roots = np.sqrt(errors.weights[elements])
+    terms = sample.terms_of(elements).numpy() * (sample.alpha / sample.scale[elements])[:, None]
+    for is_tail in (False, True):
+        runs = (terms[:, ::-1] if is_tail else terms).cumsum(1) * roots[:, None]
+        energy, overlap = np.einsum("ek,ek->k", runs, runs), errors.values[elements] * roots @ runs
+        for sign in (-1, 1):
+            length = 1 + int(np.argmin(energy - 2 * sign * overlap))
+            yield (sign, k - length, k) if is_tail else (sign, 0, length)
+    # A tail that is less than the output's step moves few elements, so all are needed.
+    last = sample.terms_of(np.arange(sample.size), slice(-_SHORT_TAIL, None)).flip(1).cumsum(1)
+    yield -1, k - 1 - int(np.argmin(errors.left(-sample.alpha * last.numpy().T).sum(1))), k
 
 
-def _gain(inquiry: Inquiry, values: Array) -> float:
-    """How much less surprising these values make the result than the truth does.
-
-    Both may have a bias added, since truncation can cause one.
-    """
-    sample, biased = inquiry.sample, inquiry.biased
-    rivals = sample.truth, biased(sample.truth, sample.result), biased(sample.truth, values)
-    own = values, biased(values, sample.result)
-    return min(map(sample.surprise, rivals)) - min(map(sample.surprise, own))
-
-
-def _odds_against(run: _Run, k: int) -> float:
-    """The logarithm of how many runs as simple as this one could have matched by chance."""
-    places = 2 if run.start == 0 or run.stop == k else k
-    return math.log(2 * places * (run.stop - run.start))
-
-
-def _likeliest_runs(inquiry: Inquiry) -> Iterator[_Run]:
-    yield from _likeliest_ends(inquiry.sample)
-    yield from _likeliest_middles(inquiry)
-    if inquiry.sample.narrow_output and not inquiry.sample.wanders:
-        yield _likeliest_short_tail(inquiry.sample)
-
-
-def _likeliest_short_tail(sample: Sample) -> _Run:
-    """A tail that is less than the output's step tips only a few elements, so many are needed."""
-    elements, k = sample.evenly(_TIPPING_ELEMENTS), sample.wide.k
-    last = sample.terms_of(elements, slice(-_SHORT_TAIL, None)).flip(1).cumsum(1).cpu().numpy()
-    errors = sample.scaled(sample.result - sample.truth)[elements, None]
-    left = errors + last * sample.wide.alpha / sample.scale[elements, None]
-    gaps = np.maximum(np.abs(left) - sample.half_step[elements, None], 0)
-    return _Run(-1, k - 1 - int(np.argmin(gaps.sum(0))), k)
-
-
-def _likeliest_ends(sample: Sample) -> Iterator[_Run]:
-    """The tail and the head of K that leave the least squared error, when lost and when doubled."""
-    elements, k = sample.evenly(_END_ELEMENTS), sample.wide.k
-    heads = sample.running_sums(elements)
-    heads *= sample.wide.alpha / sample.scale[elements, None]
-    errors, whole = sample.scaled(sample.result - sample.truth)[elements], heads[:, -1]
-    energy, along_errors, along_whole = (
-        np.einsum("ek,ek->k", heads, heads),
-        errors @ heads,
-        whole @ heads,
-    )
-    for sign in (-1, 1):
-        yield _Run(sign, 0, 1 + int(np.argmin((energy - 2 * sign * along_errors)[1:])))
-        # A tail is the whole less a head.
-        left = energy + 2 * (sign * along_errors - along_whole)
-        yield _Run(sign, int(np.argmin(left[:-1])), k)
-
-
-def _likeliest_middles(inquiry: Inquiry) -> Iterator[_Run]:
+def _likeliest_middles(errors: _Errors) -> Iterator[tuple[int, int, int]]:
     """Scores each k by the squared error that it would remove, and takes the best run of them."""
-    sample, plain, wide = inquiry.sample, inquiry.plain, inquiry.sample.wide
-    a, b = wide.a.nan_to_num(0.0, 0.0, 0.0) * wide.alpha, wide.b.nan_to_num(0.0, 0.0, 0.0)
-    table = np.zeros((2, math.prod(wide.shape)))
-    # A bias is left out, unless it is the terms' own absence that shrinks the sums.
-    errors = plain.residuals if plain.healthy else plain.errors
-    table[:, sample.kept] = errors / sample.scale, sample.scale**-2.0
-    weighted, weights = torch.from_numpy(table).to(a.device).view(2, *wide.shape)
-    overlap = (a * torch.bmm(weighted, b.mT)).sum((0, 1)).cpu().numpy()
-    energy = (a.square() * torch.bmm(weights, b.square().mT)).sum((0, 1)).cpu().numpy()
+    sample = errors.sample
+    a, b = sample.a.nan_to_num(0, 0, 0) * sample.alpha, sample.b.nan_to_num(0, 0, 0)
+    # The least bias is left out too, since it would hide a lost term among terms of one sign.
+    trends = (errors.trends * np.sqrt(errors.weights)).T
+    trends = trends / (np.linalg.norm(trends, axis=0) + 1 / FAR)
+    whitened = errors.values * np.sqrt(errors.weights)
+    unbiased = whitened - trends @ np.linalg.lstsq(trends, whitened, 1e-9)[0]
+    table = np.zeros((3, math.prod(sample.product.shape)))
+    per_scale = np.sqrt(errors.weights) / sample.scale
+    table[:, sample.kept] = per_scale**2, whitened * per_scale, unbiased * per_scale
+    weights, *weighted = torch.from_numpy(table).view(3, *sample.product.shape)
+    energy = (a.square() * torch.bmm(weights, b.square().mT)).sum((0, 1)).numpy()
+    overlap, own = ((a * torch.bmm(each, b.mT)).sum((0, 1)).numpy() for each in weighted)
     for sign in (-1, 1):
-        totals = np.concatenate([[0], np.nan_to_num(2 * sign * overlap - energy).cumsum()])
-        stop = 1 + int(np.argmax(totals[1:] - np.minimum.accumulate(totals[:-1])))
-        yield _Run(sign, int(np.argmin(totals[:stop])), stop)
+        yield sign, *best_run(np.nan_to_num(2 * sign * overlap - energy))
+        k = int(np.argmax(np.nan_to_num(sign * own / np.sqrt(energy))))
+        yield sign, k, k + 1
+
+
+def best_run(gains: Array) -> tuple[int, int]:
+    """The start and the stop of the consecutive values of k whose gains add up to the most."""
+    totals = np.concatenate([[0], gains.cumsum()])
+    stop = 1 + int(np.argmax(totals[1:] - np.minimum.accumulate(totals[:-1])))
+    return int(np.argmin(totals[:stop])), stop
+
+
+def _another_addend(sample: Sample, errors: _Errors) -> Iterator[Fault]:
+    if not sample.addend.any():
+        return
+    yield Fault(detail=Detail(Label.DROPPED_ADDEND, "the result lacks it"), addend=-sample.addend)
+    for slope in errors.factors(sample.addend):
+        text = f"the addend is {_factor(slope)} times what it should be"
+        detail = Detail(Label.LARGE_ERRORS, text)
+        change = slope * sample.addend
+        yield Fault(detail=detail, choices=errors.freedom(change), addend=change)
+    for line, owners in (("row", sample.rows), ("column", sample.columns)):
+        lacks = errors.slopes(sample.addend, owners) < -1 / 2
+        detail = Detail(Label.DROPPED_ADDEND, f"at least one {line} lacks it")
+        choices = float(lacks.sum()) * math.log(math.e * len(lacks) / max(lacks.sum(), 1))
+        if lacks.any():
+            yield Fault(detail=detail, choices=1 + choices, addend=-sample.addend * lacks[owners])
+
+
+def _another_scale(sample: Sample, errors: _Errors) -> Iterator[Fault]:
+    """Beside a far larger truth, any tiny sums are near any tiny result. So they must be alike."""
+    seen = sample.result - sample.addend
+    for fault in _scalings(sample, errors):
+        left = sample.rms(sample.scaled(seen - sample.sums - fault.sums))
+        if left <= sample.rms(sample.scaled(seen)) / 2 or sample.product.activation:
+            yield fault
+
+
+def _scalings(sample: Sample, errors: _Errors) -> Iterator[Fault]:
+    product = sample.product
+    label = Label.MISAPPLIED_SCALE if product.scale_a else Label.LARGE_ERRORS
+    for slope in errors.factors(sample.sums):
+        detail = Detail(label, f"the product is {_factor(slope)} times what it should be")
+        if abs(slope) > errors.shrinkage:
+            change = slope * sample.sums
+            yield Fault(detail=detail, choices=errors.freedom(change), sums=change)
+    if not (product.scale_a and product.scale_b):
+        return
+    yield Fault(detail=Detail(label, "the product is zero"), sums=-sample.sums)
+    for power, fate in _POWERS.items():
+        a, b = (replace(x, values=x.values**power) for x in (product.scale_a, product.scale_b))
+        changes = {"A's was": (a, product.scale_b), "B's was": (product.scale_a, b)}
+        for whose, scales in {**changes, "both were": (a, b)}.items():
+            wide = widen(replace(product, scale_a=scales[0], scale_b=scales[1]))
+            detail = Detail(label, f"{whose} {fate}")
+            yield Fault(detail=detail, choices=2, sums=sample.change_to(wide.a, wide.b))
+    for line, owners in (("row", sample.rows), ("column", sample.columns)):
+        slopes = errors.slopes(sample.sums, owners)
+        change = slopes[owners] * sample.sums
+        detail = Detail(label, f"some or all {line}s are off by a factor of their own")
+        if (slopes > -1).all():  # a line of zeros was more likely never written
+            yield Fault(detail=detail, choices=len(slopes) * errors.freedom(change), sums=change)
+
+
+def _one_wrong_scale(sample: Sample, errors: _Errors) -> Iterator[Fault]:
+    """It reaches one run of k, in one line or in all those of a sample."""
+    product, whole = sample.product, np.zeros(sample.size, np.intp)
+    for scale, lines in ((product.scale_a, sample.rows), (product.scale_b, sample.columns)):
+        if scale is None or not sample.k or scale.values.numel() == 1:
+            continue
+        depth, owners = scale.block.depth or sample.k, lines if scale.kind.lines == 1 else whole
+        worst, starts = np.bincount(owners, errors.left(0.0)).argmax(), range(0, sample.k, depth)
+        runs = [_sum_over(sample, start, start + depth) * (owners == worst) for start in starts]
+        fits = [(errors.refined(run), run, start) for run, start in zip(runs, starts, strict=True)]
+        slope, reached, start = min(fits, key=lambda x: errors.left(x[0] * x[1]).sum())
+        where = f", for k = {start} to {min(start + depth, sample.k) - 1}," * (depth < sample.k)
+        text = f"as if one of {scale.role.upper()}'s{where} were {_factor(slope)} times as large"
+        change = slope * reached
+        choices = errors.freedom(change) + math.log((owners.max() + 1) * len(starts))
+        yield Fault(detail=Detail(Label.MISAPPLIED_SCALE, text), choices=choices, sums=change)
+
+
+def _sum_over(sample: Sample, start: int, stop: int) -> Array:
+    return (
+        sample.pick(torch.bmm(sample.a[:, :, start:stop], sample.b[:, start:stop])) * sample.alpha
+    )
+
+
+def _factor(slope: float) -> str:
+    """With enough digits to show two of its distance from 1."""
+    digits = 1 - math.floor(math.log10(abs(slope))) if 0 < abs(slope) < 1 else 1
+    return f"{round(1 + slope, digits) + 0:.{digits + 2}g}"
+
+
+_PATTERNS: tuple[Callable[[Sample, _Errors], Iterator[Fault]], ...] = (
+    _lost_or_repeated_terms,
+    _another_addend,
+    _another_scale,
+    _one_wrong_scale,
+)
+
+
+def wrong_group(product: Product, result: torch.Tensor, row: int) -> Detail | None:
+    """Whether this row of a wrong result is its product with another group's matrix."""
+    columns = torch.tensor(spread((1, 1, product.shape[2]), _COLUMNS, _COLUMNS)[2])
+    part = slice(None), slice(row, row + 1), columns.to(result.device)
+    own, count = product.groups_among(part[1])[1].start, len(product.groups)
+
+    def distance(group: int) -> float:
+        groups = tuple(product.shape[1] * (each == group) for each in range(count))
+        values = reference(replace(product, groups=groups).select(part))
+        return float((result[part].double() - values.double()).abs().nansum())
+
+    nearby = range(max(own - _NEIGHBOURS, 0), min(own + _NEIGHBOURS + 1, count))
+    best = min(nearby, key=distance)
+    if len(columns) < _NEIGHBOURS or not distance(best) < _CLOSELY * distance(own):
+        return None
+    return Detail(Label.WRONG_GROUP, f"row {row}, of group {own}, met the matrix of group {best}")

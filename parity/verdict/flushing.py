@@ -1,99 +1,55 @@
-"""What a backend gives if it takes subnormal numbers as zero."""
+"""The rows for a backend that takes subnormal numbers as zero."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from parity.core.formats import FORMATS
-from parity.core.labels import Detail, Label
-from parity.numerics.product import Product
 from parity.numerics.tensors import format_of
-from parity.verdict.cancelled import GROSS
-from parity.verdict.rounding import Inquiry
-from parity.verdict.sample import Array, Sample, rms, round_to
-
-FLUSHED = Detail(
-    Label.FLUSHED_SUBNORMALS, "values below the smallest normal number were taken as zero"
-)
+from parity.verdict.fit import Fit
+from parity.verdict.models import FLUSHED, Operands, Scalars, Summation
+from parity.verdict.sample import Sample
 
 
-def flushed_sums(inquiry: Inquiry) -> Detail | None:
-    """Rule: each element is within what flushing its products, sums or output would lose."""
-    sample, plain = inquiry.sample, inquiry.plain
-    lost, accounts = _most_lost(sample), list(replays(sample))
-    allowed = inquiry.limit + inquiry.second_rounding + lost
-    nearest = _nearest(sample, accounts)
-    flushed = inquiry.fit(nearest)
-    if not (lost.max() > inquiry.limit.max() or flushed.noise < plain.noise / 2):
-        return None
-    # Where sums cancel, rounding's allowance can cover gross errors that flushing did not cause.
-    if np.median(inquiry.limit * sample.scale) > GROSS * rms(sample.truth):
-        left = inquiry.fit(np.where(flushed.gaps <= lost, sample.result, nearest))
-        if left.remainder.is_unfit(inquiry.walk):
-            return None
-    # A kernel may flush the operands of some tiles only. It then gets no account that scales
-    # them first, since that can flush every term, and would excuse a tile that was never written.
-    in_some_tiles = np.minimum(plain.gaps, inquiry.fit(accounts[0]).gaps)
-    return FLUSHED if (flushed.gaps <= allowed).all() or (in_some_tiles <= allowed).all() else None
+def flushed_operand_rows(sample: Sample, fit: Fit) -> Iterator[Operands]:
+    factors, usual = _flushed(sample), not sample.product.scale_a
+    if not (change := sample.change_to(*factors)).any():
+        return
+    yield Operands(detail=FLUSHED, usual=usual, change=change, factors=factors)
+    # A library may treat the tiles at an edge in another way, so each sum takes the nearer of two.
+    others, alpha = [np.zeros(sample.size)], abs(sample.alpha)
+    if alpha < 1:  # BLAS may scale an operand by alpha first, which makes more of it subnormal
+        others += [sample.change_to(*_flushed(sample, *each)) for each in ((alpha, 1), (1, alpha))]
+    for other in others:
+        nearer = np.where(fit.distances(change) <= fit.distances(other), change, other)
+        choices = math.log(2) * float(sample.weights @ (change != other))
+        yield Operands(detail=FLUSHED, usual=usual, choices=choices, change=nearer)
 
 
-def flushing_fits_better(inquiry: Inquiry, rival: Array) -> bool:
-    """Whether replays leave under half of the rival's misses, and flushing explains those."""
-    sample = inquiry.sample
-    flushed = list(replays(sample))
-    stored = [each * (np.abs(each) >= sample.format.smallest_normal) for each in flushed]
-    left, rivals = (
-        np.count_nonzero(inquiry.fit(values).gaps > inquiry.limit)
-        for values in (_nearest(sample, flushed + stored), rival)
+def flushed_addend_rows(sample: Sample, fit: Fit) -> Iterator[Scalars]:
+    """A backend that keeps subnormal operands has no excuse for losing a subnormal addend."""
+    least, beta = sample.format.smallest_normal, abs(sample.product.beta)
+    if not sample.addend[np.abs(sample.addend) < least * max(beta, 1)].any():
+        return
+    if fit.model.operands.detail == FLUSHED or not sample.change_to(*_flushed(sample)).any():
+        for limit in {least * beta, least * max(beta, 1)}:  # before beta, or after it too
+            yield Scalars(detail=FLUSHED, addend=sample.addend * (np.abs(sample.addend) >= limit))
+
+
+def flushed_sum_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
+    """Each product and partial sum may lose up to the smallest normal number."""
+    least = sample.accumulator.smallest_normal * max(1.0, abs(sample.alpha))
+    lost = np.minimum((sample.terms + 1) * least, sample.magnitude + np.abs(sample.addend))
+    if ((size := sample.scaled(lost) / 2) > fit.test.envelope.deviation).any():
+        yield Summation(detail=FLUSHED, usual=True, size=size, least=0)
+
+
+def _flushed(sample: Sample, *factors: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """A and B, without the values that are subnormal when multiplied by their factor."""
+    operands = (sample.a, sample.product.a), (sample.b, sample.product.b)
+    a, b = (
+        wide.masked_fill(given.double().abs() < format_of(given).smallest_normal / factor, 0)
+        for (wide, given), factor in zip(operands, factors or (1, 1), strict=True)
     )
-    return bool(2 * left < rivals) and flushed_sums(inquiry) is not None
-
-
-def replays(sample: Sample) -> Iterator[Array]:
-    """The exact values of the product, once its operands are flushed."""
-    product, alpha, given = flush(sample.product), abs(sample.product.alpha), sample.product.c
-    yield sample.evaluate(product)
-    if given is not None and (_to_zero(given) != given).any():
-        # The addend may join in a step of its own, which does not flush.
-        yield sample.evaluate(replace(product, c=given))
-    if 0 < alpha < 1 and product.dtype == sample.accumulator:
-        # BLAS may scale an operand by alpha first, which makes more of it subnormal.
-        yield sample.evaluate(replace(product, a=_to_zero(product.a, alpha)))
-        yield sample.evaluate(replace(product, b=_to_zero(product.b, alpha)))
-
-
-def flush(product: Product) -> Product:
-    c = None if product.c is None else _to_zero(product.c)
-    return replace(product, a=_to_zero(product.a), b=_to_zero(product.b), c=c)
-
-
-def _nearest(sample: Sample, accounts: list[Array]) -> Array:
-    """For each element, the value nearest to the result. BLAS treats edge tiles in other ways."""
-    nearest: Array = np.choose(np.abs(accounts - sample.result).argmin(0), accounts)
-    return nearest
-
-
-def _to_zero(values: torch.Tensor, factor: float = 1.0) -> torch.Tensor:
-    """Without the values that are subnormal when multiplied by the factor."""
-    format = format_of(values)
-    wide = values if format.name in FORMATS else values.float()  # FP8 has no arithmetic
-    return wide.masked_fill(wide.abs() < format.smallest_normal / factor, 0)
-
-
-def _most_lost(sample: Sample) -> Array:
-    """By flushing each element's products, sums and output, in units of the scale."""
-    least = sample.format.smallest_normal
-    sums = (sample.terms + 1) * sample.accumulator.smallest_normal
-    scaled = max(1.0, abs(sample.wide.alpha))  # what was lost before alpha grows with it
-    # An addend may join after the product was flushed, and leave a subnormal.
-    vanished = (sample.result == 0) | (sample.result == round_to(sample.addend, sample.format))
-    # An output that is flushed keeps no subnormal. Beside those, zeros were simply not written.
-    kept = ~vanished & (np.abs(sample.result) < least * min(1.0, abs(sample.wide.alpha)))
-    flushes_output = not (kept & (sample.addend == 0)).any()
-    lost = (sums + flushes_output * vanished * least) * scaled
-    lost = np.minimum(lost, sample.magnitude + np.abs(sample.addend))
-    if not sample.wide.has_epilogue:
-        lost *= vanished | (np.abs(sample.result) >= least)
-    return sample.scaled(lost)
+    return a, b

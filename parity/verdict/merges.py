@@ -1,201 +1,250 @@
-"""The rule that replays narrow partial sums, and looks for a replay that gives the result.
+"""The rows for partial sums in a narrow format: replays of a `Plan`, and the size of any other.
 
-A *cut* divides K into slices, and a *merge* says how the slices' sums are rounded and added. A
-narrow accumulator is a cut into very short slices. csrc/merges.cpp does the arithmetic.
+A narrow accumulator is a serial merge of very short slices, and rounded products are slices of one.
 """
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
-from enum import IntEnum
-from functools import cache, lru_cache
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from parity.core.formats import BF16, FP16, FP32, Format
 from parity.core.labels import Detail, Label
-from parity.native.build import load
-from parity.verdict.losses import is_wiped_out
-from parity.verdict.rounding import Inquiry
-from parity.verdict.sample import Array, Sample, round_to
+from parity.core.plan import Plan, slice_widths
+from parity.verdict.epilogue import narrower_formats, second_rounding
+from parity.verdict.fit import THRESHOLD, Fit
+from parity.verdict.models import ROUNDED_TWICE, Replay, Scalars, Stores, Summation
+from parity.verdict.rounding import envelope
+from parity.verdict.sample import BLOCKS, Array, Indices, Sample, block_sums, library, step_of
+from parity.verdict.scan import MIN_FOR_STATISTICS
 
-MOST_SLICES = 320  # a little over the most that cuBLAS was seen to use
+_MOST_SLICES = 320  # a little over the most that cuBLAS was seen to use
 _FEW_SLICES = 16  # most real merges, and quick to try
 _GRAINS = (1, 8, 16, 32, 64, 128)  # libraries end their slices on a multiple of one of these
-_ROUND_WIDTH = 64  # small kernels often fix the width, at a multiple of this
 _STEPS = (64, 32, 16, 8, 4, 2, 1)  # terms that a narrow accumulator may take between roundings
+_LADDER = (2, 8, 48, _MOST_SLICES, 2048, 16_384, 131_072)  # slices; errors grow as their root
 _TOO_QUIET = 1 / 16  # of the format's unit roundoff; the mildest merge gives about 0.3
-_EXPLAINED = 1 / 4  # if a bias or a second rounding leaves this share of the noise, that is all
-_LEFT_OVER = 1 / 4  # the largest share of the squared error that a replay may leave
-_READ_FROM_GELU = 3  # half steps by which a value may be off, after GELU's own rounding
-_ODDS = 7  # e^7 is 1,000 to 1: needed to accuse a result that passes as rounding
+_WORST, _OTHERS = 24, 40  # elements that choose a split; a fault shows in the first, a loss in both
+_FINALISTS = 3  # splits that are replayed on every element
+_AT_ONCE = 2**19  # terms
+
+Splits = NDArray[np.int64]  # a row for each: `Split` in csrc/sums.cpp
 
 
-class _Style(IntEnum):
-    EVEN, LONG_FIRST, IN_PROPORTION, LONG_LAST, DEALT = range(5)
-
-
-class _Joins(IntEnum):
-    AFTERWARDS, FIRST_SLICE, LAST_SLICE = range(3)
-
-
-class _Merge(NamedTuple):
-    rounds_slices: bool
-    rounds_running_total: bool
-    rounds_last_total: bool = False
-    scales_slices: bool = False
-    addend: _Joins = _Joins.AFTERWARDS
-    rounds_after_scalars: bool = False
-
-
-class _Sums(ctypes.Structure):
+class _Merge(ctypes.Structure):
     _fields_ = (
-        *(
-            (name, ctypes.c_void_p)
-            for name in ("running", "result", "half_step", "addend", "scale")
-        ),
-        *((name, ctypes.c_int64) for name in ("elements", "k")),
-        *((name, ctypes.c_double) for name in ("alpha", "unit")),
+        *((name, ctypes.c_double) for name in ("unit", "least_step", "accumulator_unit", "alpha")),
+        *((name, ctypes.c_int64) for name in ("rounds_slices", "rounds_total", "addend")),
     )
 
 
-Cuts = NDArray[np.int64]  # a row for each: style, grain and slices
-
-
-def replayed_merge(inquiry: Inquiry) -> Detail | None:
-    """Rule: some cut and merge, replayed on these operands, gives the result."""
-    sample, plain = inquiry.sample, inquiry.plain
-    formats = [each for each in _formats(sample) if plain.noise > _TOO_QUIET * each.unit_roundoff]
-    if not (formats or (sample.narrow_output and not plain.healthy)) or sample.wide.k < 2:
-        return None
-    if inquiry.innocent.noise < _EXPLAINED * plain.noise:
-        return None
-    replayer = _Replayer(inquiry)
-    # A result that passes as rounding is not worth a long search.
-    stages = _STAGES[: 2 if inquiry.rounded_once else 3 if plain.healthy else None]
-    for stage in stages:
-        cuts = stage(sample.wide.k)
-        for format in formats or [sample.format]:
-            for merge in _merges(sample, format):
-                slices, evidence = replayer.best(cuts, format, merge)
-                if slices and evidence > _odds_needed(inquiry, format, slices, len(cuts)):
-                    return _describe(sample.wide.k, slices, format)
-    return None
-
-
-def _odds_needed(inquiry: Inquiry, format: Format, slices: int, tried: int) -> float:
-    if inquiry.plain.healthy:
-        return math.log(tried) + _ODDS
-    # cuBLAS merges in the output format by default, so there any replay that fits is believed.
-    usual = format == inquiry.sample.format and slices <= MOST_SLICES
-    return 0 if usual or inquiry.probed else math.log(tried)
-
-
-def _describe(k: int, slices: int, format: Format) -> Detail:
-    if slices > MOST_SLICES or slices == k:
-        return Detail(Label.NARROW_SUMS, f"the accumulator was rounded to {format}")
-    return Detail(Label.NARROW_SUMS, f"{slices} slices of K merged in {format} give this result")
-
-
-def _formats(sample: Sample) -> list[Format]:
-    if sample.narrow_output:
-        return [sample.format]
-    narrower = (each for each in (FP32, BF16, FP16) if each.precision < sample.format.precision)
-    return [each for each in narrower if not is_wiped_out(sample, round_to(sample.truth, each))]
-
-
-def _merges(sample: Sample, format: Format) -> Iterator[_Merge]:
-    wide, own = sample.wide, format == sample.format
-    plain = [_Merge(True, False)]
-    # A narrow running total gives a narrow result, unless alpha or the addend follows it.
-    if own or wide.has_epilogue:
-        plain += [_Merge(False, True), _Merge(True, True)]
-    yield from plain
-    if not (own and wide.has_epilogue):
+def merge_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
+    """`fit` has the operands and the formats that the result is thought to have had."""
+    model, product = fit.model, sample.product
+    own = [
+        x for x in (model.output.format, sample.format) if x and product.arithmetic.narrows_to(x)
+    ]
+    if product.narrow_output and product.has_epilogue:
+        size = second_rounding(sample, sample.format) / 8
+        yield Summation(detail=ROUNDED_TWICE, size=size)
+    if sample.accumulator != FP32 and model.losses:
+        narrow = envelope(sample, FP32)
+        detail = Detail(Label.NARROW_SUMS, "the accumulator was fp32")
+        most = (4 * narrow.deviation + narrow.capacity / 8) * sample.scale
+        yield Summation(detail=detail, usual=True, replay=Replay(-most, 0 * most, most))
+    noise = sample.rms(fit.errors + fit.bias)
+    # A wide sum of narrow slices is coarse, unless an epilogue or too few elements hide that.
+    may_be_coarse = product.has_epilogue or sample.weights.sum() < MIN_FOR_STATISTICS
+    is_coarse = not product.narrow_output and (may_be_coarse or _coarseness(sample))
+    tried = dict.fromkeys(own + (narrower_formats(sample, sample.sums) if is_coarse else []))
+    formats = [x for x in tried if noise > _TOO_QUIET * x.unit_roundoff or not fit.fits]
+    if sample.k < 2 or not formats:
         return
-    stored = _Merge(True, False, rounds_last_total=True)
-    yield stored
-    if wide.c is not None and (wide.alpha, wide.beta) != (1, 1):  # each may be a call of its own
-        yield from (each._replace(rounds_after_scalars=True) for each in (stored, *plain[1:]))
-    for joins in _Joins if wide.c is not None else [_Joins.AFTERWARDS]:
-        if joins != _Joins.AFTERWARDS or wide.alpha != 1:
-            yield from (each._replace(scales_slices=True, addend=joins) for each in plain[:2])
+    replayer = _Replayer(sample, fit)
+    for stage in range(3):
+        for format in formats:
+            yield from replayer.rows(_splits(sample.k, stage), format, usual=format in own)
+    for format in {BF16, FP16}.intersection(formats):
+        yield from _of_this_size(sample, format, usual=format in own)
+
+
+@lru_cache(64)
+def _splits(k: int, stage: int) -> Splits:
+    """The likeliest come in the first stage: a few slices, and then an accumulator's steps."""
+    if stage == 1:
+        return np.array([(step, -(-k // step), 0, 0) for step in _STEPS if step < k], np.int64)
+    counts = range(_FEW_SLICES + 1, _MOST_SLICES + 1) if stage else range(2, _FEW_SLICES + 1)
+    # Small kernels fix the width. A tiny second slice can vanish just as a lost tail does.
+    widths = {*slice_widths(k, counts, _GRAINS), *range(64, k - k // 8, 64)}
+    even = [(width, -(-k // width), 0, 0) for width in sorted(widths, reverse=True)]
+    shared = [
+        (grain, count, 1, balanced)
+        for count in counts
+        for grain in _GRAINS
+        for balanced in (1, 0)
+        if count < -(-k // grain) and (balanced or grain > 1)
+    ]
+    return np.array([x for x in even if x[1] in counts] + shared, np.int64).reshape(-1, 4)
 
 
 class _Replayer:
-    def __init__(self, inquiry: Inquiry) -> None:
-        self.sample = sample = inquiry.sample
-        elements = sample.telling(inquiry.innocent.excess)
-        self.result, self.scale = sample.result[elements], sample.scale[elements]
-        self.half_step = sample.half_step[elements] * (_READ_FROM_GELU if inquiry.doubt else 1)
-        self.errors = np.abs(inquiry.innocent.errors[elements])
-        # Elements that differ only in their addends repeat one sum, and are no further evidence.
-        self.weight = len(set(sample.ramp[elements].tolist())) / len(elements)
-        self.arrays = (  # held here, since `sums` has only their addresses
-            sample.running_sums(elements),
-            self.result,
-            self.half_step * self.scale,
-            sample.addend[elements],
-            self.scale,
-        )
-        addresses = (each.ctypes.data for each in self.arrays)
-        self.sums = _Sums(*addresses, len(elements), sample.wide.k, sample.wide.alpha, sample.unit)
+    def __init__(self, sample: Sample, fit: Fit) -> None:
+        self.sample, self.fit = sample, fit
+        a, b = fit.model.operands.factors or (sample.a, sample.b)
+        self.lines = a.flatten(0, 1), b.mT.contiguous().flatten(0, 1)
+        self.elements = sample.telling(np.abs(fit.gaps), _WORST, _OTHERS)
+        self.running = self._running(self.elements)
+        bare = fit.model._replace(stores=Stores(), scalars=Scalars())
+        self.reading = np.array(fit.test.reading(bare)).T
+        alpha = abs(sample.alpha)  # `Sizes` in csrc/sums.cpp
+        self.sizes = np.stack([sample.spread / alpha, sample.scale / alpha, sample.terms], 1)
 
-    def best(self, cuts: Cuts, format: Format, merge: _Merge) -> tuple[int, float]:
-        """The slices of the best cut, or 0, and the logarithm of the odds against luck."""
-        kept, totals = np.empty(len(cuts), np.int64), np.empty((len(cuts), len(self.result)))
-        found = _library().parity_replay_merges(
-            ctypes.byref(self.sums),
-            (ctypes.c_int64 * 8)(format.precision, format.min_exponent, *merge),
-            cuts.ctypes,
-            ctypes.c_int64(len(cuts)),
-            kept.ctypes,
+    def rows(self, splits: Splits, format: Format, usual: bool) -> Iterator[Summation]:
+        """For each way to merge, the split that comes nearest to the result, if any may give it."""
+        sample, elements = self.sample, self.elements
+        # Stores in the epilogue are found afterwards, so here they get an allowance.
+        slack = self.fit.test.envelope.deviation
+        if usual and (sample.product.has_epilogue or sample.product.activation):
+            slack = slack + second_rounding(sample, format)
+        ends = self.reading[elements] + np.outer((slack * sample.scale)[elements], (-1, 1))
+        wanted = np.sort(ends / sample.alpha, 1)
+        for merge in self._merges(format, usual) if len(splits) else ():
+            alive, totals = self._replay(elements, self.running, wanted, merge, splits)
+            if not alive.any():
+                continue
+            ranks = np.argsort(self._misses(totals[alive], elements))
+            finalists = splits[alive][ranks[:_FINALISTS]]
+            totals, sums = self._replay_all(merge, finalists)
+            best = np.argmin(self._misses(totals, np.arange(sample.size)))
+            width, slices, dealt, balanced = finalists[best].tolist()
+            changes = np.sort((totals[best] - sums[:, None]) * sample.alpha, 1).T
+            kind = "serial" if merge.rounds_total else "narrow"
+            plan = Plan(width, kind, dealt=slices * dealt, balanced=bool(balanced))
+            yield Summation(
+                detail=_describe(plan, sample.k, format),
+                usual=usual and slices <= _MOST_SLICES,
+                choices=math.log(len(splits)),
+                replay=Replay(*changes),
+                evidence=_coarseness(sample),
+            )
+
+    def _merges(self, format: Format, usual: bool) -> Iterator[_Merge]:
+        sample = self.sample
+        wide = sample.accumulator if format == FP32 else FP32  # fp64 may reach 16 bits through it
+        units = format.unit_roundoff, format.smallest_subnormal, wide.unit_roundoff
+        for rounds in ((True, False), (False, True), (True, True)):
+            yield _Merge(*units, 1.0, *rounds, 0)
+        # A kernel that adds its slices into the output scales each, and one takes the addend.
+        for addend in (0, 1, 2) if usual else ():
+            if sample.addend.any() if addend else sample.alpha != 1:
+                yield _Merge(*units, sample.alpha, False, True, addend)
+                yield _Merge(*units, sample.alpha, True, False, addend)
+
+    def _running(self, elements: Indices) -> Array:
+        """For each element, the sums of its first 0 to K terms."""
+        terms = self.lines[0][self.sample.rows[elements]]
+        terms *= self.lines[1][self.sample.columns[elements]]
+        return torch.nn.functional.pad(terms, (1, 0)).cumsum_(1).numpy()
+
+    def _replay(
+        self, elements: Indices, running: Array, wanted: Array, merge: _Merge, splits: Splits
+    ) -> tuple[NDArray[np.bool_], Array]:
+        sample, count = self.sample, len(splits)
+        alive, totals = np.empty(count, bool), np.empty((count, len(elements), 3))
+        library().parity_replay_merges(
+            running.ctypes,
+            *map(ctypes.c_int64, (len(elements), sample.k)),
+            sample.addend[elements].ctypes,
+            self.sizes[elements].ctypes,
+            np.ascontiguousarray(wanted).ctypes,
+            ctypes.byref(merge),
+            splits.ctypes,
+            ctypes.c_int64(count),
+            alive.ctypes,
             totals.ctypes,
         )
-        if not found:
-            return 0, 0.0
-        left: Array = np.abs(self.result - round_to(totals[:found], self.sample.format))
-        left /= self.scale
-        floor = np.maximum(self.half_step, self.sample.unit)
-        evidence = np.log((self.errors + floor) / (left + floor)).sum(1) * self.weight
-        evidence[(left**2).sum(1) > _LEFT_OVER * (self.errors**2).sum()] = -np.inf
-        best = int(np.argmax(evidence))
-        return int(cuts[kept[best], 2]), float(evidence[best])
+        return alive, totals
+
+    def _replay_all(self, merge: _Merge, splits: Splits) -> tuple[Array, Array]:
+        """The least, likeliest and greatest totals of every element, and its exact sum."""
+        sample, totals, sums = self.sample, [], []
+        for elements in np.array_split(range(sample.size), -(-sample.size * sample.k // _AT_ONCE)):
+            running, anything = self._running(elements), np.tile([-np.inf, np.inf], len(elements))
+            totals.append(self._replay(elements, running, anything, merge, splits)[1])
+            sums.append(running[:, -1].copy())
+        return np.concatenate(totals, 1), np.concatenate(sums)
+
+    def _misses(self, totals: Array, elements: Indices) -> Array:
+        """For each split, how far its likeliest totals are from the result."""
+        sums = totals[..., 1] * self.sample.alpha
+        left = (sums - sums.clip(*self.reading[elements].T)) / self.sample.scale[elements]
+        misses: Array = np.abs(left).sum(1)
+        return misses
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    return load("merges", [Path(__file__).parent / "csrc" / "merges.cpp"])
+def _describe(plan: Plan, k: int, format: Format) -> Detail:
+    is_short = not plan.dealt and plan.width in _STEPS and plan.splits(k) > 2
+    if is_short and plan.merge == "serial":
+        terms = "term" if plan.width == 1 else f"{plan.width} terms"
+        return Detail(Label.NARROW_SUMS, f"the accumulator was {format}, rounded every {terms}")
+    if plan.width == 1 and not plan.dealt:
+        return Detail(Label.ROUNDED_PRODUCTS, f"each was rounded to {format} before the sum")
+    text = f"{plan.splits(k)} slices of K merged in {format} give this result"
+    return Detail(Label.NARROW_SUMS, text)
 
 
-def _even_cuts(k: int, counts: range) -> list[tuple[int, int, int]]:
-    """Slices of one width: K over a count, rounded up to a grain, or else a round number."""
-    widths = {-(-k // (count * grain)) * grain for count in counts for grain in _GRAINS}
-    # A tiny second slice is left out. It can vanish in the merge, just as a lost tail does.
-    widths |= {*range(_ROUND_WIDTH, k - k // 8, _ROUND_WIDTH), *_STEPS}
-    cuts = ((_Style.EVEN.value, width, -(-k // width)) for width in sorted(widths, reverse=True))
-    return [cut for cut in cuts if cut[2] in counts]
+def _of_this_size(sample: Sample, format: Format, usual: bool) -> Iterator[Summation]:
+    """For a split that no replay gives. Each rounding adds step^2 / 12 to the variance."""
+    if (evidence := _coarseness(sample)) < THRESHOLD and not usual:
+        return
+    blocks, size = sample.blocks, abs(sample.alpha)
+    magnitudes = sample.pick(block_sums(sample.a.abs(), sample.b.abs(), BLOCKS)) * size
+    squares = sample.pick(block_sums(sample.a.square(), sample.b.square(), BLOCKS)) * size**2
+    terms = np.nan_to_num(magnitudes**2 / squares)  # those of any size, in each block
+    done = np.linspace(0, 1, 2 * BLOCKS + 1)[1::2, None]
+    in_order = np.sqrt((blocks.cumsum(0) - blocks / 2) ** 2 + squares / 4)
+    detail = Detail(Label.NARROW_SUMS, f"the errors are those of partial sums in {format}")
+
+    def variance(sizes: Array, added: Array) -> Array:
+        """With a binade's mean step, since a size is only typical. None errs more than it adds."""
+        steps = np.maximum(1.5 * format.unit_roundoff * sizes, format.smallest_subnormal)
+        least: Array = np.minimum(steps**2 / 12, added**2)
+        return least
+
+    for slices in sorted({min(each, sample.k) for each in _LADDER}):
+        pooled = max(BLOCKS // slices, 1)  # blocks in a slice
+        sums, spreads = (
+            np.add.reduceat(x, range(0, BLOCKS, pooled)).repeat(pooled, 0)[:BLOCKS]
+            for x in (blocks, squares)
+        )
+        counts = np.minimum(slices / BLOCKS, 2 * terms)  # slices in a block
+        parts = np.sqrt((sums / np.maximum(counts, 1)) ** 2 + spreads / np.maximum(counts, 1))
+        # In any order the total heads straight for its end, and strays as far as the slices differ.
+        unalike = np.maximum((counts * parts**2).sum(0) - sample.sums**2 / slices, 0)
+        any_order = np.sqrt((done * sample.sums) ** 2 + done * (1 - done) * unalike)
+        own, least = variance(parts, parts), np.maximum(np.abs(sample.addend), parts)
+        serial = [own + variance(np.maximum(path, least), parts) for path in (in_order, any_order)]
+        for variances in [own, *serial][slices > _MOST_SLICES :]:
+            yield Summation(
+                detail=detail,
+                usual=slices <= _MOST_SLICES,
+                choices=math.log(3 * len(_LADDER)),
+                size=np.sqrt((counts * variances).sum(0)) / sample.scale,
+                evidence=evidence,
+            )
 
 
-def _uneven_cuts(k: int, counts: range) -> list[tuple[int, int, int]]:
-    """The other ways to share K among a count of slices."""
-    ways = [(style, 1) for style in (_Style.LONG_FIRST, _Style.IN_PROPORTION, _Style.LONG_LAST)]
-    ways += [(style, grain) for style in (_Style.LONG_FIRST, _Style.DEALT) for grain in _GRAINS[1:]]
-    return [(style, grain, n) for n in counts for style, grain in ways if n < -(-k // grain)]
-
-
-def _stage(cuts: Callable[[int], list[tuple[int, int, int]]]) -> Callable[[int], Cuts]:
-    return lru_cache(64)(lambda k: np.array(cuts(k), np.int64).reshape(-1, 3))
-
-
-_FEW, _MANY = range(2, _FEW_SLICES + 1), range(_FEW_SLICES + 1, MOST_SLICES + 1)
-# The cuts to try for a K, likeliest first.
-_STAGES = (
-    _stage(lambda k: _even_cuts(k, _FEW) + _uneven_cuts(k, _FEW)),
-    _stage(lambda k: [(_Style.EVEN, step, -(-k // step)) for step in _STEPS if step < k]),
-    _stage(lambda k: _even_cuts(k, _MANY)),
-    _stage(lambda k: _uneven_cuts(k, _MANY)),
-)
+def _coarseness(sample: Sample) -> float:
+    """The evidence for narrow slices in the result's last bits, which their sum leaves at zero."""
+    # Full-width sums that cancel leave zeros too, and so do coarse terms.
+    steps = np.maximum(step_of(sample.result, sample.format), step_of(sample.scale, FP32))
+    units = np.abs(np.rint([sample.result / steps, sample.truth / steps])).astype(np.int64)
+    zeros, true_zeros = np.log2(np.maximum(units & -units, 1))
+    # By chance t zeros come once in 2^(t + 1). From narrow slices, any count is as likely.
+    odds = (zeros + 1 - np.maximum(true_zeros - 1, 0)) * math.log(2)
+    odds -= math.log(sample.format.precision)
+    return max(float(sample.weights @ (odds * (units[0] > 0))), 0)

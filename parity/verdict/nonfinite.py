@@ -6,15 +6,16 @@ from parity.core.labels import Detail, Label
 from parity.numerics.product import Product
 from parity.numerics.reference import reference, widen
 from parity.verdict.region import line_norms
-from parity.verdict.rules import elements
 from parity.verdict.scan import MIN_FOR_STATISTICS, Scan
 
 _REPLAYED = 64  # elements
 _LONE = 1 / 16  # of the elements
 _PAST_THE_REST = 4  # the sum that overflows is the largest of all, so it may err the most
 _TILE = 8  # rows and columns
-_NOT_EVERYWHERE = 0.75  # if this share overflows at random, a whole tile does once in 10^8
-_MANY_IN_RANGE = _REPLAYED // 4  # then another order too would have kept some of a tile finite
+
+
+def elements(count: int) -> str:
+    return f"{count:,} element{'s' * (count != 1)}"
 
 
 def disagreement(count: int) -> Detail:
@@ -37,7 +38,7 @@ def judge_overflows(
 ) -> Detail:
     """Some order of summation could cause these. `finite` is the finding on the other elements."""
     lost = ~result.isfinite() & truth.isfinite()
-    if _fills_a_tile(product, result, lost, scan):
+    if _fills_a_tile(product, result, lost):
         return disagreement(int(lost.sum()))
     reduced, count = finite.verdict == "reduced", scan.narrow_overflows
     if count:  # only partial sums in the output format could have overflowed
@@ -55,18 +56,15 @@ def judge_overflows(
     return Detail(Label.OVERFLOW, text)
 
 
-def _fills_a_tile(product: Product, result: torch.Tensor, lost: torch.Tensor, scan: Scan) -> bool:
+def _fills_a_tile(product: Product, result: torch.Tensor, lost: torch.Tensor) -> bool:
     """Overflow follows the data. A solid tile of it is a fault, unless those sums do overflow."""
-    finite = result.isfinite().float()
-    everywhere = bool(1 - finite.mean() > _NOT_EVERYWHERE)
-    # A full-width sum that takes one sign first does overflow in every element.
-    if min(result.shape[1:]) < _TILE or (everywhere and not scan.narrow_overflows):
+    if min(result.shape[1:]) < _TILE:
         return False
-    solid = torch.nn.functional.max_pool2d(finite, _TILE) == 0
+    solid = torch.nn.functional.max_pool2d(result.isfinite().float(), _TILE) == 0
     solid = solid.repeat_interleave(_TILE, 1).repeat_interleave(_TILE, 2)
     within = lost[:, : solid.shape[1], : solid.shape[2]] & solid
     in_range = _largest_slices(product, within) < product.out_dtype.largest
-    return int(in_range.sum()) >= (_MANY_IN_RANGE if everywhere else _TILE)
+    return int(in_range.sum()) >= _TILE
 
 
 def _largest_slices(product: Product, chosen: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Part, Product, take
 from parity.numerics.reference import reference, widen
+from parity.verdict.faults import best_run
 from parity.verdict.region import Place, locate
 
 Changes = NDArray[np.int64]  # for each k: how many more times than once its term was added
@@ -85,10 +86,8 @@ class _Fit:
     def best_run(self, estimates: NDArray[np.float64], sign: int) -> Changes:
         """The consecutive terms whose loss (-1) or repetition (1) takes away the most error."""
         gains = np.where(self.weights > 0, (2 * sign * estimates - 1) * self.weights, -0.5)
-        totals = np.concatenate([[0], gains.cumsum()])
-        stop = 1 + int(np.argmax(totals[1:] - np.minimum.accumulate(totals[:-1])))
         changes = np.zeros(len(gains), np.int64)
-        changes[int(np.argmin(totals[:stop])) : stop] = sign
+        changes[slice(*best_run(gains))] = sign
         return changes
 
 

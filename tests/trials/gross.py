@@ -6,11 +6,15 @@ from random import Random
 
 import torch
 
+from parity.core.arch import ARCHS
 from parity.core.formats import BF16, FP16, FP32
+from parity.core.plan import Plan
+from parity.kernel import twin
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
 from trials.data import FORMATS, INPUTS, Trial, draw_k, make_product
 from trials.faults import gemm
+from trials.healthy import torch_gemm
 
 SIDES = (16, 24, 32, 64, 100)
 # A fault is gross if it moves some element by this share of the output's root mean square.
@@ -78,6 +82,15 @@ EDITS = {
     "B off by one k": lambda r, p, out: p.a[0].double() @ p.b[0].roll(1, 0).double(),
     "4-bit operands": lambda r, p, out: cut_to_bits(p.a, 4) @ cut_to_bits(p.b, 4),
 }
+
+
+def planted(fault, product, seed=0):
+    """A healthy result of this product, from a tensor core if it has 16 bits, with this fault."""
+    tensor_core = ARCHS["sm90"].tensor_core
+    healthy = (
+        twin.gemm(product, Plan(), tensor_core) if product.dtype.size == 2 else torch_gemm(product)
+    )
+    return EDITS[fault](Random(seed), product, healthy[0].double()).to(healthy.dtype)[None]
 
 
 def draw_product(random, inputs, recorded, least_k=32, sides=SIDES):

@@ -16,7 +16,7 @@ from parity.native.build import load
 from parity.numerics.tensors import torch_dtype
 from trials.data import FORMATS, INPUTS, Trial, draw_epilogue, draw_k, make_product
 
-ORDERS = ("rising k", "falling k", "smallest first", "largest first", "by value")
+ORDERS = ("rising k", "falling k")
 SIDES = (1, 1, 2, 3, 8, 16, 16, 33, 64, 64, 100, 257)
 # The most multiply-adds in a trial, by source.
 WORK = {"torch": 2**24, "twin": 2**24, "sums": 2**21, "gpu": 2**30}

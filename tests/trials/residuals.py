@@ -50,7 +50,11 @@ RESIDUALS = {
 def residual_product(number, device="cpu"):
     random, kind = Random(f"residual {number}"), list(RESIDUALS)[number % len(RESIDUALS)]
     shape = 1, random.choice(SIDES), random.choice(SIDES), draw_k(random, 128, 16_384)
-    dtype, out_dtype = random.choice(FORMATS[1:])
+    return residual_of(random, kind, shape, random.choice(FORMATS[1:]), device)
+
+
+def residual_of(random, kind, shape, formats, device="cpu"):
+    dtype, out_dtype = formats
     _, wide = make_product(random, shape, FORMATS[0], device=device)
     a, b, c = RESIDUALS[kind](wide.a, wide.b)
     a, b = (each.to(torch_dtype(dtype)).contiguous() for each in (a, b))

@@ -8,19 +8,11 @@
 
 namespace {
 
-enum Order { rising_k, falling_k, smallest_first, largest_first, by_value };
+enum Order { rising_k, falling_k };
 
 template <class T>
 T dot(std::vector<std::pair<T, T>>& terms, int order, size_t lanes, bool fused) {
   if (order == falling_k) std::reverse(terms.begin(), terms.end());
-  if (order >= smallest_first) {
-    const auto key = [&](const auto& pair) {
-      const double term = double(pair.first) * pair.second;
-      if (term != term) return 0.0;
-      return order == by_value ? term : order == smallest_first ? fabs(term) : -fabs(term);
-    };
-    std::sort(terms.begin(), terms.end(), [&](auto& x, auto& y) { return key(x) < key(y); });
-  }
   std::vector<T> sums(lanes);
   for (size_t k = 0, lane = 0; k < terms.size(); ++k, lane = lane + 1 < lanes ? lane + 1 : 0) {
     const auto [a, b] = terms[k];

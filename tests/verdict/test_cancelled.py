@@ -6,10 +6,10 @@ from random import Random
 
 import pytest
 from trials.data import Trial, make_product
-from trials.gross import gross_trial, noise, typical
-from trials.healthy import ORDERS, finish, healthy_trial, simulate, split, torch_gemm
+from trials.gross import EDITS, noise, planted, typical
+from trials.healthy import ORDERS, finish, simulate, split, torch_gemm
 from trials.merges import merged, slice_sums
-from trials.residuals import RESIDUALS, faulty_residual, residual_product
+from trials.residuals import RESIDUALS, residual_of
 
 from parity.core.arch import ARCHS
 from parity.core.formats import BF16, FP16, FP32
@@ -32,27 +32,37 @@ def on_a_tensor_core(product, arch="sm90", slices=1):
 
 
 @pytest.mark.parametrize(
-    ("number", "fault", "inputs"),
+    ("fault", "inputs", "shape", "formats"),
     [
-        (89_003_424, "scaled", "all alike"),
-        (89_007_001, "one element", "all alike"),
-        (89_002_052, "relative noise", "all alike"),
-        (92_047_794, "nothing written", "all alike"),
-        (89_003_912, "lost run of k", "rank one"),
-        (89_017_828, "4-bit operands", "rank one"),
-        (89_000_233, "shifted", "centred arange"),
-        (89_013_698, "one element", "cancelling"),
-        (89_006_103, "added noise", "cancelling"),
-        (89_019_970, "scaled", "cancelling"),
-        (89_008_063, "zeroed edge", "cancelling"),
-        (89_055_985, "zeroed edge", "cancelling"),
-        (89_048_978, "run lost in a tile", "cancelling"),
+        ("scaled", "all alike", (100, 100, 13_336), (FP16, FP16)),
+        ("one element", "all alike", (16, 24, 16_384), (BF16, BF16)),
+        ("relative noise", "all alike", (64, 100, 231), (BF16, BF16)),
+        ("nothing written", "all alike", (16, 16, 4096), (FP32, FP32)),
+        ("stale tile", "all alike", (64, 100, 1422), (BF16, BF16)),
+        ("lost run of k", "rank one", (64, 24, 12_781), (FP16, FP32)),
+        ("4-bit operands", "rank one", (64, 64, 5693), (BF16, BF16)),
+        ("4-bit operands", "attention sink", (64, 64, 351), (BF16, BF16)),
+        ("4-bit operands", "one hot", (16, 64, 4278), (BF16, BF16)),
+        ("shifted", "centred arange", (100, 16, 1538), (BF16, BF16)),
+        ("added noise", "waves", (32, 32, 337), (BF16, BF16)),
+        ("one element", "cancelling", (24, 64, 16_384), (BF16, FP32)),
+        ("added noise", "cancelling", (64, 64, 101), (BF16, BF16)),
+        ("added noise", "cancelling", (64, 64, 966), (FP16, FP16)),
+        ("added noise", "cancelling", (16, 32, 8558), (BF16, BF16)),
+        ("relative noise", "cancelling", (100, 64, 8192), (BF16, BF16)),
+        ("scaled", "cancelling", (16, 16, 13_780), (FP16, FP16)),
+        ("swapped lines", "cancelling", (32, 32, 8086), (FP16, FP16)),
+        ("zeroed edge", "cancelling", (64, 64, 9158), (FP16, FP16)),
+        ("zeroed edge", "cancelling", (100, 100, 16_384), (FP16, FP32)),
+        ("run lost in a tile", "cancelling", (24, 16, 16_384), (BF16, BF16)),
     ],
+    ids=str,
 )
-def test_a_gross_fault_is_wrong_though_it_is_small_beside_the_sums(device, number, fault, inputs):
-    trial = gross_trial(number, dict.fromkeys(range(7)))
-    assert trial.source == fault and inputs in trial.name
-    assert trial.judge(device).verdict == "wrong"
+def test_a_gross_fault_is_wrong_though_it_is_small_beside_the_sums(
+    device, fault, inputs, shape, formats
+):
+    product = made(*shape, formats, inputs)
+    assert verdict(product, planted(fault, product), device) == "wrong"
 
 
 @pytest.mark.parametrize("truncated", [False, True])
@@ -60,15 +70,6 @@ def test_a_gross_fault_is_wrong_though_it_is_small_beside_the_sums(device, numbe
 def test_no_order_is_wrong_though_it_errs_by_as_much_as_is_left(device, order, truncated):
     product = made(8, 16, 16_384)
     assert verdict(product, simulate(product, order, truncated=truncated), device) == "rounding"
-
-
-def test_a_sorted_and_truncated_sum_is_replayed_where_it_is_the_only_one(device):
-    trial = gross_trial(89_003_424, dict.fromkeys(range(7)))
-    product = trial.product.select((slice(None), slice(8), slice(8)))
-    result, truth = simulate(product, "by value", truncated=True), reference(product)
-    assert (result - truth).abs().min() > typical(truth) / 4
-    assert verdict(product, result, device) == "rounding"
-    assert verdict(product, (result + truth) / 2, device) != "rounding"
 
 
 @pytest.mark.parametrize("arch", ["sm70", "sm80", "sm90"])
@@ -90,73 +91,93 @@ def test_noise_of_a_tenth_is_wrong_beside_any_bias(device, gemm):
     assert [verdict(product, each, device) for each in (result, noisy)] == ["rounding", "wrong"]
 
 
-def test_where_sums_are_alike_a_gross_merge_needs_a_replay_or_the_probe(device):
+@pytest.mark.parametrize("probed", [False, True])
+def test_a_gross_merge_is_reduced_in_any_order_but_noise_of_its_size_is_not(device, probed):
     product = made(32, 8, 2200, (BF16, BF16), "centred arange")
     parts = [part.bfloat16() for part in slice_sums(product, 15)]
     in_order, shuffled = merged(product, parts), merged(product, Random(0).sample(parts, 15))
-    assert verdict(product, in_order, device) == "reduced"
-    assert verdict(product, shuffled, device) == "wrong"
-    assert verdict(product, shuffled, device, probed=True) == "reduced"
+    assert verdict(product, in_order, device, probed) == "reduced"
+    assert verdict(product, shuffled, device, probed) == "reduced"
+    truth = reference(product)
+    noisy = (truth + noise(Random(0), truth) * typical(shuffled - truth)).bfloat16()
+    assert verdict(product, noisy, device) == "wrong"
 
 
-def test_a_sorted_sum_excuses_no_single_tile(device):
-    product = made(32, 32, 14_306, (BF16, BF16))
-    result = torch_gemm(product)
-    result[:, :8, :8] = simulate(product, "by value", truncated=True)[:, :8, :8]
-    assert verdict(product, result, device) == "wrong"
-
-
-@pytest.mark.parametrize("number", [95_000_709, 95_004_457, 86_011_575, 86_013_998])
-def test_the_bias_of_a_few_long_sums_is_no_lost_run(device, number):
-    assert healthy_trial(number).judge(device).verdict == "rounding"
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("shape", "formats", "inputs", "lanes"),
+    [
+        ((8, 1, 65_536), (FP16, FP32), "centred arange", 1),
+        ((4, 2, 28_111), (BF16, FP32), "centred arange", 1),
+        ((3, 4, 14_955), (FP32, FP32), "arange", 2),
+        ((2, 3, 11_103), (FP16, FP32), "arange", 1),
+        ((2, 8, 15_053), (FP16, FP32), "waves", 1),
+        ((4, 2, 32_768), (FP32, FP32), "cancelling", 2),
+    ],
+    ids=str,
+)
+def test_the_bias_of_a_few_long_sums_is_no_lost_run(device, shape, formats, inputs, lanes, order):
+    product = made(*shape, formats, inputs)
+    assert verdict(product, simulate(product, order, lanes, truncated=True), device) == "rounding"
 
 
 def test_terms_that_oppose_a_sum_may_push_it_outward(device):
-    trial = healthy_trial(88_008_259)
-    assert trial.source == "twin sm70" and "centred arange" in trial.name
-    assert trial.judge(device).verdict == "rounding"
+    product = made(64, 3, 13_003, inputs="centred arange")
+    assert verdict(product, on_a_tensor_core(product, "sm70"), device) == "rounding"
 
 
+@pytest.mark.parametrize("lanes", [2, 8, 32])
+def test_terms_that_alternate_may_climb_in_each_lane(device, lanes):
+    product = made(16, 16, 16_384, (FP32, FP32), "nearly one")
+    product.a[..., ::2] *= -1
+    assert verdict(product, simulate(product, lanes=lanes), device) == "rounding"
+
+
+@pytest.mark.parametrize("format", [FP32, FP16, BF16], ids=str)
 @pytest.mark.parametrize("filling", [math.nan, math.inf])
-def test_slices_in_fp16_do_not_overflow_everywhere_by_chance(device, filling):
-    product = made(16, 16, 500, (FP16, FP16), "huge")
+def test_sums_do_not_overflow_everywhere_by_chance(device, format, filling):
+    product = made(16, 16, 500, (format, format), "huge")
     truth = reference(product)
     assert verdict(product, truth.masked_fill(truth.isfinite(), filling), device) == "wrong"
 
 
-@pytest.mark.parametrize("lanes", [1, 500])
-def test_a_sum_that_takes_one_sign_first_does_overflow_everywhere(device, lanes):
-    product = made(16, 16, 500, (FP32, FP32), "huge")
-    result = simulate(product, "by value", lanes)
-    assert not result.isfinite().any()
-    assert verdict(product, result, device) == "rounding"
+@pytest.mark.parametrize(("inputs", "k"), [("huge", 500), ("cancelling", 65_536)])
+def test_evidence_is_weak_where_nan_or_zero_would_have_passed_too(device, inputs, k):
+    product = made(2, 2, k, (FP32, FP32), inputs)
+    assert Trial("", "", product, reference(product)).judge(device).evidence == "weak"
 
 
-@pytest.mark.parametrize("number", range(3 * len(RESIDUALS)))
-def test_a_residual_from_pytorch_is_healthy(device, number):
-    _, product = residual_product(number)
+@pytest.mark.parametrize("formats", [(FP32, FP32), (FP16, FP16), (BF16, FP32)], ids=str)
+@pytest.mark.parametrize("kind", RESIDUALS)
+def test_a_residual_from_pytorch_is_healthy(device, kind, formats):
+    _, product = residual_of(Random(0), kind, (1, 24, 32, 3000), formats)
     assert verdict(product, torch_gemm(product), device) in ("exact", "rounding")
 
 
 @pytest.mark.parametrize(
-    ("number", "fault", "kind"),
+    ("fault", "kind", "shape", "out"),
     [
-        (608, "one element", "least squares"),
-        (793, "scaled", "null space"),
-        (787, "negated", "null space"),
-        (630, "relative noise", "centred row sums"),
-        (95_000_844, "one element", "centred row sums"),
-        (95_000_886, "swapped lines", "centred row sums"),
-        (286, "zeroed edge", "solved system"),
-        (190, "relative noise", "solved system"),
-        (89, "zeroed edge", "orthonormal"),
-        (533, "negated", "orthonormal"),
+        ("one element", "least squares", (16, 64, 2048), FP16),
+        ("scaled", "null space", (16, 16, 1637), FP16),
+        ("negated", "null space", (24, 16, 9834), FP16),
+        ("relative noise", "centred row sums", (16, 32, 3383), FP32),
+        ("one element", "centred row sums", (24, 16, 4096), FP32),
+        ("swapped lines", "centred row sums", (16, 16, 10_735), FP16),
+        ("zeroed edge", "solved system", (64, 64, 714), FP16),
+        ("relative noise", "solved system", (16, 32, 256), FP16),
+        ("zeroed edge", "orthonormal", (16, 16, 854), FP16),
+        ("negated", "orthonormal", (32, 64, 8437), FP16),
     ],
+    ids=str,
 )
-def test_no_allowance_for_the_terms_excuses_a_fault_in_what_is_left(device, number, fault, kind):
-    trial = faulty_residual(number)
-    assert trial.source == fault and kind in trial.name
-    assert trial.judge(device).verdict == "wrong"
+def test_no_allowance_for_the_terms_excuses_a_fault_in_what_is_left(
+    device, fault, kind, shape, out
+):
+    _, product = residual_of(Random(0), kind, (1, *shape), (FP16, out))
+    healthy = torch_gemm(product)
+    result = EDITS[fault](Random(1), product, healthy[0].double()).to(healthy.dtype)[None]
+    assert not result.equal(healthy)
+    assert verdict(product, result, device) == "wrong"
 
 
 @pytest.mark.parametrize("format", [BF16, FP16], ids=str)
@@ -170,9 +191,9 @@ def test_a_residual_may_be_rounded_twice_though_little_of_it_is_then_left(device
     assert Trial("", "", product, result).judge(device).detail.label == "rounded twice"
 
 
-@pytest.mark.parametrize("order", ["falling k", "smallest first", "largest first"])
-def test_a_truncated_sum_in_another_order_is_replayed(device, order):
-    _, product = residual_product(283)
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_truncated_residual_is_healthy(device, order):
+    _, product = residual_of(Random(0), "null space", (1, 32, 16, 3391), (FP32, FP32))
     assert verdict(product, simulate(product, order, truncated=True), device) == "rounding"
 
 

@@ -17,7 +17,6 @@ from parity.numerics.product import Product
 from parity.numerics.reference import reference
 from parity.numerics.tensors import cut_to_tf32
 from parity.verdict import decision as verdict
-from parity.verdict.flushing import flush
 
 HOPPER = ARCHS["sm90"].tensor_core
 HEALTHY = ("exact", "rounding")
@@ -65,11 +64,13 @@ def test_frameworks_defaults_are_never_wrong(device, inputs):
 
 
 @pytest.mark.parametrize(
-    ("number", "side", "inputs"), [(370, 16, "duplicate rows"), (499, 64, "arange")]
+    ("shape", "inputs", "width"),
+    [((16, 16, 2123), "duplicate rows", 544), ((64, 64, 65_536), "arange", 32_768)],
 )
-def test_narrow_merges_do_not_pass_for_dropped_terms(device, number, side, inputs):
-    trial = faulty_trial("16-bit partial sums", number, side, inputs, NARROW_OUTPUTS)
-    assert trial.judge(device).verdict in ("rounding", "reduced")
+def test_narrow_merges_do_not_pass_for_dropped_terms(device, shape, inputs, width):
+    product = made(*shape, (BF16, BF16), inputs)
+    result = twin.gemm(product, Plan(width, "narrow"), HOPPER)
+    assert judged(product, result, device).verdict in ("rounding", "reduced")
 
 
 @pytest.mark.parametrize("k", [64, 1000, 65_536])
@@ -258,11 +259,6 @@ def test_a_long_truncated_climb_is_no_dropped_tail(device, inputs):
     assert judged(product, twin.gemm(product, Plan(), HOPPER), device).verdict == "rounding"
 
 
-def test_a_sum_sorted_by_value_is_replayed(device):
-    product = made(8, 8, 65_536, (FP16, FP16))
-    assert outcome(product, simulate(product, "by value"), device) == ("rounding", "sorted sum")
-
-
 def test_an_operand_scaled_into_subnormals_is_rounding(device):
     product = replace(made(16, 16, 1, inputs="subnormal"), alpha=0.1)
     assert judged(product, (product.a * 0.1) @ product.b, device).verdict == "rounding"
@@ -285,6 +281,12 @@ def test_flushing_before_the_bias_is_reduced(device):
     a = product.a.masked_fill(product.a.abs() < BF16.smallest_normal, 0)
     result = finish(product, reference(replace(product, a=a, c=None)))
     assert outcome(product, result, device) == ("reduced", "flushed subnormals")
+
+
+def flush(product):
+    least = product.dtype.smallest_normal
+    tensors = {role: x for role in "abc" if (x := getattr(product, role)) is not None}
+    return replace(product, **{role: x * (x.abs() >= least) for role, x in tensors.items()})
 
 
 def all_flushed(product):
@@ -359,18 +361,5 @@ def test_flushing_most_of_a_short_sum_is_no_dropped_term(device, k):
 
 
 def test_a_loss_that_changes_no_operand_is_not_named(device):
-    trial = healthy_trial(83016402)
-    assert "bf16/nt/inputs=integers" in trial.name and "alpha=-1.7" in trial.name
-    assert trial.judge(device).verdict == "rounding"
-
-
-def test_the_bias_of_a_few_cancelled_sums_is_no_repeated_run(device):
-    trial = healthy_trial(62003993)
-    assert "4x2x32768/fp32/tn/inputs=cancelling" in trial.name and "truncated=True" in trial.name
-    assert trial.judge(device).verdict == "rounding"
-
-
-def test_sums_that_nearly_repeat_are_no_evidence_for_a_repeated_run(device):
-    trial = healthy_trial(63003914)
-    assert "2x3x11103" in trial.name and "as arange" in trial.name
-    assert trial.judge(device).verdict == "rounding"
+    product = made(16, 12, 685, (BF16, BF16), "integers", 10, addend=(16, 12), alpha=-1.7)
+    assert judged(product, simulate(product), device).verdict == "rounding"

@@ -8,16 +8,25 @@ import pytest
 import torch
 from trials.data import Trial
 from trials.faults import changed
-from trials.special import KINDS, SCALES, fast_trial, made, special_fault_trial, special_trial
+from trials.special import (
+    KINDS,
+    SCALES,
+    fast_trial,
+    made,
+    special_fault_trial,
+    special_trial,
+    twin_gemm,
+)
 
 from parity.core.arch import ARCHS
 from parity.core.formats import BF16, E4M3, FP16, FP32, FP64, INT8, INT32
 from parity.core.plan import Plan
 from parity.kernel import twin
+from parity.numerics.operands import make_operands
 from parity.numerics.product import Product
 from parity.numerics.reference import reference, widen
 from parity.numerics.tensors import cut_to_tf32, torch_dtype
-from parity.ops import to_product
+from parity.ops import parse_case, to_product
 from parity.ops.matmul.case import Matmul
 
 HOPPER, ADA = ARCHS["sm90"].tensor_core, ARCHS["sm89"].tensor_core
@@ -67,9 +76,25 @@ def said(product, result, device):
 
 
 def test_healthy_results_of_every_kind_pass(device):
-    for number in (*range(4 * len(KINDS)), 1_000_110, 1_000_353, 2_000_186, 2_000_503):
+    for number in range(4 * len(KINDS)):
         trial = special_trial(number, sides=(2, 5, 16, 16, 33))
         assert trial.judge(device).verdict in ("exact", "rounding"), trial.name
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("scaled_mm/33x128x512/e5m2:bf16/nt/b_dtype=e4m3/scales=1x128:128x128", "cancelling"),
+        ("scaled_mm/5x128x1024/e4m3:bf16/nt/scales=1x128:128x128", "cancelling"),
+        ("scaled_mm/16x16x112/e4m3:bf16/nt/scales=row", "subnormal"),
+        ("linear/33x33x2048/bf16/nt/addend=33/activation=gelu_tanh", "gradients"),
+        ("linear/256x128x1936/fp16/nt/addend=128/activation=relu", "positive"),
+    ],
+)
+def test_healthy_results_on_hard_data_pass(device, name, inputs):
+    _, case, operands = made(Random(0), parse_case(name), inputs)
+    result = twin_gemm(case, operands)
+    assert judged(to_product(case, operands), result, device).verdict in ("exact", "rounding")
 
 
 @pytest.mark.parametrize("inputs", ["normal", "positive"])
@@ -97,15 +122,33 @@ def test_fast_accumulation_is_named_with_its_runs(device, out, plan, runs):
 
 
 def test_fast_accumulation_is_not_wrong_on_other_data(device):
-    for number in (*range(30), 1_000_057, 1_000_277, 1_000_299):
+    for number in range(30):
         trial = fast_trial(number, sides=(2, 5, 16, 16, 33), every_input=True)
         assert trial.judge(device).verdict != "wrong", trial.name
 
 
+@pytest.mark.parametrize(
+    ("shape", "inputs"),
+    [
+        ("2x16x10896", "all alike"),
+        ("16x2x8192", "duplicate rows"),
+        ("16x33x512", "both rectified"),
+    ],
+)
+def test_fast_accumulation_is_not_wrong_where_sums_are_alike(device, shape, inputs):
+    m, n, k = map(int, shape.split("x"))
+    product = product_of(
+        Matmul(m, n, k, E4M3, BF16, "scaled_mm", "nt", addend=(n,), scales="row"), inputs
+    )
+    assert judged(product, twin.gemm(product, Plan(promote=0), HOPPER), device).verdict != "wrong"
+
+
 def test_fast_accumulation_that_no_replay_gives_is_known_by_its_size(device):
     product = scaled(4096)
-    result = twin.gemm(product, Plan(promote=0), ADA)
-    assert said(product, result, device).endswith("as by sums that are seldom promoted")
+    order = torch.arange(product.k).flip(0)
+    backwards = replace(product, a=product.a[..., order], b=product.b[:, order])
+    result = twin.gemm(backwards, Plan(promote=0), ADA)
+    assert said(product, result, device).endswith("sums that are seldom promoted")
 
 
 @pytest.mark.parametrize("out", [FP32, BF16], ids=str)
@@ -139,11 +182,21 @@ def test_planted_faults_are_wrong(device, fault):
 
 
 @pytest.mark.parametrize(
-    "number", [14_000_018, 14_000_082, 14_000_722, 21_000_554, 21_000_618, 31_000_104]
+    "name",
+    [
+        "scaled_mm/16x16x256/e5m2:bf16/nt/addend=16/b_dtype=e4m3/scales=tensor",
+        "scaled_mm/16x16x15264/e4m3:fp16/nt/b_dtype=e5m2/scales=row",
+        "scaled_mm/16x128x512/e4m3:fp32/nt/b_dtype=e5m2/scales=1x128:128x128",
+        "scaled_mm/16x16x4096/e5m2:bf16/nt/addend=16/b_dtype=e4m3/scales=row",
+        "scaled_mm/16x16x11552/e4m3:bf16/nt/addend=16/b_dtype=e5m2/scales=row",
+    ],
 )
-def test_a_slightly_stale_scale_is_not_excused_as_a_loss(device, number):
-    trial = special_fault_trial("one stale scale", number)
-    assert trial.judge(device).verdict == "wrong", trial.name
+def test_a_slightly_stale_scale_is_not_excused_as_a_loss(device, name):
+    _, case, operands = made(Random(0), parse_case(name))
+    stale = operands["scale_a"].clone()
+    stale[(0,) * stale.ndim] *= 1.006
+    result = twin_gemm(case, {**operands, "scale_a": stale})
+    assert judged(to_product(case, operands), result, device).verdict == "wrong"
 
 
 @pytest.mark.parametrize("out", [FP32, FP16], ids=str)
@@ -165,10 +218,12 @@ def test_cuts_that_repeat_along_a_line_accuse_no_scale(device, inputs):
         assert said(product, twin.gemm(product, plan, core), device) == "rounding"
 
 
-@pytest.mark.parametrize("number", [21_000_007, 21_000_015, 21_000_463])
-def test_the_other_gelu_shows_in_a_few_elements(device, number):
-    trial = special_fault_trial("other GELU", number)
-    assert trial.judge(device).detail.label == "other GELU", trial.name
+@pytest.mark.parametrize(("format", "k"), [(FP16, 4096), (BF16, 512), (FP32, 14_512)], ids=str)
+def test_the_other_gelu_shows_in_a_few_elements(device, format, k):
+    case = Matmul(16, 16, k, format, format, "linear", "nt", addend=(16,), activation="gelu")
+    product = to_product(case, make_operands(case, 0, "cpu"))
+    result = twin.gemm(replace(product, activation="gelu_tanh"), Plan(), HOPPER)
+    assert judged(product, result, device).detail.label == "other GELU"
 
 
 def test_a_tail_lost_under_promotion_is_named(device):
@@ -259,7 +314,7 @@ def test_tf32_is_named_when_some_arguments_of_a_gelu_are_subnormal(device, k):
 
 
 def test_tf32_is_named_when_it_shows_only_where_a_gelu_is_flat(device):
-    a, b = torch.full((1, 48, 1024), 0.1), torch.full((1, 1024, 48), -0.3 / 32)
+    a, b = torch.full((1, 48, 64), 0.1), torch.full((1, 64, 48), -0.3 / 2)
     product = Product(a, b, FP32, torch.linspace(-2, 4, 48).expand(1, 48, 48), activation="gelu")
     result = reference(in_tf32(product))
     assert judged(product, result, device).detail.label == "TF32"
@@ -289,12 +344,6 @@ def test_an_activation_that_hides_every_sum_gives_weak_evidence(device):
     product = replace(product, c=product.c - 100)
     judgement = judged(product, applied("relu", product), device)
     assert (judgement.verdict, judgement.evidence) == ("exact", "weak")
-
-
-def test_truncation_of_climbing_sums_is_not_taken_for_flushing(device):
-    trial = special_trial(52000414)
-    assert "fp16/nt/inputs=positive" in trial.name
-    assert trial.judge(device).verdict == "rounding"
 
 
 def test_a_scale_is_blamed_only_if_that_gives_the_result_at_its_own_size(device):

@@ -36,7 +36,7 @@ struct Findings {
   int32_t narrow_overflows = 0;  // only partial sums in the output format could have overflowed
   int32_t loud = 0;              // past the bound for a sum that never strays from its own size
   int32_t polled = 0;            // some term is not zero, and they were tested for the next
-  int32_t sensitive = 0;         // the loss of a typical term would move them visibly
+  int32_t sensitive = 0;         // a lost term would show in them, and so would zero or NaN
   int32_t worst_index = 0;
   // Sums of squared errors, each divided by what its name says. The last covers `sensitive` only.
   double excess_by_quiet = 0, excess_by_scale = 0, excess_by_term = 0;
@@ -91,7 +91,7 @@ struct Scan : Pass {
     // The worst error of truncated sums, relative to the largest partial sum. A tensor core
     // truncates each product, and the sum once for every four or more.
     const double growth = 2 * stick.unit * roundings * (1 + 2 * stick.unit * roundings);
-    const bool sensitive = polled && is_sensitive(i, terms, growth);
+    const bool sensitive = polled && shows_a_lost_term(i, terms, growth) && shows_filler(i, growth);
     findings.polled += polled;
     findings.sensitive += sensitive;
     if (exact) return;
@@ -148,7 +148,7 @@ struct Scan : Pass {
   }
 
   // Whether a term of the mean size exceeds the output's step and all that rounding is allowed.
-  HOST_DEVICE bool is_sensitive(int64_t i, double terms, double growth) const {
+  HOST_DEVICE bool shows_a_lost_term(int64_t i, double terms, double growth) const {
     const double step = step_at(int(F::magnitude(rounded[i]) >> (F::precision - 1)));
     const double value = fabs(stick.value[i]), spread = stick.spread[i];
     const double allowed = stick.few_outputs ? 2 * growth * larger(value, spread)
@@ -156,6 +156,14 @@ struct Scan : Pass {
     // The cuts in FP8 steps add up as a walk, and as a drift in sums that leave their spread.
     const double cuts = stick.step_unit * 8 * (spread + 4 * larger(value - 3 * spread, 0.0));
     return stick.magnitude[i] > terms * (step + allowed + (stick.step_unit > 0 ? cuts : 0));
+  }
+
+  // Whether zero lies past the bound, and no order of summation could give NaN.
+  HOST_DEVICE bool shows_filler(int64_t i, double growth) const {
+    const double value = fabs(stick.value[i]), addend = stick.addend ? stick.addend[i] : 0;
+    const double magnitude = stick.magnitude[i] + fabs(addend);
+    return value > growth * (magnitude / 2 + value / 2) + second_rounding(i, addend) &&
+           F::magnitude(rounded[i]) != 0 && magnitude / 2 - value / 2 < F::widen(F::infinity - 1);
   }
 
   // How far `value` is from the numbers that round to `bits`.

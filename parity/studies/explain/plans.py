@@ -10,7 +10,7 @@ from parity.backends import Target
 from parity.backends.own_kernel import lacks, replay
 from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import FP8, FP32
-from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan
+from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan, slice_widths
 from parity.cublas import vector
 from parity.cublas.log import SQUARE_SCALES_GRAIN
 from parity.kernel import gpu
@@ -83,7 +83,7 @@ def _fp8_variants(product: Product) -> Iterator[Plan]:
     k, called = product.k, as_called(Plan(), product)
     counts = range(2, min(_MOST_SLICES, k // 32) + 1)
     grains = 64, 128, SQUARE_SCALES_GRAIN
-    widths = {-(-k // (count * grain)) * grain for count in counts for grain in grains}
+    widths = slice_widths(k, counts, grains)
     for scaling in dict.fromkeys((called.scaling, *SCALINGS)):
         for promote in _USUAL_PROMOTIONS + _RARE_PROMOTIONS:
             yield Plan(promote=promote, scaling=scaling)
@@ -97,7 +97,7 @@ def _variants(product: Product, output: torch.Tensor, target: Target) -> Iterato
     k, on_tensor_cores = product.k, product.arithmetic.on_tensor_cores
     counts = range(2, min(_MOST_SLICES, k // 4) + 1)
     grains = {16 // product.dtype.size, 8, 32, 64, 128}  # the first is 16 bytes
-    widths = {-(-k // (count * grain)) * grain for count in counts for grain in grains}
+    widths = slice_widths(k, counts, grains)
     roundings = _plausible_roundings(product, output, target)
     # Merges in 16 bits change most elements; merges in fp32 change few.
     changed = (replay(product, Plan(), target) != output).double().mean()
