@@ -1,5 +1,6 @@
 """Run one matmul through several backends: do they differ, is one wrong, and why?"""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ __all__ = [
     "capture",
     "check",
     "hunt",
+    "mark",
     "read_run",
     "run",
     "trace",
@@ -35,6 +37,13 @@ _HOMES = {
     "Run": "runs",
     "read_run": "runs",
 }
+
+
+def mark(name: str, tensor: object) -> None:
+    """A trace records this PyTorch or Paddle tensor as a layer. Outside a trace it does nothing."""
+    marks = getattr(sys, "_parity_marks", ())
+    if marks and all(each(str(name), tensor) is False for each in marks):
+        raise TypeError(f"parity.mark takes a PyTorch or Paddle tensor, not {type(tensor)}")
 
 
 def __getattr__(name: str) -> object:

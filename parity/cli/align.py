@@ -14,7 +14,7 @@ def align(
     out: Out = None,
     fail_on: FailOn = "wrong",
 ) -> None:
-    """Match the calls of two traces, and find the first place where they part."""
+    """Match the calls and layers of two traces, and find the first place where they part."""
     from parity.ranks.align import JobAlignment, align_any
     from parity.report.align import summarize_alignment, write_alignment
     from parity.report.ranks_align import write_job_alignment

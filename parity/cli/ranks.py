@@ -37,7 +37,13 @@ def taking_part(launch: Launch | None, device: str) -> Iterator["Member | None"]
 
 
 def trace_rank(
-    launch: Launch, script: Path, arguments: list[str], out: Path, interpreter: str, fail_on: str
+    launch: Launch,
+    script: Path,
+    arguments: list[str],
+    out: Path,
+    interpreter: str,
+    judge: bool,
+    fail_on: str,
 ) -> NoReturn:
     """No rank ends before all have, or torchrun would stop the scripts that still run."""
     if not launch.has_store:  # ours would take the port of the script's own
@@ -59,7 +65,7 @@ def trace_rank(
         with seated(launch, "auto"):
             pass  # the judge now has this rank's GPU, and the script gets torchrun's variables
         folder = claim_trace(out, launch.rank, launch.size)
-        run = trace_script(script, arguments, folder, interpreter)
+        run = trace_script(script, arguments, folder, interpreter, judge)
         write_views(run, fail_on=fail_on)
         if failure := run.info.config.get("failure"):  # the other scripts may be waiting for it
             raise SetupError(f"the program {failure}. Its calls so far are in {folder}.")

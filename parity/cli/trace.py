@@ -22,9 +22,12 @@ def trace(
     python: Annotated[
         str | None, typer.Option(metavar="PY", help="The script's interpreter. Default: parity's.")
     ] = None,
+    no_judge: Annotated[
+        bool, typer.Option("--no-judge", help="Only record, for `align`. It is much faster.")
+    ] = False,
     fail_on: FailOn = "wrong",
 ) -> None:
-    """Run a script, and judge every matmul that it makes."""
+    """Run a script, judge every matmul that it makes, and record its layers."""
     from parity.core.errors import InputError
     from parity.tracing.script import check_script, find_interpreter
 
@@ -34,13 +37,13 @@ def trace(
     interpreter = find_interpreter(python)
 
     if launch := launched():
-        trace_rank(launch, script, arguments or [], out, interpreter, fail_on)
+        trace_rank(launch, script, arguments or [], out, interpreter, not no_judge, fail_on)
 
     from parity.report import write_views
     from parity.report.terminal import make_console, show_run
     from parity.tracing.trace import trace_script, trace_status
 
-    run = trace_script(script, arguments or [], out, interpreter)
+    run = trace_script(script, arguments or [], out, interpreter, not no_judge)
     write_views(run, fail_on=fail_on)
     show_run(run, make_console(), fail_on=fail_on)
     raise typer.Exit(trace_status(run, fail_on))

@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from parity.core.errors import InputError
 from parity.ranks.folders import traces_in
 from parity.tracing.align import Alignment, align_traces
+from parity.tracing.origins import Ruling
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,6 +22,17 @@ class JobAlignment:
     def calls(self) -> pd.DataFrame:
         frames = [each.calls.assign(rank=rank) for rank, each in enumerate(self.ranks)]
         return pd.concat(frames, ignore_index=True)
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        frames = [each.layers.assign(rank=rank) for rank, each in enumerate(self.ranks)]
+        return pd.concat(frames, ignore_index=True)
+
+    @property
+    def first(self) -> "pd.Series[Any] | None":
+        if (rank := self.earliest) is None or (row := self.ranks[rank].first) is None:
+            return None
+        return row.mask(row.index == "rank", rank)
 
     @property
     def earliest(self) -> int | None:
@@ -53,9 +66,11 @@ def align_any(folder_a: Path, folder_b: Path) -> Alignment | JobAlignment:
 
 
 def _first_fault(alignment: Alignment) -> float:
-    """As a count of the calls before it."""
-    failing = set(map(id, alignment.failing))
-    places = [place for place, row in enumerate(alignment.ordered) if id(row) in failing]
-    for results in (alignment.a.run.results, alignment.b.run.results):
-        places += results.loc[results["verdict"] == "wrong", "call"].tolist()
+    """As a count of the rows before it."""
+    failing, rows = set(map(id, alignment.failing)), alignment.rows
+    places = [place for place, row in enumerate(rows) if id(row) in failing]
+    for side, trace in enumerate((alignment.a, alignment.b)):
+        wrong = set(trace.run.results.query("verdict == 'wrong'")["call"])
+        paired = {x.pairing.places[side]: n for n, x in enumerate(rows) if isinstance(x, Ruling)}
+        places += [paired.get(call, len(rows)) for call in wrong]
     return min(places, default=math.inf)

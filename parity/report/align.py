@@ -7,50 +7,62 @@ from pathlib import Path
 
 import pandas as pd
 
+from parity.ranks.align import JobAlignment
 from parity.report.align_conclusion import beyond_rounding, conclude, not_compared, places
 from parity.report.align_html import to_html
+from parity.report.align_layers import first_other_bits, layer_names, ranking
 from parity.report.markdown import to_markdown
 from parity.report.parts import Entry, Section, Summary, Table, counted, figure
 from parity.report.trace import place_of, wrong_calls
 from parity.store.columns import to_csv
 from parity.store.files import HTML, INFO, MARKDOWN, refuse_overwriting, replace_file, writing
 from parity.tracing.align import Alignment
+from parity.tracing.calls import was_judged
 from parity.tracing.hints import SIDES
+from parity.tracing.layer_rows import LayerRow
 from parity.tracing.origins import ORIGINS, Ruling
 
-CALLS = "calls.csv"
+CALLS, LAYERS = "calls.csv", "layers.csv"
 _MEANINGS = {
-    "unmatched": "no such call on the other side",
+    "unmatched": "nothing like it on the other side",
     "weights": "a parameter differs",
     "between": "made between two matmuls",
     "arguments": "the calls are given other arguments",
     "nonfinite": "one call alone makes NaN or infinity",
+    "layer": "more than its inputs account for",
     "none": "identical outputs",
-    "call": "made by the matmul itself",
+    "call": "made by its own rounding",
     "upstream": "follows from earlier ones",
 }
 _OUTCOMES = {"fault": ("fault", "bad"), "doubt": ("undecided", "warn"), "excused": ("", "plain")}
 
 
 def write_alignment(alignment: Alignment, folder: Path) -> None:
-    write_files(folder, alignment.calls, summarize_alignment(alignment), alignment.calls)
+    write_files(folder, alignment, summarize_alignment(alignment), alignment)
 
 
-def write_files(folder: Path, calls: pd.DataFrame, summary: Summary, shown: pd.DataFrame) -> None:
-    """The report has the rows in `shown`."""
+def write_files(
+    folder: Path, alignment: Alignment | JobAlignment, summary: Summary, shown: Alignment
+) -> None:
+    """The report has the rows of `shown`."""
     refuse_overwriting(folder, (INFO,))  # a trace's own views have the same names
     if not (folder / CALLS).exists():  # an earlier alignment is replaced
-        refuse_overwriting(folder, (MARKDOWN, HTML))
-    cells = [[None if pd.isna(x) else x for x in row] for row in calls.astype(object).to_numpy()]
+        refuse_overwriting(folder, (LAYERS, MARKDOWN, HTML))
     files = {
-        CALLS: to_csv([list(calls.columns), *cells]),
+        CALLS: _to_csv(alignment.calls),
+        LAYERS: _to_csv(alignment.layers),
         MARKDOWN: to_markdown([summary]).encode(),
-        HTML: to_html(shown, summary).encode(),
+        HTML: to_html(shown.calls, shown.layers, summary).encode(),
     }
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
             replace_file(folder / name, data)
+
+
+def _to_csv(frame: pd.DataFrame) -> bytes:
+    cells = [[None if pd.isna(x) else x for x in row] for row in frame.astype(object).to_numpy()]
+    return to_csv([list(frame.columns), *cells])
 
 
 def summarize_alignment(alignment: Alignment) -> Summary:
@@ -60,21 +72,33 @@ def summarize_alignment(alignment: Alignment) -> Summary:
     if wrong:
         lead = f"{counted(len(wrong), 'call')} gave a wrong result, first {wrong[0].text}."
         conclusion, tone = [lead, *conclusion], "bad"
-    conclusion = [" ".join(filter(None, [conclusion[0], not_compared(alignment)])), *conclusion[1:]]
-    later = [x for x in alignment.failing[1:] if isinstance(x, Ruling)]
+    unjudged = " ".join(
+        f"Nothing was judged in {side}." for side, x in traces.items() if not was_judged(x.run)
+    )
+    first = " ".join(filter(None, [conclusion[0], not_compared(alignment), unjudged]))
+    conclusion = [first, *conclusion[1:]]
     doubts = [x for x in alignment.doubts if isinstance(x, Ruling)]
     calls = beyond_rounding(alignment)
     sections = [
         Section("Wrong calls", wrong),
-        Section("Later faults", [_entry(each, "bad") for each in later], brief=3),
+        Section("Later faults", list(_later_faults(alignment)), brief=3),
         Section("Undecided", [_entry(each, "warn") for each in doubts], brief=3),
         Section("Calls that differ by more than rounding", [_entry(x, "warn") for x in calls], 3),
-        Section("Unmatched", list(_unmatched(alignment)), brief=4),
+        Section(
+            "Unmatched",
+            list(_unmatched(alignment)),
+            brief=3 * bool(alignment.failing or alignment.doubts),
+        ),
     ]
     if not alignment.are_related:  # whatever was matched, was matched by chance
         sections = sections[:1]
-    counts = Counter(alignment.calls["origin"].tolist())
-    rows = [[each, _MEANINGS[each], figure(counts[each])] for each in ORIGINS if counts[each]]
+    counts = [Counter(x["origin"].tolist()) for x in (alignment.calls, alignment.layers)]
+    rows = [
+        [each, _MEANINGS[each], *(figure(x[each]) for x in counts)]
+        for each in ORIGINS
+        if any(x[each] for x in counts)
+    ]
+    origins = Table("Origins", ["origin", "difference"], ["calls", "layers"], rows, brief=0)
     folders = [shlex.quote(str(trace.run.folder)) for trace in traces.values()]
     is_mendable = (alignment.failing or alignment.doubts) and alignment.are_related
     return Summary(
@@ -83,11 +107,32 @@ def summarize_alignment(alignment: Alignment) -> Summary:
         conclusion=conclusion,
         context=context,
         tone=tone,
-        tables=[Table("Origins", ["origin", "difference"], ["rows"], rows)] if rows else [],
+        tables=[*ranking(alignment), *([origins] if rows else [])],
         sections=[section for section in sections if section.entries],
         notes=[f"In {side}: {note}" for side, x in traces.items() for note in x.run.info.notes],
-        command="parity trace --out NEW_TRACE MENDED_SCRIPT" if is_mendable else "",
+        command="parity trace --out NEW_TRACE MENDED_SCRIPT"
+        if is_mendable
+        else first_other_bits(alignment)[1],
     )
+
+
+def _later_faults(alignment: Alignment) -> Iterator[Entry]:
+    """Each place once. A call whose operand parts just after a layer did adds nothing new."""
+    said: set[object] = set()
+    for before, row in zip([None, *alignment.failing], alignment.failing, strict=False):
+        if isinstance(row, LayerRow):
+            place: object = row.value.layer, row.value.role
+            what = "; ".join(filter(None, [row.what, row.hint]))
+            entry = Entry(f"{layer_names(row)}, step {row.value.step}: {what}", row.origin, "bad")
+        elif isinstance(row, Ruling) and not (
+            isinstance(before, LayerRow) and row.origin == "between"
+        ):
+            place, entry = (row.pairing.a.layer or id(row), row.origin), _entry(row, "bad")
+        else:
+            continue
+        if before and place not in said:
+            yield entry
+        said.add(place)
 
 
 def _entry(ruling: Ruling, tone: str) -> Entry:

@@ -1,16 +1,21 @@
 """The first lines of an alignment's summary: whether the traces part, and what that covers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from statistics import median
 
 from parity.core.formats import FORMATS
+from parity.report.align_layers import NOUNS, coverage, first_other_bits, layer_name, layer_names
 from parity.report.parts import counted, listed
 from parity.report.trace import place_of
-from parity.tracing.align import Alignment
+from parity.tracing.align import Alignment, Row
+from parity.tracing.calls import Call
 from parity.tracing.hints import SIDES
+from parity.tracing.layer_rows import LayerRow
 from parity.tracing.origins import Ruling
 from parity.tracing.unmatched import Unmatched
+from parity.tracing.values import Value
 
 _COARSE = 0.01  # an allowance past this is part of the conclusion
 _WHERE = {
@@ -25,7 +30,7 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
     """The conclusion, the lines that qualify it, and its tone."""
     a, b = alignment.a.calls, alignment.b.calls
     matched = f"{len(alignment.matched[0]):,} of trace A's {counted(len(a), 'call')}"
-    if not (a and b):
+    if not (a and b) and not alignment.followed.rows:
         return [f"Nothing was compared: {SIDES[bool(a)]} holds no matmul."], [], "bad"
     if not alignment.are_related:
         alike = sum(bool(each.pairing.alike) for each in alignment.rulings)
@@ -35,6 +40,9 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
     if failing := alignment.failing:
         if isinstance(first := failing[0], Ruling):
             return [f"The traces part {_WHERE[first.origin]}."], _describe(alignment, first), "bad"
+        if isinstance(first, LayerRow):
+            lead = f"The traces part at {NOUNS[first.value.role]}."
+            return [lead], [*_where(first), *_said(first.what, first.hint)], "bad"
         lead = f"The traces part at a call that {SIDES[1 - first.side]} lacks."
         return [lead], _describe_unmatched(first, failing), "bad"
     if not alignment.is_complete:
@@ -42,9 +50,18 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
     if doubts := alignment.doubts:
         return ["parity could not tell whether the traces agree."], _describe_doubt(doubts), "warn"
 
+    if odd := alignment.unexplained:
+        advice = "Trace both without --no-judge, to learn whether either result is wrong."
+        lines = [*_where(odd[0]), _sentence(odd[0].what), advice]
+        return ["parity could not tell whether the traces agree."], lines, "warn"
+
     context = [f"{matched} match {len(alignment.matched[1]):,} of trace B's {len(b):,}."]
-    context += [*_bits(alignment), "Compare the programs' final outputs yourself."]
-    bits = {each.has_same_bits for each in alignment.rulings}
+    layers = [x for x in alignment.followed.rows if x.origin != "unmatched"]
+    if (largest := alignment.calls["output_distance"].max()) > 0:
+        context.append(f"The matmuls' outputs differ by {largest:.1e} at most.")
+    context += [*coverage(alignment), *(parting := first_other_bits(alignment)[0])]
+    context += _bits(alignment) if len(parting) < 2 else []  # the calls may place it more finely
+    bits = {x.has_same_bits for x in alignment.rulings} | {x.has_same_bits for x in layers}
     if bits == {True}:
         how = "every output is bit-identical"
     else:
@@ -52,21 +69,37 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
     if calls := beyond_rounding(alignment):
         lead = f"No weight or operand is at fault, but {counted(len(calls), 'call')} differ"
         conclusion = [f"{lead}{'s' * (len(calls) == 1)} by more than rounding."]
-    elif not_compared(alignment):
-        conclusion = ["The matched calls agree.", f"Only matmuls were compared, and {how}."]
+    elif not not_compared(alignment):
+        conclusion = [f"The traces agree: {how}." + " Only matmuls were compared." * (not layers)]
     else:
-        conclusion = [f"The traces agree: {how}. Only matmuls were compared."]
-    coarsest = max(alignment.rulings, key=lambda each: each.allowed)
-    if is_coarse := coarsest.allowed > _COARSE:
-        formats = (x for call in (*a, *b) for x in call.formats)
-        is_narrow = any(x.precision < FORMATS["fp32"].precision for x in formats)
-        conclusion.append(
-            f"At {places(coarsest)}, rounding could account for a difference of "
-            f"{min(coarsest.allowed, math.sqrt(2)):.0%}, and so hide a fault."
-            + " Trace both in fp32."
-            * is_narrow
-        )
+        scope = "So do the layers" if layers else "Only matmuls were compared"
+        conclusion = ["The matched calls agree.", f"{scope}, and {how}."]
+    is_coarse = False
+    if bits != {True}:
+        sentence, is_coarse = _sensitivity(alignment, layers)
+        (conclusion if is_coarse else context).append(sentence)
     return conclusion, context, "warn" if calls or is_coarse or not_compared(alignment) else "good"
+
+
+def _sensitivity(alignment: Alignment, layers: list[LayerRow]) -> tuple[str, bool]:
+    """How small a fault would have shown, and whether that is coarse."""
+    rooms = [
+        (x.allowed, layer_names(x))
+        for x in layers
+        if x.value.format and not x.value.backward and x.value.role != "weight"
+    ]
+    rooms = rooms or [(x.allowed, places(x)) for x in alignment.rulings] or [(0.0, "")]
+    typical, (most, place) = median(room for room, _ in rooms), max(rooms)
+    if most <= _COARSE:
+        return f"A fault of {typical:.0e} would show in most outputs, and {most:.0e} in all.", False
+    formats = [x for call in (*alignment.a.calls, *alignment.b.calls) for x in call.formats]
+    is_narrow = any(x.precision < FORMATS["fp32"].precision for x in formats)
+    return (
+        f"At {place}, rounding could account for a difference of {min(most, math.sqrt(2)):.0%}, "
+        f"and so hide a fault. In most outputs, {typical:.0e} would show."
+        + " Trace both in fp32."
+        * is_narrow
+    ), True
 
 
 def not_compared(alignment: Alignment) -> str:
@@ -78,6 +111,9 @@ def not_compared(alignment: Alignment) -> str:
         "extra rows in {}": extra,
     }
     said = [text.format(counted(count, "call")) for text, count in counts.items() if count]
+    lone = sum(x.outcome == "uncompared" for x in alignment.followed.rows)
+    if tensors := lone + alignment.followed.unread:
+        said.append(f"{counted(tensors, 'tensor')} of layers")
     return f"Not compared: {listed(said)}." if said else ""
 
 
@@ -92,13 +128,11 @@ def places(ruling: Ruling) -> str:
 
 def _bits(alignment: Alignment) -> Iterator[str]:
     rulings = alignment.rulings
-    if (largest := alignment.calls["output_distance"].max()) > 0:
-        yield f"The matmuls' outputs differ by {largest:.1e} at most."
     before = list(takewhile(lambda each: each.has_same_bits is not False, rulings))
     unknown = sum(each.has_same_bits is None for each in before)
     if len(before) < len(rulings):
-        first = rulings[len(before)]
-        yield f"The bits {'differ' if unknown else 'first part'} at {places(first)}."
+        first, whose = rulings[len(before)], "matmuls' bits" if alignment.followed.rows else "bits"
+        yield f"The {whose} {'differ' if unknown else 'first part'} at {places(first)}."
         operands = {first.pairing.has_same_bits(role) for role in first.pairing.operands}
         if False in operands:
             yield "That call's operands differ already."
@@ -118,22 +152,27 @@ def _sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _where(row: Ruling | Unmatched) -> list[str]:
-    calls = (
-        enumerate((row.pairing.a, row.pairing.b))
-        if isinstance(row, Ruling)
-        else [(row.side, row.call)]
-    )
-    return [
-        f"  {SIDES[side]}: {place_of(x.place, x.layer)}{' (backward)' * x.backward}"
-        for side, x in calls
+def _said(what: str, hint: str) -> list[str]:
+    return [_sentence(what), *([f"Hint: {hint}."] if hint else [])]
+
+
+def _where(row: Row) -> list[str]:
+    found: Sequence[Call | Value | None]
+    if isinstance(row, Unmatched):
+        found = (None, row.call) if row.side else (row.call, None)
+    else:
+        found = (row.a, row.b) if isinstance(row, LayerRow) else (row.pairing.a, row.pairing.b)
+    sides = {side: x for side, x in zip(SIDES, found, strict=True) if x}
+    lines = [
+        f"  {side}: {place_of(x.place, x.layer) if isinstance(x, Call) else layer_name(x)}"
+        for side, x in sides.items()
     ]
+    last = max(sides.values(), key=lambda x: x.step)
+    return [*lines, f"  step {last.step}, {last.phase}"]
 
 
 def _describe(alignment: Alignment, first: Ruling) -> list[str]:
-    lines = [*_where(first), _sentence(first.what)]
-    if first.hint:
-        lines.append(f"Hint: {first.hint}.")
+    lines = [*_where(first), *_said(first.what, first.hint)]
     if first.origin == "arguments":
         lines.append("No later call shows that the other side makes up for it.")
     if first.origin == "between":
@@ -148,17 +187,18 @@ def _describe(alignment: Alignment, first: Ruling) -> list[str]:
     return lines
 
 
-def _describe_unmatched(first: Unmatched, failing: list[Ruling | Unmatched]) -> list[str]:
+def _describe_unmatched(first: Unmatched, failing: list[Row]) -> list[str]:
     lines = [*_where(first), _sentence(first.why)]
     if more := sum(isinstance(x, Unmatched) and x.side == first.side for x in failing[1:]):
         lines.append(_sentence(f"{SIDES[1 - first.side]} lacks {counted(more, 'more call')}"))
     return lines
 
 
-def _describe_doubt(doubts: list[Ruling | Unmatched]) -> list[str]:
+def _describe_doubt(doubts: list[Row]) -> list[str]:
     if isinstance(first := doubts[0], Unmatched):
         return [*_where(first), _sentence(f"it has no partner, but {first.why}")]
     lines = [*_where(first), _sentence(first.what)]
-    if first.argument and first.argument.lacks_bias:
+    advice = "To decide, give both programs' final outputs to parity.mark(name, tensor)."
+    if isinstance(first, Ruling) and first.argument and first.argument.lacks_bias:
         lines.append("Hint: the other layer has no parameter that it could add.")
-    return [*lines, "To decide, end both programs with one more matmul on their final outputs."]
+    return [*lines, advice]

@@ -17,7 +17,7 @@ def write_job_alignment(alignment: JobAlignment, folder: Path, fail_on: str) -> 
     if lead is None:
         lead = gravest([each.exit_status(fail_on) for each in alignment.ranks], summaries)
     summary = across_ranks(summaries, lead)
-    write_files(folder, alignment.calls, summary, alignment.ranks[lead].calls)
+    write_files(folder, alignment, summary, alignment.ranks[lead])
     for rank, each in enumerate(alignment.ranks):
         write_alignment(each, rank_folder(folder, rank))
     return summary

@@ -11,6 +11,7 @@ from parity.report.ranks import led_by_ranks
 from parity.report.summary import summarize
 from parity.report.unseen import not_seen
 from parity.store import Run
+from parity.tracing.calls import was_judged
 
 
 def place_of(call: Any, layer: str) -> str:
@@ -46,7 +47,13 @@ def summarize_any(run: Run, diff: Diff | None = None, fail_on: str = "wrong") ->
 def _of_trace(run: Run, summary: Summary) -> Summary:
     info = run.info
     conclusion, tone = summary.conclusion, summary.tone
-    if run.results.empty:
+    if not was_judged(run):
+        count, values = len(run.results), info.config.get("values", 0)
+        kept = f"{counted(count, 'call')} and {counted(values, 'tensor')} of layers"
+        nothing = f"Nothing was judged, as asked: {kept} were recorded"
+        conclusion, tone = [qualified(nothing, not_seen(info))], "warn"
+        summary = replace(summary, context=[], tables=[], sections=[])
+    elif run.results.empty:
         nothing = "Nothing was judged: no matmul was recorded"
         conclusion, summary = [qualified(nothing, not_seen(info))], replace(summary, context=[])
     if failure := info.config.get("failure"):
@@ -60,6 +67,7 @@ def _of_trace(run: Run, summary: Summary) -> Summary:
         + info.machine.get("gpu", "the CPU"),
         conclusion=conclusion,
         tone=tone,
+        tables=[x for x in summary.tables if "max ULP" not in x.figures],
         sections=[*(Section(*each) for each in calls.items() if each[1]), *summary.sections],
         command="" if run.results.empty or tone == "bad" else command,
     )

@@ -1,25 +1,43 @@
 """Two traces side by side: their matched calls, and where they part."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from parity.findings.marks import exit_status, failing_kinds
-from parity.tracing.calls import Trace, read_trace
+from parity.tracing.calls import Trace, read_trace, was_judged
 from parity.tracing.hindsight import settle
+from parity.tracing.layer_rows import LayerRow
+from parity.tracing.layers import Layers, compare_layers
 from parity.tracing.matching import match
 from parity.tracing.origins import FAULTS, Ruling, rule
+from parity.tracing.pairing import ALIKE
 from parity.tracing.unmatched import Unmatched, find_unmatched
 
-_COLUMNS = {
+_WHEN = {"step": "int64", "phase": "str"}
+_LAYERS = dict.fromkeys(("layer_a", "layer_b"), "str")
+_WORDS = dict.fromkeys(("origin", "detail", "hint"), "str")
+_CALL_COLUMNS = {
     **dict.fromkeys(("call_a", "call_b"), "Int64"),
-    **dict.fromkeys(("layer_a", "layer_b"), "str"),
+    **_LAYERS,
     **dict.fromkeys(("operand_distance", "output_distance"), "float64"),
-    **dict.fromkeys(("origin", "detail", "hint"), "str"),
+    **_WORDS,
+    **_WHEN,
 }
+_LAYER_COLUMNS = {
+    **_WHEN,
+    **_LAYERS,
+    **dict.fromkeys(("distance", "added"), "float64"),
+    **_WORDS,
+    "value": "str",
+    "allowed": "float64",
+}
+Row = Ruling | Unmatched | LayerRow
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,28 +46,55 @@ class Alignment:
     b: Trace
     rulings: list[Ruling]  # one for each matched pair of calls, in the order of trace A
     unmatched: list[Unmatched]
+    followed: Layers
 
     @cached_property
-    def ordered(self) -> list[Ruling | Unmatched]:
-        """The rows of `calls`. A call that only trace B makes follows the last that both do."""
+    def rows(self) -> list[Row]:
+        """In the order of trace A. What only trace B makes follows the last that both do."""
         partners = {x.pairing.b.place: x.pairing.a.place for x in self.rulings}
         after = [-1]
         for call in self.b.calls:
             after.append(partners.get(call.place, after[-1]))
 
-        def order(row: Ruling | Unmatched) -> tuple[int, int, int]:
+        def order(row: Row) -> tuple[int, ...]:
             if isinstance(row, Ruling):
                 return row.pairing.a.place, 0, row.pairing.b.place
-            place = row.call.place
-            return (after[place + 1], 2, place) if row.side else (place, 1, 0)
+            if isinstance(row, Unmatched):
+                place = row.call.place
+                return (after[place + 1], 2, place) if row.side else (place, 1, 0)
+            if row.a:
+                return row.a.calls_before - 1, 3, row.a.place, row.b.place if row.b else 0
+            return after[min(row.value.calls_before, len(after) - 1)], 4, row.value.place
 
         unmatched = (x for x in self.unmatched if x.outcome != "extra")
-        return sorted([*self.rulings, *unmatched], key=order)
+        return sorted([*self.rulings, *unmatched, *self.followed.rows], key=order)
+
+    @cached_property
+    def ordered(self) -> list[Ruling | Unmatched]:
+        """The rows of `calls`."""
+        return [x for x in self.rows if not isinstance(x, LayerRow)]
+
+    @cached_property
+    def layer_rows(self) -> list[LayerRow]:
+        return [x for x in self.rows if isinstance(x, LayerRow)]
 
     @cached_property
     def calls(self) -> pd.DataFrame:
         """calls.csv. A fused call has a row for each of the calls that it stands for."""
-        return pd.DataFrame(map(_cells, self.ordered), columns=list(_COLUMNS)).astype(_COLUMNS)
+        return _frame(self.ordered, _CALL_COLUMNS)
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """layers.csv. It is empty unless both traces recorded layers."""
+        return _frame(self.layer_rows, _LAYER_COLUMNS)
+
+    @property
+    def first(self) -> "pd.Series[Any] | None":
+        """The earliest row that fails, of `layers` or of `calls`."""
+        if not (failing := self.failing):
+            return None
+        is_layer = isinstance(failing[0], LayerRow)
+        return _frame(failing[:1], _LAYER_COLUMNS if is_layer else _CALL_COLUMNS).iloc[0]
 
     @cached_property
     def matched(self) -> tuple[set[int], set[int]]:
@@ -60,13 +105,13 @@ class Alignment:
     def faults(self) -> list[Ruling]:
         return [each for each in self.rulings if each.origin in FAULTS]
 
-    @property
-    def failing(self) -> list[Ruling | Unmatched]:
+    @cached_property
+    def failing(self) -> list[Row]:
         """The rows that exit 1. Between unrelated traces, a missing partner says nothing."""
         are_related = self.are_related
         return [
             x
-            for x in self.ordered
+            for x in self.rows
             if (
                 x.origin in FAULTS
                 if isinstance(x, Ruling)
@@ -75,11 +120,11 @@ class Alignment:
         ]
 
     @property
-    def doubts(self) -> list[Ruling | Unmatched]:
+    def doubts(self) -> list[Row]:
         """The rows that may hide a fault, which the traces can neither show nor rule out."""
         return [
             x
-            for x in self.ordered
+            for x in self.rows
             if (x.argument is not None if isinstance(x, Ruling) else x.outcome == "doubt")
         ]
 
@@ -87,14 +132,31 @@ class Alignment:
     def are_related(self) -> bool:
         """Most of one trace has partners, and a fair share of them have an operand in common.
 
-        That holds after a fault too, since the weights still agree.
+        That holds after a fault too, since the weights still agree. Where a trace has few calls
+        or none, the layers decide.
         """
+        has_calls = self.a.calls and self.b.calls
+        agreeing = (x.value for x in self.followed.rows if x.distance <= ALIKE)
+        if any(x.is_result or not has_calls for x in agreeing):
+            return True
         sides = zip(self.matched, (self.a, self.b), strict=True)
         pairings = [each.pairing for each in self.rulings]
         forward = [each for each in pairings if not each.a.backward] or pairings
         shared = sum(x.alike > 0 or x.has_same_bits("out") is True for x in forward)
         mostly_matched = any(2 * len(matched) > len(trace.calls) for matched, trace in sides)
         return mostly_matched and 4 * shared >= len(forward)
+
+    @property
+    def is_judged(self) -> bool:
+        return was_judged(self.a.run) and was_judged(self.b.run)
+
+    @property
+    def unexplained(self) -> list[Ruling]:
+        """Calls that differ by more than rounding, where no verdict says whether one is wrong."""
+        odd = (x for x in self.rulings if x.origin == "call" and not x.is_rounding)
+        return (
+            [] if self.is_judged else [x for x in odd if x.pairing.a.formats == x.pairing.b.formats]
+        )
 
     @property
     def is_complete(self) -> bool:
@@ -105,10 +167,12 @@ class Alignment:
         failing = failing_kinds(fail_on)
         if 1 in (exit_status(x.run, fail_on) for x in (self.a, self.b)):
             return 1
-        differs = self.rulings and self.calls["origin"].isin(("call", "unmatched")).any()
+        differs = self.calls["origin"].isin(("call", "unmatched")).any() and bool(self.rulings)
+        differs |= any(x.origin == "call" for x in self.followed.rows)
         if (failing and self.failing) or ("different" in failing and differs):
             return 1
-        return 0 if self.are_related and self.is_complete and not self.doubts else 3
+        is_open = self.doubts or self.unexplained
+        return 0 if self.are_related and self.is_complete and not is_open else 3
 
     @property
     def ok(self) -> bool:
@@ -119,17 +183,37 @@ class Alignment:
         return f"<Alignment: {len(self.rulings)} pairs of calls, {len(self.failing)} at fault>"
 
 
-def _cells(row: Ruling | Unmatched) -> tuple[object, ...]:
+def _frame(rows: Sequence[Row], columns: dict[str, str]) -> pd.DataFrame:
+    return pd.DataFrame(map(_cells, rows), columns=list(columns)).astype(columns).assign(rank=0)
+
+
+def _cells(row: Row) -> tuple[object, ...]:
+    if isinstance(row, LayerRow):
+        value, layers = row.value, (x.layer if x else "" for x in (row.a, row.b))
+        found = row.distance, row.added, row.origin, row.what, row.hint
+        return (
+            value.step,
+            value.phase,
+            *layers,
+            *found,
+            f"{value.role} {value.slot}".strip(),
+            row.allowed,
+        )
     if isinstance(row, Ruling):
         a, b = row.pairing.a, row.pairing.b
-        distances = row.operand_distance, row.output_distance
-        return a.place, b.place, a.layer, b.layer, *distances, row.origin, row.what, row.hint
-    place, layer = row.call.place, row.call.layer
+        found = row.operand_distance, row.output_distance, row.origin, row.what, row.hint
+        return a.place, b.place, a.layer, b.layer, *found, max(a.step, b.step), a.phase
+    call, place, layer = row.call, row.call.place, row.call.layer
     where = (None, place, "", layer) if row.side else (place, None, layer, "")
-    return *where, math.nan, math.nan, "unmatched", row.why, ""
+    return *where, math.nan, math.nan, "unmatched", row.why, "", call.step, call.phase
 
 
 def align_traces(folder_a: Path, folder_b: Path) -> Alignment:
     a, b = read_trace(folder_a), read_trace(folder_b)
-    rulings = list(rule(match(a.calls, b.calls), a.calls, b.calls))
-    return Alignment(a, b, settle(rulings, a.calls, b.calls), find_unmatched((a, b), rulings))
+    pairings = match(a.calls, b.calls)
+    layers = compare_layers((a, b), pairings)
+    rulings = list(rule(pairings, a.calls, b.calls, layers.drift))
+    unmatched = find_unmatched((a, b), rulings)
+    shown = [layers.outputs_after(side) for side in (0, 1)]
+    settled = settle(rulings, a.calls, b.calls, shown[0])
+    return Alignment(a, b, settled, [x.given(shown[x.side]) for x in unmatched], layers)

@@ -1,22 +1,19 @@
 """What a trace keeps of each call beside its row, and the file that holds it."""
 
-import struct
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-
-import msgspec
-import numpy as np
 
 from parity.core.errors import InputError
 from parity.core.formats import ALL_FORMATS, OPERAND_FORMATS, Format
 from parity.store import Run, read_run
 from parity.store.columns import RESULTS
-from parity.store.files import INFO, read_file
-from parity.tracing.sketch import KEPT, Array, Sketch
+from parity.store.files import INFO
+from parity.tracing.records import Records, damaged, left_in_file
+from parity.tracing.sketch import Sketch
 
-SKETCHES = "sketches.bin"  # for each call: four bytes of length, and a `Call` as MessagePack
-_LENGTH = struct.Struct("<I")
+SKETCHES = "sketches.bin"
 # The axes of each tensor of a call.
 AXES = {"a": "mk", "b": "kn", "c": "mn", "out": "mn"}
 
@@ -33,12 +30,17 @@ class Call:
     alpha: float
     beta: float
     tensors: dict[str, Sketch]  # by the keys of AXES; c may be missing
-    hashes: tuple[str, str]  # of the output, and of its transpose
+    hashes: tuple[str, str]  # of the output, and of its transpose; the first letter says by what
     lacks_bias: bool  # its layer has no parameter that could be added after the call
     groups: tuple[int, ...] = ()  # the rows of `a` that each matrix of `b` multiplies
     activation: str = ""  # applied last
     # `tensors` holds an operand times its scales. These are hashes of its stored values, by role.
     unscaled: dict[str, str] = field(default_factory=dict)
+    step: int = 0
+
+    @property
+    def phase(self) -> str:
+        return "backward" if self.backward else "forward"
 
     @property
     def batch(self) -> int:
@@ -83,6 +85,11 @@ class Trace:
     calls: list[Call]
 
     @property
+    def folder(self) -> Path:
+        assert self.run.folder
+        return self.run.folder
+
+    @property
     def has_ended(self) -> bool:
         return not self.run.info.config.get("failure")
 
@@ -92,18 +99,26 @@ class Trace:
         return Counter(self.run.info.config.get("unrecorded", {}))
 
     @property
+    def value_count(self) -> int:
+        """Of its layers' tensors. Older traces have none."""
+        return int(self.run.info.config.get("values", 0))
+
+    @property
+    def update_count(self) -> int:
+        return int(self.run.info.config.get("updates", 0))
+
+    @property
     def has_line_hashes(self) -> bool:
         rows = (x.rows for call in self.calls for x in call.tensors.values())
         return any(each and each.hashes for each in rows)
 
 
-def encode(call: Call) -> bytes:
-    data = msgspec.msgpack.encode(call, enc_hook=lambda array: array.astype("<f8").tobytes())
-    return _LENGTH.pack(len(data)) + data
+def was_judged(run: Run) -> bool:
+    return bool(run.info.config.get("judged", True))
 
 
-def _to_array(_: type, data: bytes) -> Array:
-    return np.frombuffer(data, "<f8").reshape(-1, KEPT)
+def _tensor(role: str, call: Call) -> Sketch:
+    return call.tensors[role]
 
 
 def read_trace(folder: Path) -> Trace:
@@ -120,21 +135,15 @@ def read_trace(folder: Path) -> Trace:
             f"{run.info.case_count:,} calls. Restore it, or trace the script again."
         )
     path = folder / SKETCHES
-    damaged = InputError(f"{path} is missing or damaged. Restore it, or trace the script again.")
-    if not path.is_file():
-        raise damaged
-    data, at, calls = memoryview(read_file(path)), 0, []
-    decoder = msgspec.msgpack.Decoder(Call, dec_hook=_to_array)
-    try:
-        for _ in range(len(run.results)):
-            (length,), at = _LENGTH.unpack_from(data, at), at + _LENGTH.size
-            calls.append(decoder.decode(data[at : at + length]))
-            at += length
-    except (struct.error, msgspec.DecodeError):
-        raise damaged from None
+    calls = []
+    for call, read in Records(path, Call).first(len(run.results)):
+        if not _is_sound(call):
+            raise damaged(path)
+        tensors = {r: left_in_file(x, read, partial(_tensor, r)) for r, x in call.tensors.items()}
+        calls.append(replace(call, tensors=tensors))
     rows = run.results.sort_values("call", ignore_index=True)  # a spreadsheet may have sorted them
-    if rows["call"].tolist() != [call.place for call in calls] or not all(map(_is_sound, calls)):
-        raise damaged
+    if rows["call"].tolist() != [call.place for call in calls]:
+        raise damaged(path)
     return Trace(replace(run, results=rows), calls)
 
 
@@ -147,11 +156,6 @@ def _is_sound(call: Call) -> bool:
         return False
     matrices = dict.fromkeys(AXES, call.batch) | {"b": len(call.groups) or call.batch}
     return all(
-        x.shape == (matrices[role], *(call.sizes[axis] for axis in AXES[role]))
-        and lines is not None
-        and lines.width > 0
-        and len(lines.bins) == -(-x.shape[0] * count // lines.width)
-        and {len(lines.hashes), len(lines.tallies)} <= {0, 8 * len(lines.bins)}
+        x.shape == (matrices[role], *(call.sizes[axis] for axis in AXES[role])) and x.is_sound
         for role, x in call.tensors.items()
-        for lines, count in ((x.rows, x.shape[1]), (x.columns, x.shape[2]))
     )

@@ -22,9 +22,14 @@ from parity.store.columns import RESULTS
 from parity.store.files import INFO, refuse_overwriting, replace_file, writing
 from parity.store.frames import from_frame
 from parity.store.info import dump_info
-from parity.tracing.calls import SKETCHES, encode
+from parity.tracing.calls import SKETCHES
 from parity.tracing.cases import case_of, with_whole_scales
-from parity.tracing.judging import judge_call
+from parity.tracing.judging import judge_call, record_call, sketch
+from parity.tracing.records import encode
+from parity.tracing.sketch import unpack
+from parity.tracing.stage import Stage
+from parity.tracing.values import VALUES, ValueWriter
+from parity.worker.recorder import NO, YES
 from parity.worker.unseen import CHILD, COMPILED
 
 _UNTIL_KNOWN = "program"  # the backend's name, until the end shows which frameworks it used
@@ -53,9 +58,10 @@ _EXPOSURES = {
 class Collector:
     """A context manager, which holds the folder."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        refuse_overwriting(folder, (INFO, SKETCHES))
-        self._folder, self._name = folder, name
+    def __init__(self, folder: Path, name: str, judge: bool) -> None:
+        refuse_overwriting(folder, (INFO, SKETCHES, VALUES))
+        self._folder, self._name, self._judges = folder, name, judge
+        self._stage = Stage()
         self._calls = 0
         self._frameworks: dict[str, dict[str, Any]] = {}
         self._left_out: Counter[str] = Counter()
@@ -63,9 +69,10 @@ class Collector:
 
     def __enter__(self) -> "Collector":
         with ExitStack() as stack, writing(self._folder):
-            info = self._info(_UNTIL_KNOWN, _CUT_SHORT)
+            info = self._info(_UNTIL_KNOWN, _CUT_SHORT, {})
             self._writer = stack.enter_context(RunWriter(self._folder, info))
             self._sketches = stack.enter_context((self._folder / SKETCHES).open("wb"))
+            self._values = ValueWriter(stack.enter_context((self._folder / VALUES).open("wb")))
             self._stack = stack.pop_all()
         return self
 
@@ -81,9 +88,12 @@ class Collector:
                     self._frameworks.setdefault(message["framework"], {}).update(message)
                 elif message["is"] == "left out":
                     self._left_out[message["reason"]] += 1
-                elif message["is"] == "waiting":
+                elif message["is"] == "holding":
+                    self._gap = "ended before its last calls had left the GPU" * message["any"]
+                elif message["is"] in ("waiting", "stage"):
+                    is_done = message["is"] == "waiting" or self._stage.take(message)
                     with suppress(ConnectionError):
-                        channel.sendall(b"\n")
+                        channel.sendall(YES if is_done else NO)
                 elif not self._receive_call(message, stream):
                     break
             if line:
@@ -93,9 +103,19 @@ class Collector:
         """Whether all of it came."""
         forms = message["tensors"]
         try:
-            tensors = {role: _read(stream, form) for role, form in forms.items() if form["sent"]}
+            tensors = {r: self._stage.read(stream, x) for r, x in forms.items() if x["sent"]}
         except EOFError:
             return False
+        message["sketches"] = sketches = {}
+        for role in [role for role, form in forms.items() if "words" in form]:
+            words, form = tensors.pop(role).numpy(), forms[role]
+            sketches[role.lstrip("~")] = unpack(words, tuple(form["shape"]), form["parameter"])
+        if message["is"] == "value":
+            kept = sketch(tensors["x"]) if tensors else sketches.get("x")
+            with writing(self._folder):
+                self._values.write(message, kept, self._calls)
+            return True
+        message["tensors"] = {role: form for role, form in forms.items() if "words" not in form}
         try:
             self._judge(message, tensors)
         except InputError as error:
@@ -109,17 +129,18 @@ class Collector:
     def _judge(self, message: dict[str, Any], tensors: Operands) -> None:
         forms = message["tensors"]
         case, _ = case_of(message, forms)
-        if tensors["result"].numel() != math.prod(case.result_shape):
+        if math.prod(forms["result"]["shape"]) != math.prod(case.result_shape):
             raise InputError("its output has another shape than a matmul's")
         case = replace(case, operands="traced", call=self._calls)
         tensors = with_whole_scales(case, tensors)
         on_gpu = message["device"] == "cuda" and torch.cuda.is_available()
+        keep = judge_call if self._judges else record_call
         try:
-            row, call = judge_call(case, message, _placed(tensors, forms, on_gpu))
+            row, call = keep(case, message, _placed(tensors, forms, on_gpu))
         except torch.OutOfMemoryError:  # the program has first claim on the GPU
-            row, call = judge_call(case, message, _placed(tensors, forms, False))
+            row, call = keep(case, message, _placed(tensors, forms, False))
         with writing(self._folder):
-            self._sketches.write(encode(call))
+            self._sketches.write(encode(replace(call, step=self._values.next_step())))
             self._sketches.flush()
         self._writer.append([replace(row, backend=_UNTIL_KNOWN)], [])
         self._calls += 1
@@ -130,13 +151,15 @@ class Collector:
         backend = "+".join(self._frameworks) or _UNTIL_KNOWN
         rows = read_run(self._folder).results.assign(backend=backend)
         self._calls = len(rows)
-        info = replace(self._info(backend, failure), created=self._writer.info.created)
+        info = replace(
+            self._info(backend, failure, self._values.counts), created=self._writer.info.created
+        )
         with writing(self._folder):
             replace_file(self._folder / RESULTS.file, RESULTS.header + from_frame(RESULTS, rows))
             replace_file(self._folder / INFO, dump_info(info))
         return read_run(self._folder)
 
-    def _info(self, backend: str, failure: str) -> RunInfo:
+    def _info(self, backend: str, failure: str, counts: dict[str, int]) -> RunInfo:
         frameworks = self._frameworks.values()
         gpu = {key: x[key] for x in frameworks for key in ("gpu", "gpu_arch") if key in x}
         facts: dict[str, Any] = {"kind": backend, "fidelity": "measured" if gpu else "host"}
@@ -149,7 +172,12 @@ class Collector:
             arch=gpu.get("gpu_arch", DEFAULT_ARCH.name),
             device="cuda" if gpu else "cpu",
             seed=0,
-            config={"failure": failure, "unrecorded": dict(self._left_out)},
+            config={
+                "failure": failure,
+                "unrecorded": dict(self._left_out),
+                "judged": self._judges,
+                **counts,
+            },
             backends={backend: facts},
             machine=Target(DEFAULT_ARCH, None).machine() | gpu,
             case_count=self._calls,
@@ -164,15 +192,6 @@ class Collector:
             unit = "time" if reason.startswith(CHILD) else "call"
             groups.setdefault(advice, []).append(f"{reason}, {count:,} {unit}{'s' * (count != 1)}")
         return [f"Not recorded: {'; '.join(calls)}. {advice}" for advice, calls in groups.items()]
-
-
-def _read(stream: BufferedReader, form: dict[str, Any]) -> torch.Tensor:
-    shape, dtype = form["shape"], getattr(torch, form["dtype"])
-    raw = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
-    if stream.readinto(raw.numpy()) != len(raw):  # type: ignore[arg-type]
-        raise EOFError
-    flat = raw.view(dtype) if len(raw) else raw.to(dtype)
-    return flat.view(*shape[:-2], *shape[:-3:-1]).mT if form["sent"] == "t" else flat.view(shape)
 
 
 def _placed(tensors: Operands, forms: dict[str, Any], on_gpu: bool) -> Operands:

@@ -3,8 +3,9 @@
 What one side does inside a call, the other may do after it. Then the next operand agrees.
 """
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from parity.tracing.arguments import Argument
@@ -19,8 +20,13 @@ from parity.tracing.witnesses import Witness, Witnesses
 _CLOSER = 4.0
 
 
-def settle(rulings: Sequence[Ruling], a: Sequence[Call], b: Sequence[Call]) -> list[Ruling]:
-    """A ruling keeps its `argument` only where no later call tells."""
+def settle(
+    rulings: Sequence[Ruling], a: Sequence[Call], b: Sequence[Call], outputs: Mapping[int, float]
+) -> list[Ruling]:
+    """A ruling keeps its `argument` only where nothing later tells.
+
+    `outputs` has the distance of the output of each call's layer, by the call's place in trace A.
+    """
     settled, witnesses = list(rulings), Witnesses(0, a, rulings)
     alphas = {1.0, *(call.alpha for call in (*a, *b) if not call.backward)}
     # A program that leaves an argument out of several layers' calls applies it after them.
@@ -51,6 +57,8 @@ def settle(rulings: Sequence[Ruling], a: Sequence[Call], b: Sequence[Call]) -> l
             outcome = "agrees" if witness.agrees else "differs"
             what = f"{argument.what}, and the next operand {outcome}"
             settled[number] = replace(plain, what=plain.what or what)
+        elif outputs.get(own.place, math.inf) < argument.effect / _CLOSER:
+            settled[number] = replace(plain, what=f"{argument.what}, and the layer's output agrees")
         else:
             bare = SIDES[argument.bare_side or 0]
             what = f"{argument.what}, and no later call shows whether {bare} makes up for it"

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from parity.core.formats import SCALED_FORMATS, Format
 from parity.tracing.calls import Call
 from parity.tracing.pairing import Pairing
-from parity.tracing.sketch import Sketch
+from parity.tracing.sketch import SKETCH_ROUNDING, Sketch
 
 # The code between two matmuls may magnify the largest earlier difference this many times.
 # benchmarks/trace.py shows how far a healthy port stays below that, and faults above.
@@ -28,9 +29,12 @@ class History:
         self._is_backward = self._follows_loss = self._has_gradients = False
         self._first_values: dict[tuple[object, ...], set[str]] = {}
 
-    def move_to(self, pairing: Pairing) -> None:
+    def move_to(self, pairing: Pairing, drift: float) -> None:
+        """`drift` is the distance that healthy updates have left between the weights."""
         both = pairing.a, pairing.b
-        self.level = max(self.level, *(each.unit_roundoff for x in both for each in x.formats))
+        self.level = max(
+            self.level, drift, *(each.unit_roundoff for x in both for each in x.formats)
+        )
         feeding = (x for side, call in enumerate(both) for x in self._feeding(side, call.place))
         self._size = max(map(output_size, feeding), default=0)
         self._follows_loss = pairing.a.backward and not self._is_backward
@@ -65,6 +69,20 @@ class History:
         if not self._has_gradients or place not in self._first_values:
             self._first_values.setdefault(place, set()).add(identity(x, role))
         return identity(x, role) not in self._first_values[place]
+
+
+def growth_through_exp(size: float, *outputs: Sketch) -> float:
+    """What a softmax or a loss may make of a difference in values of this RMS, if it gave these."""
+    return _GROWTH_THROUGH_EXP * size if all(x.largest <= _SQUASHED for x in outputs) else 0
+
+
+def change_of_format(formats: set[Format], size: float) -> float:
+    """The most by which a parameter of this RMS changes when it is rounded to the other format."""
+    if len(formats) < 2:
+        return SKETCH_ROUNDING
+    # Scales keep the values of their formats clear of underflow.
+    underflow = max((x.smallest_subnormal for x in formats - {*SCALED_FORMATS}), default=0)
+    return 1.5 * (max(each.unit_roundoff for each in formats) + underflow / (size or 1))
 
 
 def identity(x: Sketch, role: str) -> str:

@@ -1,15 +1,14 @@
 """One recorded call, with its whole tensors, into its row and its sketches."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from parity.core.case import Case
+from parity.core.labels import Detail
 from parity.core.rows import Result
 from parity.numerics.metrics import tensor_hash
 from parity.numerics.operands import Operands
@@ -17,22 +16,16 @@ from parity.numerics.product import Product
 from parity.numerics.scales import Scale
 from parity.ops import to_product
 from parity.tracing.calls import Call
-from parity.tracing.sketch import ELEMENT_BASE, KEPT, SQUARES, Lines, Sketch, powers, probes
+from parity.tracing.sketch import Sketch, unpack
 from parity.verdict.decision import judge
-
-_BLOCK = 2**18  # elements that are widened to fp64 at once; on a CPU they stay in its cache
-_GPU_BLOCK = 2**25
-_LARGEST = 1e140  # its square can still be summed
-_NAN, _PLUS_INF, _MINUS_INF = 1, 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # weights in a tally
+from parity.worker.torch_sketch import packed_sketch
 
 
 def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tuple[Result, Call]:
     """`tensors` holds the `result`, and those of the case's operands that the call read."""
     result = tensors["result"]
     read = {role: x for role, x in tensors.items() if role != "result"}
-    unread = {role: result.new_zeros(()).expand(x.shape) for role, x in case.roles.items()}
-    product = _folded(to_product(case, unread | read))
-    output = result.reshape(product.shape)
+    product, output = _lowered(case, tensors)
     [judgement] = judge(product, [output])
 
     worst = judgement.worst
@@ -42,7 +35,7 @@ def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tup
         "",
         "ok",
         message["device"],
-        "host" if message["device"] == "cpu" else "measured",
+        _fidelity(message),
         verdict=judgement.verdict,
         detail=judgement.detail,
         metrics=judgement.metrics,
@@ -59,6 +52,52 @@ def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tup
         layer=message["layer"],
     )
     return row, _keep(case, message, product, output)
+
+
+def record_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tuple[Result, Call]:
+    """Without judging it. It needs no tensors if the program has sketched them."""
+    where = message["device"], _fidelity(message)
+    row = Result(
+        case,
+        "",
+        "skipped",
+        *where,
+        detail=Detail("not judged"),
+        call=case.call,
+        layer=message["layer"],
+    )
+    if tensors:
+        return row, _keep(case, message, *_lowered(case, tensors))
+    out = message["sketches"]["out"]
+    rows, columns = (f"s{case.out_dtype} {x.digest:x}" for x in (out.rows, out.columns))
+    scalars = (
+        message.get("alpha", 1.0),
+        message.get("beta", 1.0) if "c" in message["tensors"] else 0.0,
+    )
+    return row, Call(
+        case.call or 0,
+        message["layer"],
+        message["backward"],
+        case.dtype.name,
+        case.out_dtype.name,
+        *scalars,
+        message["sketches"],
+        (rows, columns),
+        message["lacks_bias"],
+        activation=message.get("activation", ""),
+    )
+
+
+def _fidelity(message: Mapping[str, Any]) -> str:
+    return "host" if message["device"] == "cpu" else "measured"
+
+
+def _lowered(case: Case, tensors: Operands) -> tuple[Product, torch.Tensor]:
+    result = tensors["result"]
+    read = {role: x for role, x in tensors.items() if role != "result"}
+    unread = {role: result.new_zeros(()).expand(x.shape) for role, x in case.roles.items()}
+    product = _folded(to_product(case, unread | read))
+    return product, result.reshape(product.shape)
 
 
 def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,7 +136,8 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
         out_dtype=case.out_dtype.name,
         alpha=product.alpha,
         beta=product.beta,
-        tensors={role: sketch(x, role in parameters) for role, x in tensors.items()},
+        tensors=message["sketches"]
+        or {role: sketch(x, role in parameters) for role, x in tensors.items()},
         hashes=(tensor_hash(output), tensor_hash(output.mT)),
         lacks_bias=message["lacks_bias"],
         groups=product.groups,
@@ -114,55 +154,7 @@ def _scaled(operand: torch.Tensor, scale: Scale | None) -> torch.Tensor:
     return operand.float().mul_(scale.per_element(operand.shape)) if scale else operand
 
 
-def _on_host(lines: torch.Tensor) -> NDArray[Any]:
-    return lines.flatten(0, 1).cpu().numpy()
-
-
 def sketch(stack: torch.Tensor, parameter: bool = False) -> Sketch:
     """Of a batch of matrices, on its own device."""
     batch, height, length = stack.shape
-    if 0 < stack.stride(1) < stack.stride(2):  # stored by columns
-        return sketch(stack.mT, parameter).transposed()
-
-    def probing(start: int, stop: int) -> torch.Tensor:
-        return torch.from_numpy(probes(start, stop)).to(stack.device)
-
-    rows, columns = (stack.new_zeros(batch, n, KEPT, dtype=torch.float64) for n in (height, length))
-    hashes, tallies = (
-        [stack.new_zeros(batch, n, dtype=torch.int64) for n in (height, length)] for _ in range(2)
-    )
-    weights = torch.from_numpy(powers(ELEMENT_BASE, max(height, length)).view(np.int64))
-    weights = weights.to(stack.device)
-    across, largest, nonzero, is_finite = probing(0, length), 0.0, 0, True
-    step = max((_GPU_BLOCK if stack.is_cuda else _BLOCK) // max(batch * length, 1), 1)
-    for start in range(0, height if stack.numel() else 0, step):
-        here = slice(start, min(start + step, height))
-        given = stack[:, here]
-        block = given.to(torch.float64, copy=True)
-        nonzero += int(torch.count_nonzero(given))
-        least, most = torch.aminmax(given)
-        if not math.isfinite(size := max(-float(least), float(most))):
-            is_finite = False
-            block.masked_fill_(block.isnan(), math.nan)  # all NaNs hash alike
-            kinds = block.isnan() * _NAN + block.isposinf() * _PLUS_INF
-            kinds += block.isneginf() * _MINUS_INF
-            tallies[0][:, here] = kinds.sum(2)
-            tallies[1] += kinds.sum(1)
-        # A product modulo 2^64 carries only upwards, so the sign and the exponent are copied down.
-        bits = (block.view(torch.int64) >> 32).add_(block.view(torch.int64))
-        hashes[0][:, here] = (bits * weights[:length]).sum(2)
-        hashes[1] += bits.mul_(weights[here, None]).sum(1)
-        if not size < _LARGEST:
-            size = float(block.nan_to_num_(0, 0, 0).clamp_(-_LARGEST, _LARGEST).abs().max())
-        largest = max(largest, size)
-        rows[:, here, :SQUARES] = block @ across
-        columns[..., :SQUARES] += (probing(start, here.stop).T @ block).mT
-        rows[:, here, SQUARES] = block.square_().sum(2)
-        columns[..., SQUARES] += block.sum(1)
-    lines = [
-        Lines.of(_on_host(sums), *(_on_host(each).view(np.uint64) for each in words))
-        for sums, *words in zip((rows, columns), hashes, tallies, strict=True)
-    ]
-    norm, zeros = math.sqrt(rows[..., SQUARES].sum()), 1 - nonzero / max(stack.numel(), 1)
-    shape = batch, height, length
-    return Sketch(shape, lines[0], lines[1], norm, largest, zeros, is_finite, parameter)
+    return unpack(packed_sketch(stack).cpu().numpy(), (batch, height, length), parameter)

@@ -4,15 +4,16 @@ The surest matches are made first. Each later round asks for less, and chooses a
 are left, the nearest first. After a fault only the weights still agree, or only the shapes.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import Generic, Protocol, TypeVar
 
 from parity.tracing.calls import Call
 from parity.tracing.pairing import ALIKE, Pairing, Part, part_pairings, whole_pairings
 
 Test = Callable[[Pairing], bool]
-_NEARBY = 16  # calls that are tried, on either side of the expected one
 _SEARCHES = 24  # of the whole trace, that may come to nothing
 
 
@@ -33,17 +34,45 @@ def _same_kind(pairing: Pairing) -> bool:
     return pairing.has_same_parameters
 
 
-class _Matcher:
-    def __init__(self, a: Sequence[Call], b: Sequence[Call]) -> None:
-        self.calls = a, b
-        # For each side, by a call's place: its pairings so far.
-        self.found: tuple[list[list[Pairing]], ...] = tuple([[] for _ in x] for x in (a, b))
-        self.layers: set[tuple[str, str]] = set()  # the pairs of layers that have been matched
-        self.fused: dict[tuple[object, ...], int] = {}  # the call of B that these weights are in
+class _Item(Protocol):
+    @property
+    def place(self) -> int: ...
 
-    def of_matched_layers(self, pairing: Pairing) -> bool:
-        """A layer's gradients belong with those of the layer that its forward call was given."""
-        return _same_kind(pairing) and (pairing.a.layer, pairing.b.layer) in self.layers
+
+class _Pair(Protocol):
+    @property
+    def places(self) -> tuple[int, int]: ...
+    @property
+    def part(self) -> Part | None: ...
+
+
+Item = TypeVar("Item", bound=_Item)
+Pair = TypeVar("Pair", bound=_Pair)
+
+
+class Matcher(ABC, Generic[Item, Pair]):
+    """Of calls, or of layers' values."""
+
+    nearby = 16  # items that are tried, on either side of the expected one
+
+    def __init__(self, a: Sequence[Item], b: Sequence[Item]) -> None:
+        self.items = [{x.place: x for x in each} for each in (a, b)]
+        # For each side, by an item's place: its pairs so far.
+        self.found: list[dict[int, list[Pair]]] = [{x: [] for x in each} for each in self.items]
+
+    @abstractmethod
+    def best(self, a: Item, b: Item, test: Callable[[Pair], bool], in_parts: bool) -> Pair | None:
+        """The closest way to lay them over each other that passes the test."""
+
+    @abstractmethod
+    def learn(self, pair: Pair) -> None: ...
+
+    @property
+    def pairs(self) -> list[Pair]:
+        """In the order of trace A."""
+        return sorted(
+            (x for found in self.found[0].values() for x in found), key=lambda x: x.places
+        )
 
     def parts(self, side: int, place: int) -> list[Part]:
         return [x.part for x in self.found[side][place] if x.part and x.part.side == side]
@@ -54,39 +83,60 @@ class _Matcher:
             return sum(part.stop - part.start for part in parts) < parts[0].total
         return not self.found[side][place]
 
-    def play(self, test: Test, in_parts: bool) -> None:
-        open_b = [b.place for b in self.calls[1] if self.is_open(1, b.place)]
-        misses, before = 0, [-1]  # the partners of the last call that had any
-        searches = _SEARCHES if test is _both_operands_agree else 0
-        for a in self.calls[0]:
+    def play(self, test: Callable[[Pair], bool], in_parts: bool, may_search: bool = False) -> None:
+        open_b = [place for place in self.items[1] if self.is_open(1, place)]
+        misses, before = 0, [-1]  # the partners of the last item that had any
+        searches = _SEARCHES * may_search
+        for a in self.items[0].values():
             while open_b and self.is_open(0, a.place):
                 # One side may make a long run of calls that the other does not. So now and then,
                 # while nothing is found nearby, a sure match is looked for everywhere.
                 everywhere = searches > 0 and misses.bit_count() <= 1
-                nearest = _outwards(open_b, self._expected(a, before))
-                places = islice(nearest, None if everywhere else 2 * _NEARBY)
-                choices = (self._best(a, self.calls[1][place], test, in_parts) for place in places)
-                if not (pairing := next(filter(None, choices), None)):
+                nearest = _outwards(open_b, self.expected(a, before))
+                places = islice(nearest, None if everywhere else 2 * self.nearby)
+                choices = (self.best(a, self.items[1][place], test, in_parts) for place in places)
+                if not (pair := next(filter(None, choices), None)):
                     misses, searches = misses + 1, searches - everywhere
                     break
-                self.found[0][a.place].append(pairing)
-                self.found[1][pairing.b.place].append(pairing)
-                self.layers.add((a.layer, pairing.b.layer))
-                if pairing.part and pairing.part.side:
-                    self.fused[_weights(a)] = pairing.b.place
-                if not self.is_open(1, pairing.b.place):
-                    open_b.remove(pairing.b.place)
+                self.add(pair)
+                if not self.is_open(1, pair.places[1]):
+                    open_b.remove(pair.places[1])
                 misses = 0
-            before = [each.b.place for each in self.found[0][a.place]] or before
+            before = [each.places[1] for each in self.found[0][a.place]] or before
 
-    def _expected(self, a: Call, before: list[int]) -> int:
-        """The place of its next partner. Decoding spreads a call's parts over many passes."""
-        fused, found = self.fused.get(_weights(a)), self.found[0][a.place]
+    def add(self, pair: Pair) -> None:
+        for found, place in zip(self.found, pair.places, strict=True):
+            found[place].append(pair)
+        self.learn(pair)
+
+    def expected(self, a: Item, before: list[int]) -> int:
+        """The place of its next partner. Decoding spreads an item's parts over many passes."""
+        found = self.found[0][a.place]
+        return 1 + (before[len(found)] if len(found) < len(before) else found[-1].places[1])
+
+
+class _CallMatcher(Matcher[Call, Pairing]):
+    def __init__(self, a: Sequence[Call], b: Sequence[Call]) -> None:
+        super().__init__(a, b)
+        self.layers: set[tuple[str, str]] = set()  # the pairs of layers that have been matched
+        self.fused: dict[tuple[object, ...], int] = {}  # the call of B that these weights are in
+
+    def of_matched_layers(self, pairing: Pairing) -> bool:
+        """A layer's gradients belong with those of the layer that its forward call was given."""
+        return _same_kind(pairing) and (pairing.a.layer, pairing.b.layer) in self.layers
+
+    def learn(self, pair: Pairing) -> None:
+        self.layers.add((pair.a.layer, pair.b.layer))
+        if pair.part and pair.part.side:
+            self.fused[_weights(pair.a)] = pair.b.place
+
+    def expected(self, a: Call, before: list[int]) -> int:
+        fused = self.fused.get(_weights(a))
         if a.weights and fused is not None and self.is_open(1, fused):
             return fused
-        return 1 + (before[len(found)] if len(found) < len(before) else found[-1].b.place)
+        return super().expected(a, before)
 
-    def _best(self, a: Call, b: Call, test: Test, in_parts: bool) -> Pairing | None:
+    def best(self, a: Call, b: Call, test: Test, in_parts: bool) -> Pairing | None:
         if a.backward != b.backward and test is not _both_operands_agree:
             return None
         taken = self.parts(0, a.place), self.parts(1, b.place)
@@ -105,10 +155,10 @@ class _Matcher:
         """Unless the parts make up the whole, only those that agree in full are kept."""
         doubtful = [
             pairing
-            for side, calls in enumerate(self.calls)
-            for call in calls
-            if self.is_open(side, call.place)
-            for pairing in self.found[side][call.place]
+            for side, places in enumerate(self.items)
+            for place in places
+            if self.is_open(side, place)
+            for pairing in self.found[side][place]
             if pairing.alike < 2
         ]
         for pairing in doubtful:
@@ -136,7 +186,7 @@ def _outwards(places: list[int], centre: int) -> Iterator[int]:
 
 def match(a: Sequence[Call], b: Sequence[Call]) -> list[Pairing]:
     """In the order of trace A."""
-    matcher = _Matcher(a, b)
+    matcher = _CallMatcher(a, b)
     rounds: tuple[Test, ...] = (
         _both_operands_agree,
         _a_weight_agrees,  # before the input, which the layer after a missing one gets too
@@ -147,9 +197,8 @@ def match(a: Sequence[Call], b: Sequence[Call]) -> list[Pairing]:
         _same_kind,
     )
     for test in rounds:
-        matcher.play(test, in_parts=False)
-        matcher.play(test, in_parts=True)
+        for in_parts in (False, True):
+            matcher.play(test, in_parts, may_search=test is _both_operands_agree)
     matcher.drop_doubtful_parts()
     matcher.play(lambda pairing: True, in_parts=False)
-    pairings = [pairing for found in matcher.found[0] for pairing in found]
-    return sorted(pairings, key=lambda each: (each.a.place, each.b.place))
+    return matcher.pairs

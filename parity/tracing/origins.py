@@ -1,13 +1,12 @@
 """Says where each difference between two traces comes from. docs/traces.md lists the origins."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
 from parity.core.arithmetic import arithmetic_of
-from parity.core.formats import SCALED_FORMATS
 from parity.tracing.arguments import (
     Argument,
     are_masks,
@@ -17,7 +16,7 @@ from parity.tracing.arguments import (
 )
 from parity.tracing.calls import Call
 from parity.tracing.hints import difference, hint
-from parity.tracing.history import GROWTH, History, identity, output_size
+from parity.tracing.history import GROWTH, History, change_of_format, identity, output_size
 from parity.tracing.pairing import ALIKE, Pairing
 from parity.tracing.sketch import (
     SKETCH_ROUNDING,
@@ -28,7 +27,7 @@ from parity.tracing.sketch import (
 )
 
 FAULTS = ("weights", "between", "arguments", "nonfinite")
-ORIGINS = ("unmatched", *FAULTS, "none", "call", "upstream")
+ORIGINS = ("unmatched", *FAULTS, "layer", "none", "call", "upstream")
 
 _ESTIMATE = 4.0  # room for the error of a sketch, and of the estimate that it is held against
 _LOOK_AHEAD = 3  # both of a call's gradients, and the call that takes them in
@@ -118,24 +117,15 @@ def _parameter_differs(q: _Question) -> _Answer | None:
     for role in q.parameters:
         x, y = q.pairing.tensors(role)
         is_computed = role in q.trained or x.parameter != y.parameter
-        room = _change_of_format(q.pairing, role) + (q.allowed[role] if is_computed else 0)
+        formats = {call.formats[role == "c"] for call in (q.pairing.a, q.pairing.b)}
+        room = change_of_format(formats, max(x.rms, y.rms))
+        room += q.allowed[role] if is_computed else 0
         both = identity(x, role), identity(y, role)
         if q.distances[role] > room and both not in q.past.blamed and role not in q.rescaled:
             q.past.blamed.add(both)
             what = difference(q.pairing, role, q.distances[role])
             answers.append(_Answer("weights", what, hint(q.pairing, role, room)))
     return answers[0] if answers else None
-
-
-def _change_of_format(pairing: Pairing, role: str) -> float:
-    """The most by which a parameter changes when it is rounded to the other side's format."""
-    formats = {call.formats[role == "c"] for call in (pairing.a, pairing.b)}
-    if len(formats) == 1:
-        return SKETCH_ROUNDING
-    size = max(x.rms for x in pairing.tensors(role)) or 1.0
-    # Scales keep the values of their formats clear of underflow.
-    underflow = max((x.smallest_subnormal for x in formats - {*SCALED_FORMATS}), default=0) / size
-    return 1.5 * (max(each.unit_roundoff for each in formats) + underflow)
 
 
 def _scale_has_moved(q: _Question) -> _Answer | None:
@@ -244,11 +234,13 @@ _RULES: tuple[Callable[[_Question], _Answer | None], ...] = (
 )
 
 
-def rule(pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call]) -> Iterator[Ruling]:
+def rule(
+    pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call], drift: Mapping[int, float]
+) -> Iterator[Ruling]:
     """Each pair by what came before it. `hindsight.py` then settles what later calls show."""
     past, sums = History(pairings, a, b), _summed_outputs(pairings)
     for number, pairing in enumerate(pairings, 1):
-        past.move_to(pairing)
+        past.move_to(pairing, drift.get(pairing.a.step, 0))
         outputs = sums.get(id(pairing)) or _Outputs(_distance(pairing, "out"))
         q = _Question(pairing, outputs, past, pairings[number : number + _LOOK_AHEAD])
         answer = next(filter(None, (each(q) for each in _RULES)), _Answer("upstream"))

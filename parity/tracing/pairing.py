@@ -6,7 +6,6 @@ from functools import cached_property
 
 from parity.tracing.calls import AXES, Call
 from parity.tracing.sketch import (
-    MOST_LINES,
     Sketch,
     are_identical,
     can_compare,
@@ -15,11 +14,13 @@ from parity.tracing.sketch import (
     nonfinite_values_differ,
     surely_apart,
 )
+from parity.worker.probes import MOST_LINES
 
 # Tensors this close are taken for the same one. Unrelated tensors are about 1.4 apart.
 ALIKE = 0.1
 _MOST_PARTS = 128  # a single head of K, beside all the heads of Q, can be this small a part
-_REORDERING_GAIN = 16  # how much closer the tensors must come, for their order to be blamed
+_MOST_SEQUENCES = 64  # of a batch, in which a single one is looked for everywhere
+REORDERING_GAIN = 16  # how much closer the tensors must come, for their order to be blamed
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,7 @@ class Pairing:
     def is_parameter(self, role: str) -> bool:
         return any(role in x.tensors and x.tensors[role].parameter for x in (self.a, self.b))
 
-    @cached_property
+    @property
     def outputs(self) -> tuple[Sketch, Sketch] | None:
         """What one side does inside the call, the other may do after it. So it is done here."""
         a, b = self.a, self.b
@@ -104,15 +105,15 @@ class Pairing:
     @cached_property
     def _measured(self) -> tuple[dict[str, float], list[str]]:
         pairs = {role: self.tensors(role) for role in self.operands}
-        if self.outputs and not self.is_summand:
-            pairs["out"] = self.outputs
+        if not self.is_summand and (outputs := self.outputs):
+            pairs["out"] = outputs
         plain = {role: distance(*pair) for role, pair in pairs.items()}
         for axis in "mnk" if self.a.batch == 1 and max(plain["a"], plain["b"]) > 1e-3 else "":
             along = [role for role in pairs if axis in AXES[role]]
             if any(self.is_parameter(role) for role in along if role != "c"):
                 continue  # only tokens come in another order, never a weight's rows
             reordered = {role: _in_any_order(*pairs[role], AXES[role][0] == axis) for role in along}
-            closer = max(plain[role] for role in along) / _REORDERING_GAIN
+            closer = max(plain[role] for role in along) / REORDERING_GAIN
             if all(each < closer for each in reordered.values()):
                 nearest = {role: min(plain[role], reordered[role]) for role in along}
                 return plain | nearest, [role for role in AXES if axis in AXES[role]]
@@ -122,7 +123,7 @@ class Pairing:
         """By exact hashes. None if there are none, or if the two are not meant to be equal."""
         same = are_identical(*self.tensors(role))
         if role == "out":
-            if self.a.hashes[0] and self.b.hashes[0]:
+            if self.a.hashes[0][:1] == self.b.hashes[0][:1] != "":
                 same = self.a.hashes[0] == self.b.hashes[0]
             elif self.a.out_dtype != self.b.out_dtype:
                 same = False
@@ -183,7 +184,7 @@ def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Ite
         if taken[1 - side] or total > max(count * _MOST_PARTS, MOST_LINES):
             continue
         part = Part(side, own.get(axis, axis) if side else axis, 0, count, total)
-        for start in _free_starts(part, taken[side]):
+        for start in free_starts(part, taken[side]):
             calls = [a, b.transposed() if transposed else b]
             if cut := calls[side].part(axis, start, count):
                 calls[side] = cut
@@ -193,7 +194,7 @@ def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Ite
                     yield pairing
 
 
-def _free_starts(part: Part, taken: list[Part]) -> list[int]:
+def free_starts(part: Part, taken: list[Part]) -> list[int]:
     """Beside an end or an earlier part, or up to two more parts of its size away from one.
 
     Where rows repeat, as a token's do, the first of these wins. So the next in order leads.
@@ -203,6 +204,8 @@ def _free_starts(part: Part, taken: list[Part]) -> list[int]:
     count, following = part.stop, taken[-1].stop if taken else 0
     starts = {edge + i * count for edge in (0, *(x.stop for x in taken)) for i in range(3)}
     starts |= {edge - i * count for edge in (part.total, *(x.start for x in taken)) for i in (1, 2)}
+    if not taken and part.axis in ("batch", "m") and part.total <= count * _MOST_SEQUENCES:
+        starts.update(range(0, part.total * (part.total % count == 0), count))
     return [
         start
         for start in sorted(starts, key=lambda start: (start - following) % part.total)

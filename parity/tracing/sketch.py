@@ -10,47 +10,26 @@ polynomial hash modulo 2^64. Hashes add up, so a run of lines has an exact hash 
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
-Words = NDArray[np.uint64]
+from parity.worker.probes import (
+    KEPT,
+    LINE_BASE,
+    PERIOD,
+    PROBES,
+    SQUARES,
+    SUM,
+    Array,
+    Words,
+    bin_width,
+    signs,
+)
 
-MOST_LINES = 384  # past this, neighbouring rows or columns are merged into bins
-PROBES = 6
-# What is kept of a line: its product with each probe, its sum, and the sum of its squares.
-SUM, SQUARES, KEPT = PROBES, PROBES + 1, PROBES + 2
-# Lines get random signs before they are merged, so that equal errors do not pile up. The signs
-# repeat with this period, which the widths of real layers are multiples of.
-_PERIOD = 32
-_PROBE_LENGTH = 2**16 + 1  # a longer probe repeats
 SKETCH_ROUNDING = 1e-13  # sketches are summed in fp64, and in any order
-# The bases of the hash, for an element's place in its line and a line's place in the tensor.
-ELEMENT_BASE, _LINE_BASE = 0xBF58476D1CE4E5BD, 0x9E3779B97F4A7C15
 _MODULUS = 2**64
-
-
-@cache
-def _random() -> tuple[Array, Array]:
-    draw = np.random.RandomState(0)  # NumPy promises never to change this generator's stream
-    # Sizes near 1 measure a single element well, and unequal ones never cancel exactly.
-    sizes = draw.uniform(0.5, 1.43, (_PROBE_LENGTH, PROBES))
-    probes = np.ones((_PROBE_LENGTH, SQUARES))
-    probes[:, :PROBES] = sizes * draw.choice([-1, 1], sizes.shape)
-    signs = np.ones((_PERIOD, KEPT))
-    signs[:, :SQUARES] = draw.choice([-1, 1], (_PERIOD, SQUARES))
-    return probes, signs
-
-
-def probes(start: int, stop: int) -> Array:
-    """A stretch of each probe, and a column of ones for the sum."""
-    return _random()[0].take(np.arange(start, stop), axis=0, mode="wrap")
-
-
-def powers(base: int, count: int) -> Words:
-    return np.full(count, base, np.uint64).cumprod(dtype=np.uint64)
 
 
 def _words(data: bytes) -> Words:
@@ -73,21 +52,10 @@ class Lines:
     hashes: bytes = b""
     tallies: bytes = b""  # the counts of NaN, +inf and -inf, each with a weight of its own
 
-    @staticmethod
-    def of(lines: Array, hashes: Words, tallies: Words) -> "Lines":
-        width = 1 << (max(math.ceil(len(lines) / MOST_LINES), 1) - 1).bit_length()
-        return Lines(
-            Lines(lines).merged(width),
-            width,
-            ends=lines[[0, -1]] if len(lines) else None,
-            hashes=_sums(hashes * powers(_LINE_BASE, len(lines)), width),
-            tallies=_sums(tallies, width) if tallies.any() else b"",
-        )
-
     @property
     def digest(self) -> int:
         """The same for equal lines, wherever the run starts and however it is binned."""
-        return int(_words(self.hashes).sum()) * pow(_LINE_BASE, -self.start, _MODULUS) % _MODULUS
+        return int(_words(self.hashes).sum()) * pow(LINE_BASE, -self.start, _MODULUS) % _MODULUS
 
     def merged(self, width: int, start: int = 0) -> Array:
         """In wider bins, as if these lines began at `start`."""
@@ -95,7 +63,7 @@ class Lines:
             return self.bins
         bins = self.bins
         if self.width == 1:
-            bins = bins * _random()[1][(start + np.arange(len(bins))) % _PERIOD]
+            bins = bins * signs(start, len(bins))
         return np.add.reduceat(bins, np.arange(0, len(bins), width // self.width))
 
     def run(self, start: int, count: int, total: int) -> "Lines | None":
@@ -109,7 +77,7 @@ class Lines:
 
     def fits(self, other: "Lines") -> bool:
         """Lines that were merged with different signs cannot be compared."""
-        return 1 in (self.width, other.width) or (self.start - other.start) % _PERIOD == 0
+        return 1 in (self.width, other.width) or (self.start - other.start) % PERIOD == 0
 
     def beside(self, other: "Lines") -> tuple[Array, Array] | None:
         """Both in the same bins."""
@@ -135,6 +103,17 @@ class Sketch:
     @property
     def rms(self) -> float:
         return self.norm / math.sqrt(max(math.prod(self.shape), 1))
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether a whole sketch that was read from a file has the sizes that it should."""
+        return all(
+            lines is not None
+            and lines.width > 0
+            and len(lines.bins) == -(-self.shape[0] * count // lines.width)
+            and {len(lines.hashes), len(lines.tallies)} <= {0, 8 * len(lines.bins)}
+            for lines, count in ((self.rows, self.shape[1]), (self.columns, self.shape[2]))
+        )
 
     def transposed(self) -> "Sketch":
         shape = self.shape[0], self.shape[2], self.shape[1]
@@ -173,13 +152,40 @@ class Sketch:
                 bins += added.bins * scale
                 bins[:, SQUARES] = 0  # a sum's squares are not known
                 ends = None if ends is None or added.ends is None else ends + added.ends * scale
-            return replace(own, bins=bins, ends=ends, hashes=b"")
+            return Lines(bins, own.width, own.start, ends, b"", own.tallies)
 
         rows = add(self.rows, other.rows if other else None)
         columns = add(self.columns, other.columns if other else None)
         kept = [_length(each.bins) for each in (rows, columns) if each]
         norm = max(kept, default=0.0) if other else self.norm * abs(own_scale)
         return replace(self, rows=rows, columns=columns, norm=norm)
+
+
+def unpack(words: NDArray[Any], shape: tuple[int, int, int], parameter: bool = False) -> Sketch:
+    """From the 64-bit words that worker/torch_sketch.py gives."""
+    sides = []
+    for count in (shape[0] * shape[1], shape[0] * shape[2]):
+        width = bin_width(count)
+        bins = -(-count // width)
+        sizes = np.cumsum([2 * KEPT * bool(count), KEPT * bins, bins, bins])
+        *sums, hashes, tallies, words = np.split(words, sizes)
+        ends, lines = (each.view(np.float64).reshape(-1, KEPT) for each in sums)
+        spoiled = tallies.tobytes() if tallies.any() else b""
+        sides.append(Lines(lines, width, 0, ends if count else None, hashes.tobytes(), spoiled))
+    (rows, columns), (largest, nonzero) = sides, words.view(np.float64).tolist()
+    norm, zeros = math.sqrt(rows.bins[:, SQUARES].sum()), 1 - nonzero / max(math.prod(shape), 1)
+    return Sketch(shape, rows, columns, norm, largest, zeros, not rows.tallies, parameter)
+
+
+def summed(x: Sketch, y: Sketch) -> Sketch:
+    """Of two whole tensors. Unless one is all zeros, the sum's squares are only estimated."""
+    for kept, other in ((x, y), (y, x)):
+        if x.shape != y.shape or not kept.is_finite or (other.is_finite and not other.norm):
+            return kept
+    total = x.plus(y)
+    for lines in filter(None, (total.rows, total.columns)):
+        lines.bins[:, SQUARES] = np.square(lines.bins[:, :PROBES]).mean(axis=1)
+    return total
 
 
 def _length(bins: Array) -> float:
@@ -238,6 +244,23 @@ def _relative(gaps: list[float], x: Sketch, y: Sketch) -> float:
 def distance(x: Sketch, y: Sketch) -> float:
     """The root mean square of x - y, over the larger of their own. NaN if it cannot be told."""
     return _relative([_length(left - right) for left, right in _paired(x, y)], x, y)
+
+
+def line_distances(x: Sketch, y: Sketch) -> list[Array]:
+    """The distance within each bin of rows, and within each bin of columns."""
+    found = []
+    for left, right in _paired(x, y):
+        gap, *sizes = (np.linalg.norm(z[:, :PROBES], axis=1) for z in (left - right, left, right))
+        found.append(gap / np.maximum(np.maximum(*sizes), np.finfo(float).tiny))
+    return found
+
+
+def first_other_row(x: Sketch, y: Sketch) -> int | None:
+    """The first whose bits differ. None if single rows cannot be told apart."""
+    if not (x.rows and y.rows and x.rows.width == y.rows.width == 1):
+        return None
+    rows = ([z.run(1, row, 1) for z in (x, y)] for row in range(x.shape[1]))
+    return next((n for n, (a, b) in enumerate(rows) if a and b and not are_identical(a, b)), None)
 
 
 def distance_without_outliers(x: Sketch, y: Sketch) -> float:

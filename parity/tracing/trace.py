@@ -15,6 +15,7 @@ import parity.worker
 from parity.core.errors import Interrupted
 from parity.findings.marks import exit_status
 from parity.store import Run
+from parity.tracing.calls import was_judged
 from parity.tracing.capture import alone
 from parity.tracing.collector import UNJUDGED, Collector
 from parity.worker.patching import announcing
@@ -33,11 +34,13 @@ _NEED_QUIET = (
 _log = logging.getLogger("parity")
 
 
-def trace_script(script: Path, arguments: Sequence[str], folder: Path, interpreter: str) -> Run:
+def trace_script(
+    script: Path, arguments: Sequence[str], folder: Path, interpreter: str, judge: bool = True
+) -> Run:
     """The script keeps this process's terminal, folder and environment."""
-    with Collector(folder, script.name) as collector:
+    with Collector(folder, script.name, judge) as collector:
         try:
-            with _running(script, arguments, interpreter) as (process, channel):
+            with _running(script, arguments, interpreter, judge) as (process, channel):
                 try:
                     collector.collect(channel)
                     status = process.wait()
@@ -55,7 +58,7 @@ def trace_script(script: Path, arguments: Sequence[str], folder: Path, interpret
 
 @contextmanager
 def _running(
-    script: Path, arguments: Sequence[str], interpreter: str
+    script: Path, arguments: Sequence[str], interpreter: str, judge: bool
 ) -> Iterator[tuple[subprocess.Popen[bytes], socket.socket]]:
     """The script does not outlive this. SIGTERM is passed on to it, and then taken as Ctrl-C."""
 
@@ -69,7 +72,7 @@ def _running(
         stack.callback(os.close, held)
         with theirs, os.fdopen(lifeline):
             passed = theirs.fileno(), lifeline
-            command = [interpreter, str(_START), *map(str, passed), str(script), *arguments]
+            command = [interpreter, str(_START), *map(str, (*passed, judge, script)), *arguments]
             process = stack.enter_context(subprocess.Popen(command, pass_fds=passed))
         stack.callback(process.kill)
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
@@ -77,18 +80,20 @@ def _running(
 
 
 @contextmanager
-def trace_block(folder: Path, finished: Callable[[Run], None]) -> Iterator[None]:
+def trace_block(
+    folder: Path, finished: Callable[[Run], None], judge: bool = True
+) -> Iterator[None]:
     """`finished` gets the trace, even if the block raises.
 
     A thread of its own judges the calls, out of reach of the program's autocast and other modes.
     """
     with alone(), ExitStack() as stack:
-        collector = stack.enter_context(Collector(folder, folder.name))
-        judge = stack.enter_context(ThreadPoolExecutor(1))
+        collector = stack.enter_context(Collector(folder, folder.name, judge))
+        thread = stack.enter_context(ThreadPoolExecutor(1))
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever default timeout the program has set
-        recorder = Recorder(theirs, ignored_thread=judge.submit(threading.get_ident).result())
-        collecting, failure = judge.submit(collector.collect, ours), ""
+        recorder = Recorder(theirs, judge, thread.submit(threading.get_ident).result())
+        collecting, failure = thread.submit(collector.collect, ours), ""
         hooks = ExitStack()
         try:
             hooks.enter_context(watching(recorder))
@@ -124,4 +129,6 @@ def trace_status(run: Run, fail_on: str = "wrong") -> int:
     """A program that did not reach its end has not passed, nor has one that the judge failed."""
     config = run.info.config
     is_unjudged = any(reason.startswith(UNJUDGED) for reason in config.get("unrecorded", {}))
-    return exit_status(run, fail_on) or (3 if config.get("failure") or is_unjudged else 0)
+    is_exempt = not was_judged(run) and len(run.results) + config.get("values", 0) > 0
+    found = 0 if is_exempt else exit_status(run, fail_on)
+    return found or (3 if config.get("failure") or is_unjudged else 0)

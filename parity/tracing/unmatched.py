@@ -2,17 +2,17 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from parity.tracing.calls import Call, Trace
 from parity.tracing.hints import SIDES
 from parity.tracing.history import identity
 from parity.tracing.origins import Ruling
-from parity.tracing.pairing import Part
-from parity.tracing.sketch import MOST_LINES
+from parity.tracing.pairing import ALIKE, Part
 from parity.tracing.witnesses import Witnesses
+from parity.worker.probes import MOST_LINES
 
 # `extra` is a call that holds more sequences or tokens than its partners.
 Outcome = Literal["fault", "doubt", "excused", "extra"]
@@ -26,6 +26,13 @@ class Unmatched:
     call: Call
     outcome: Outcome
     why: str
+
+    def given(self, outputs: Mapping[int, float]) -> "Unmatched":
+        """No doubt is left if its layer's output, whose distance is in `outputs`, agrees."""
+        is_shown = not self.call.backward and outputs.get(self.call.place, 1) <= ALIKE
+        if self.outcome == "doubt" and is_shown:
+            return replace(self, outcome="excused", why="the output of its layer agrees")
+        return self
 
 
 def find_unmatched(traces: tuple[Trace, Trace], rulings: Sequence[Ruling]) -> list[Unmatched]:

@@ -6,11 +6,14 @@ Hooks on the modules would do it too, but they turn off fast paths, and so chang
 from __future__ import annotations
 
 import math
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
+
+_COMPILED = re.compile(r"^_orig_mod(\.|$)|\._orig_mod\b")  # what torch.compile adds to a path
 
 
 class Maker(NamedTuple):
@@ -39,7 +42,7 @@ class Layers:
         parameters: Callable[[Any, bool], Iterable[Any]],
     ) -> None:
         """`named` lists a module and all below it. `parameters` takes a module and `recurse`."""
-        self._base, self._named, self._parameters = base, named, parameters
+        self._base, self.named, self._parameters = base, named, parameters
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     def maker(self, up_to: str = "") -> Maker | None:
@@ -57,17 +60,17 @@ class Layers:
             return None
         module = next(iter(running.values()))
         nearby = [x for each in running.values() for x in self._parameters(each, False)]
-        return Maker(self._path(module), tuple(self._parameters(module, True)), tuple(nearby))
+        return Maker(self.path(module), tuple(self._parameters(module, True)), tuple(nearby))
 
     def _is_module(self, value: object) -> bool:
         return issubclass(type(value), self._base)  # isinstance would wake lazy proxies
 
-    def _path(self, module: Any) -> str:
+    def path(self, module: Any) -> str:
         known = self._paths.get(id(module))
         if not known or known[0]() is not module:
             self._paths = {key: each for key, each in self._paths.items() if each[0]() is not None}
             for path, each in self._whole_model(module):
-                self._paths[id(each)] = weakref.ref(each), path
+                self._paths[id(each)] = weakref.ref(each), _COMPILED.sub("", path)
         return self._paths[id(module)][1]
 
     def _whole_model(self, module: Any) -> list[tuple[str, Any]]:
@@ -78,12 +81,12 @@ class Layers:
         scopes = {id(x): x for frame in _frames() for x in (frame.f_locals, frame.f_globals)}
         models = {id(x): x for each in scopes.values() for x in list(each.values())}
         trees = [
-            list(self._named(each))
+            list(self.named(each))
             for each in models.values()
             if self._is_module(each) and "_parameters" in vars(each)  # it has been constructed
         ]
         holding = (tree for tree in trees if any(x is module for _, x in tree))
-        return max(holding, key=len, default=[("", module)])
+        return max(holding, key=len, default=list(self.named(module)))
 
 
 def _frames() -> Iterator[FrameType]:

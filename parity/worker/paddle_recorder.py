@@ -21,6 +21,7 @@ import paddle
 from numpy import ascontiguousarray
 
 from .layers import Layers, Maker
+from .paddle_layers import PaddleFollower, following
 from .readers import load_readers, read
 from .recorder import ALIGNMENT, Recorder, Seen, Unrecordable
 from .source import Message
@@ -47,7 +48,7 @@ _UNRECORDED = {
 class PaddleRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._layers = Layers(
+        self.layers = Layers(
             paddle.nn.Layer,
             lambda layer: layer.named_sublayers(include_self=True),
             lambda layer, below: [x for x in layer.parameters(below) if x._is_initialized()],
@@ -95,7 +96,7 @@ class PaddleRecorder:
             (given["a"], given["b"]), result = given["operands"], result[0]
         if name == "dot" and given["a"].ndim > 1:
             raise Unrecordable("another op")
-        maker = self._layers.maker() or Maker()
+        maker = self.layers.maker() or Maker()
         originals = {role: given[role] for role in "abc" if given.get(role) is not None}
         operands = _as_multiplied(originals, result)
         marks = {role: _is_parameter(role, x, maker) for role, x in originals.items()}
@@ -260,6 +261,7 @@ def watch(recorder: Recorder) -> Iterator[None]:
     # Some of Paddle's modules have imported these functions by name.
     modules = [x for name, x in list(sys.modules.items()) if name.split(".")[0] == "paddle" and x]
     with ExitStack() as stack:
+        stack.enter_context(following(PaddleFollower(recorder, calls.layers)))
         for module in modules:
             for name in names & vars(module).keys():
                 if wrapper := wrappers.get((name, id(vars(module)[name]))):

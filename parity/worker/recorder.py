@@ -1,7 +1,8 @@
 """Hands each matmul of a running program, with its tensors, to whoever judges it.
 
 A message is a line of JSON. A call's is followed by the raw bytes of its tensors. The sender waits
-while the socket is full, so no more than one call is ever on its way.
+while the socket is full, so no more than one call is ever on its way. A message with tensors on a
+GPU is held back, with all that follow it, until a batch is full.
 """
 
 from __future__ import annotations
@@ -9,19 +10,19 @@ from __future__ import annotations
 import json
 import os
 import socket
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from .source import Message
 
-if TYPE_CHECKING:  # a script must be the first to import NumPy, which reads its variables then
-    from numpy.typing import NDArray
-
 ALIGNMENT = 16  # bytes, as vector loads need
+YES, NO = b"y", b"n"  # the judge's answers
+_BATCH_BYTES, _BATCH_MESSAGES = 2**29, 512
 
 
 class Unrecordable(Exception):
@@ -32,7 +33,8 @@ class Seen(NamedTuple):
     """A tensor of a call, in its logical shape."""
 
     form: Message  # shape, dtype, strides and offset
-    values: NDArray[Any] | None  # on the host, in any type of the right size; None if not read
+    # An array in any type of the right size, or a courier's flat tensor. None if it was not read.
+    values: Any
     parameter: bool = False
 
     def permuted(self, order: list[int]) -> Seen:
@@ -77,43 +79,105 @@ class Watcher(ABC):
         return None
 
 
+class Courier(ABC):
+    """Brings a framework's tensors from the GPU."""
+
+    @abstractmethod
+    def deliver(
+        self, held: list[tuple[Message, Any]], offer: Callable[[Message], bool]
+    ) -> list[Any]:
+        """An array for each form and tensor, or None if the judge took it on the GPU."""
+
+
 class Recorder(Watcher):
-    def __init__(self, channel: socket.socket, ignored_thread: int | None = None) -> None:
+    def __init__(
+        self, channel: socket.socket, judges: bool = True, ignored_thread: int | None = None
+    ) -> None:
         super().__init__(ignored_thread)
         channel.setblocking(True)  # whatever default timeout the program has set
         self._channel = channel
         self._lock = threading.RLock()
         self._unsent: deque[list[Any]] = deque()
+        self.judges = judges  # if not, a call's sketches are enough
+        self.courier: Courier | None = None
+        self._held: list[tuple[Message, list[tuple[Message, Any]]]] = []
+        self._held_bytes = 0
 
     def introduce(self, framework: str, facts: Message) -> None:
-        self._send({"is": "framework", "framework": framework, **facts})
+        self._post({"is": "framework", "framework": framework, **facts})
+
+    @contextmanager
+    def marking(self, mark: Callable[[str, Any], Any]) -> Iterator[None]:
+        """`parity.mark` looks in `sys`, since this package may be loaded under another name."""
+        marks = vars(sys).setdefault("_parity_marks", [])
+        marks.append(mark)
+        try:
+            yield
+        finally:
+            marks.remove(mark)
 
     def _count(self, reason: str) -> None:
-        self._send({"is": "left out", "reason": reason})
+        self._post({"is": "left out", "reason": reason})
 
     def record(self, call: Message, tensors: dict[str, Seen]) -> None:
         """`tensors` holds the operands by role, and the `result`."""
-        forms, arrays = {}, []
+        forms, parts = {}, []
         for role, (form, values, parameter) in tensors.items():
-            forms[role] = {**form, "parameter": parameter, "sent": ""}
-            if values is not None:
+            forms[role] = {"sent": "", **form, "parameter": parameter}
+            if values is not None and "sent" not in form:
                 # Transposing is slow, so a matrix that is stored by columns is sent by columns.
                 by_columns = values.ndim > 1 and values.strides[-2] < values.strides[-1]
                 forms[role]["sent"] = "t" if by_columns else "n"
-                arrays.append(
-                    (values.swapaxes(-1, -2) if by_columns else values).ravel().view("u1")
+                values = (values.swapaxes(-1, -2) if by_columns else values).ravel().view("u1")
+            if values is not None:
+                parts.append((forms[role], values))
+        self._post({"is": "call", **call, "tensors": forms}, parts)
+
+    def _post(self, message: Message, parts: Any = ()) -> None:
+        with self._lock:
+            is_on_gpu = any(not _is_array(x) for _, x in parts)
+            if not (self._held or is_on_gpu):
+                self._send(message, [x for _, x in parts])
+                return
+            if not self._held:
+                self._send({"is": "holding", "any": True})  # so that a sudden end shows as a gap
+            self._held.append((message, [(f, x.copy() if _is_array(x) else x) for f, x in parts]))
+            self._held_bytes += sum(x.nbytes for _, x in parts)
+            if parts and (self._held_bytes > _BATCH_BYTES or len(self._held) > _BATCH_MESSAGES):
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            held, self._held, self._held_bytes = self._held, [], 0
+            if not (held and self.courier and self.is_watching):
+                return
+            waiting = [each for _, parts in held for each in parts if not _is_array(each[1])]
+            try:
+                fetched = iter(
+                    self.courier.deliver(waiting, lambda x: self._ask({"is": "stage", **x}))
                 )
-        self._send({"is": "call", **call, "tensors": forms}, arrays)
+            except Exception:  # such as a GPU that the program has crashed; the gap is known
+                self._is_open = False
+                return
+            for message, parts in held:
+                arrays = [x if _is_array(x) else next(fetched) for _, x in parts]
+                self._send(message, [x for x in arrays if x is not None])
+            self._send({"is": "holding", "any": False})
 
     def wait(self) -> None:
         """Until every call so far has been judged."""
         if self.is_watching:
-            with self._lock, suppress(OSError):
-                self._send({"is": "waiting"})
-                if not self._unsent:
-                    self._channel.recv(1)
+            self.flush()
+            self._ask({"is": "waiting"})
+
+    def _ask(self, message: Message) -> bool:
+        with self._lock, suppress(OSError):
+            self._send(message)
+            return not self._unsent and self._channel.recv(1) == YES
+        return False
 
     def close(self) -> None:
+        self.flush()
         self._is_open = False  # Paddle's gradient hooks cannot be taken back
         with self._lock, self._channel, suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)  # forked children may hold it open too
@@ -138,3 +202,8 @@ class Recorder(Watcher):
                 # The judge reports its own end. Any other error is a signal handler's.
                 if not (isinstance(error, OSError) and error.errno):
                     raise
+
+
+def _is_array(values: Any) -> bool:
+    """NumPy is not imported here: a script must be the first to, since it reads variables then."""
+    return type(values).__name__ == "ndarray"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -20,19 +21,23 @@ from .torch_ops import Op, op_named
 
 _ABOVE_KERNELS = torch._C.DispatchKey.BackendSelect
 _AUTOGRAD = torch._C.DispatchKey.AutogradCPU
+_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?")
 
 
 @contextmanager
-def intercept(watcher: Watcher, record: Callable[..., Any]) -> Iterator[None]:
+def intercept(
+    watcher: Watcher, record: Callable[..., Any], attend: Callable[..., Any] | None = None
+) -> Iterator[None]:
     """Calls `record(name, given, call)` in place of each recorded op. Other products are counted.
 
-    `given` has the op's arguments by name, and `call()` gives its result.
+    `given` has the op's arguments by name, and `call()` gives its result. `attend` gets
+    the operands and the output of each fused attention, with length before heads.
 
     It hooks the dispatcher just above the device's kernels, below autograd and autocast. A
     function mode would turn off attention's fast path, and so change the model's bits. A dispatch
     mode would miss other threads, and the matmuls inside fused layers.
     """
-    hooks = _Hooks(watcher, record)
+    hooks = _Hooks(watcher, record, attend)
     try:
         with once_imported("torch._dynamo", hooks.hide_from_dynamo):
             hooks.cover_new_ops()
@@ -43,10 +48,14 @@ def intercept(watcher: Watcher, record: Callable[..., Any]) -> Iterator[None]:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Keeps the reading of a tensor from the program's modes, subclasses and transforms."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SIM117
-        with torch._C._DisableFuncTorch():
-            yield
+    """Keeps the reading of a tensor from the program's modes and transforms, and from the hooks."""
+    was_inside, _thread.inside = _thread.inside, True
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SIM117
+            with torch._C._DisableFuncTorch():
+                yield
+    finally:
+        _thread.inside = was_inside
 
 
 class _Thread(threading.local):
@@ -54,10 +63,15 @@ class _Thread(threading.local):
     calls = 0
 
 
+_thread = _Thread()
+
+
 class _Hooks:
-    def __init__(self, watcher: Watcher, record: Callable[..., Any]) -> None:
-        self._watcher, self._record = watcher, record
-        self._thread, self._lock = _Thread(), threading.RLock()
+    def __init__(
+        self, watcher: Watcher, record: Callable[..., Any], attend: Callable[..., Any] | None
+    ) -> None:
+        self._watcher, self._record, self._attend = watcher, record, attend
+        self._lock = threading.RLock()
         self._libraries: dict[str, Any] = {}
         self._known: set[str] = set()
         self._modules = 0
@@ -97,8 +111,8 @@ class _Hooks:
 
     def _observe(self, op: Op, key: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(op.overload.redispatch, keys.remove(key), *args, **kwargs)
-        thread = self._thread
-        if thread.inside or not self._watcher.is_watching or _is_rehearsal(args):
+        thread = _thread
+        if thread.inside or not self._watcher.is_watching or is_rehearsal(args):
             return call()
         self.cover_new_ops()
         thread.calls = calls = thread.calls + 1
@@ -110,12 +124,16 @@ class _Hooks:
             result = call()
             if thread.calls == calls:
                 self._watcher.leave_out(op.reason)
+            if self._attend and _ATTENTION.fullmatch(op.name) and not args[0].is_nested:
+                with unobserved():
+                    *operands, output = (x.transpose(1, 2) for x in (*args[:3], result[0]))
+                    self._attend(operands, output)
             return result
         finally:
             thread.inside = False
 
 
-def _is_rehearsal(arguments: tuple[Any, ...]) -> bool:
+def is_rehearsal(arguments: tuple[Any, ...]) -> bool:
     """Whether a compiler makes the call, to learn its shape or to time it. The real one follows."""
     with torch._C.DisableTorchFunction():
         return TracingContext.try_get() is not None or any(map(is_fake, arguments))

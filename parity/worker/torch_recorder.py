@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,9 @@ from .layers import Layers, Maker
 from .recorder import Recorder, Seen, Unrecordable
 from .source import Message
 from .torch_hook import intercept, unobserved
+from .torch_layers import TorchFollower, following
 from .torch_ops import Reading, check_readable, form_of, read_call
+from .torch_transfer import TorchCourier, held_copy, is_held, sketched
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy has no bf16 or FP8
 
@@ -23,7 +25,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy
 class TorchRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._layers = Layers(torch.nn.Module, torch.nn.Module.named_modules, _parameters)
+        self.layers = Layers(torch.nn.Module, torch.nn.Module.named_modules, _parameters)
         # For each autograd node, the layer whose forward call made it, and the memory of that
         # call's parameters.
         self._nodes: dict[tuple[int, ...], tuple[str, set[StorageWeakRef]]] = {}
@@ -40,7 +42,11 @@ class TorchRecorder:
         return result
 
     def _after(self, context: Message, tensors: dict[str, Seen], pick: Any, result: Any) -> None:
-        self._recorder.record(context, {**tensors, "result": _seen(pick(result))})
+        result = pick(result)
+        sketches = {"~out": sketched(_as_stack(result))} if "~a" in tensors else {}
+        is_read = self._recorder.judges or not sketches
+        seen = _seen(result) if is_read else Seen(form_of(result), None)
+        self._recorder.record(context, {**tensors, "result": seen, **sketches})
 
     def _before(self, name: str, given: dict[str, Any]) -> list[Any]:
         first = next(iter(given.values()))
@@ -53,14 +59,20 @@ class TorchRecorder:
     def _describe(self, reading: Reading, written: Any) -> tuple[Message, dict[str, Seen]]:
         settings, operands, _ = reading
         a, b = operands["a"], operands["b"]
+        is_plain = _is_plain(settings, operands)
+        unread = operands if is_plain and not self._recorder.judges else [settings.get("grad")]
         tensors = {
-            role: Seen(form_of(x), None) if role == settings.get("grad") else _seen(x, written)
+            role: Seen(form_of(x), None) if role in unread else _seen(x, written)
             for role, x in operands.items()
         }
+        for role, x in operands.items() if is_plain else ():
+            if role != "c" or settings.get("beta", 1):
+                whole = x.expand(*a.shape[:-1], b.shape[-1]) if role == "c" else x
+                tensors[f"~{role}"] = sketched(_as_stack(whole))
         self._introduce(a.device)
 
         # Modules that run inside the backward pass are recomputing their forward calls.
-        node, maker = torch._C._current_autograd_node(), self._layers.maker("_engine_run_backward")
+        node, maker = torch._C._current_autograd_node(), self.layers.maker("_engine_run_backward")
         backward = node is not None and maker is None
         maker = maker or Maker()
         memory = {role: _memory(x) for role, x in operands.items()}
@@ -83,7 +95,7 @@ class TorchRecorder:
         lacks_bias = maker.lacks_bias(settings.get("bias_length", b.shape[-1]))
         context.update(settings, layer=layer, lacks_bias=lacks_bias)
         return context, {
-            role: each._replace(parameter=memory[role] in parameters)
+            role: each._replace(parameter=memory[role.lstrip("~")] in parameters)
             for role, each in tensors.items()
         }
 
@@ -95,6 +107,22 @@ class TorchRecorder:
                 facts["gpu"] = torch.cuda.get_device_name(device)
                 facts["gpu_arch"] = "sm{}{}".format(*torch.cuda.get_device_capability(device))
             self._recorder.introduce("torch", facts)
+
+
+def _is_plain(settings: Message, operands: dict[str, torch.Tensor]) -> bool:
+    """Whether its tensors are its product's as they stand. They are then sketched here."""
+    a, b = operands["a"], operands["b"]
+    return (
+        settings["op"] in ("matmul", "addmm", "bmm", "baddbmm")
+        and a.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+        and all(x.layout == torch.strided and not x.is_nested for x in operands.values())
+        and all(x.ndim == 2 or (x.ndim == 3 and x.stride(0)) for x in (a, b))
+        and a.ndim == b.ndim
+    )
+
+
+def _as_stack(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.ndim == 3 else tensor.detach()[None]
 
 
 def _parameters(module: torch.nn.Module, recurse: bool) -> list[torch.nn.Parameter]:
@@ -114,6 +142,8 @@ def _seen(tensor: torch.Tensor, written: torch.Tensor | None = None) -> Seen:
     form = form_of(tensor)
     if not (tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.int32)):
         raise Unrecordable(f"dtype {form['dtype']} is not audited")
+    if is_held(tensor):
+        return held_copy(form, tensor)
     will_change = written is not None and _memory(tensor) == _memory(written)
     on_host = tensor.detach().to("cpu", copy=will_change).resolve_neg()
     bits = on_host.view(_BITS[tensor.element_size()])
@@ -144,5 +174,10 @@ def _is_parameter(tensor: torch.Tensor, maker: Maker) -> bool:
     )
 
 
-def watch(recorder: Recorder) -> AbstractContextManager[None]:
-    return intercept(recorder, TorchRecorder(recorder).record)
+@contextmanager
+def watch(recorder: Recorder) -> Iterator[None]:
+    calls = TorchRecorder(recorder)
+    follower = TorchFollower(recorder, calls.layers)
+    recorder.courier = courier = TorchCourier()
+    with closing(courier), intercept(recorder, calls.record, follower.attend), following(follower):
+        yield

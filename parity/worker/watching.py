@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import fcntl
 import importlib
 import os
@@ -54,14 +55,16 @@ def _end_with(lifeline: int) -> None:
 _until_exit = ExitStack()  # a script's threads may outlive its last line
 
 
-def run_script(descriptor: str, lifeline: str, *arguments: str) -> None:
+def run_script(descriptor: str, lifeline: str, judges: str, *arguments: str) -> None:
     """As `python SCRIPT ARG...` does."""
     _end_with(int(lifeline))
     channel = socket.socket(fileno=int(descriptor))
     # The trace ends when the socket closes, so no child may keep it open.
     channel.set_inheritable(False)
     os.register_at_fork(after_in_child=channel.close)
-    _until_exit.enter_context(watching(Recorder(channel)))
+    recorder = Recorder(channel, judges == "True")
+    _until_exit.enter_context(watching(recorder))
+    atexit.register(recorder.flush)
 
     script = Path(arguments[0]).absolute()
     sys.argv[:] = arguments

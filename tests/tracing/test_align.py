@@ -165,7 +165,7 @@ def test_a_bias_left_out_of_the_last_layer(aligned):
     other[4].bias = None
     with torch.no_grad():
         alignment = aligned(lambda: model(x), lambda: other(x))
-    assert alignment.exit_status() == 3 and alignment.doubts[0].argument.lacks_bias
+    assert alignment.first[["layer_b", "origin", "value"]].tolist() == ["4", "layer", "output"]
     assert blamed(aligned(lambda: model(x), lambda: other(x))) == [(2, "arguments")]  # backward
 
 

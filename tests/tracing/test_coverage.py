@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import parity
 from parity.report.align import summarize_alignment
 from parity.tracing.judging import sketch
+from parity.tracing.layer_rows import LayerRow
 from parity.tracing.sketch import are_identical, nonfinite_values_differ
 from parity.tracing.trace import trace_block
 
@@ -289,9 +290,8 @@ def test_a_fault_is_blamed_on_its_origin(traced, name):
     for alignment in both_ways(traced, *programs):
         table = alignment.calls.to_string()
         assert alignment.exit_status() == 1 and said(alignment).startswith("The traces part"), table
-        assert alignment.calls["origin"][alignment.ordered.index(alignment.failing[0])] == origin, (
-            table
-        )
+        first = next(x for x in alignment.failing if not isinstance(x, LayerRow))
+        assert alignment.calls["origin"][alignment.ordered.index(first)] == origin, table
         assert len(alignment.faults) <= 1, table
 
 
@@ -319,7 +319,7 @@ def test_the_command_says_which_trace_lacks_which_call(traced, tmp_path):
     output = call("align", traced(three), traced(two), "--out", tmp_path, status=1)
     assert output.startswith(
         "The traces part at a call that trace B lacks. Not compared: 1 call unmatched. "
-        "trace A: call 2 in 2 No later pair that it could have fed agrees."
+        "trace A: call 2 in 2 step 0, forward No later pair that it could have fed agrees."
     )
 
 

@@ -75,4 +75,5 @@ def test_the_command_leads_with_the_place_and_a_proven_hint(tiny, tmp_path):
     pd.testing.assert_frame_equal(
         saved[columns].fillna(""), calls[columns], check_dtype=False, atol=0
     )
-    assert (tmp_path / "report.html").read_text().count("<polyline") == 2
+    assert (tmp_path / "report.html").read_text().count("<polyline") == 3
+    assert "upstream" in set(pd.read_csv(tmp_path / "layers.csv")["origin"])

@@ -139,18 +139,13 @@ def test_one_bad_element_of_a_large_result_is_seen(tmp_path):
     assert parity.align(tmp_path, tmp_path).exit_status() == 1
 
 
-@pytest.mark.parametrize("cancels", [True, False])
-def test_a_large_max_ulp_of_a_healthy_call_is_explained(tmp_path, cancels):
+def test_a_large_max_ulp_of_a_healthy_call_is_kept_and_not_shown(tmp_path):
     a, b = torch.rand(32, 4), torch.rand(4, 32)
-    if cancels:
-        a, b = torch.cat([a, -1.001 * a], 1), torch.cat([b, b])
     with parity.trace(tmp_path):
-        a @ b
-    (largest,) = rows(tmp_path)["max_ulp"]
-    assert largest > 100 if cancels else 0 < largest < 5
+        torch.cat([a, -1.001 * a], 1) @ torch.cat([b, b])
+    assert rows(tmp_path)["max_ulp"].item() > 100
     output = call("report", tmp_path)
-    assert output.startswith("Nothing is wrong")
-    assert ("rounding alone makes max ULP" in output) == cancels
+    assert output.startswith("Nothing is wrong") and "ULP" not in output
 
 
 def test_a_call_with_weak_evidence_is_named(tmp_path):

@@ -1,0 +1,328 @@
+"""Layers, gradients and updates: what a trace keeps of them, and what `align` makes of it."""
+
+import copy
+import ctypes
+import itertools
+import subprocess
+import sys
+from functools import partial
+
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from program import call, environment
+from torch import nn
+from trials import llama
+
+import parity
+from parity.report.align import summarize_alignment
+from parity.tracing import stage
+from parity.worker import driver, recorder, torch_recorder, torch_transfer
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def traced(tmp_path):
+    numbers = itertools.count()
+
+    def trace(program, judge=False):
+        with parity.trace(folder := tmp_path / str(next(numbers)), judge=judge):
+            program()
+        return folder
+
+    return trace
+
+
+@pytest.fixture
+def aligned(traced):
+    return lambda a, b: parity.align(traced(a), traced(b))
+
+
+class Function(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def network():
+    return nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 32))
+
+
+def replaced(model, **layers):
+    other = copy.deepcopy(model)
+    for name, layer in layers.items():
+        other[int(name[1:])] = layer
+    return other
+
+
+def place(alignment):
+    return alignment.first[["step", "phase", "layer_b", "value"]].tolist()
+
+
+def blamed(alignment):
+    return alignment.layers.query("origin == 'layer'")["layer_b"].tolist()
+
+
+def said(alignment):
+    summary = summarize_alignment(alignment)
+    return " ".join([*summary.conclusion, *summary.context, summary.command])
+
+
+X = torch.randn(24, 32, generator=torch.Generator().manual_seed(1))
+
+
+def test_a_last_layer_that_is_no_matmul(aligned):
+    model = network()
+    a, b = (partial(nn.Sequential(model, nn.Softmax(axis)), X) for axis in (1, 0))
+    assert place(aligned(a, b)) == [0, "forward", "1", "output"]
+    assert aligned(a, partial(nn.Sequential(model), X)).exit_status() == 1
+
+
+def test_a_last_layer_that_the_other_side_may_apply_unseen_needs_a_mark(aligned):
+    model, softmax = network(), nn.Softmax(1)
+    alignment = aligned(lambda: softmax(model(X)), lambda: model(X).softmax(1))
+    assert alignment.exit_status() == 3 and "parity.mark" in said(alignment)
+    marked = lambda last: lambda: parity.mark("p", last(model(X)))  # noqa: E731
+    assert aligned(marked(softmax), marked(lambda y: y.softmax(1))).ok
+    assert place(aligned(marked(softmax), marked(torch.sigmoid)))[2:] == ["p", "mark"]
+    assert aligned(marked(torch.sin), lambda: model(X)).exit_status() == 3
+
+
+def test_a_mark_does_nothing_outside_a_trace_and_takes_only_tensors(traced):
+    assert parity.mark("x", [1.0]) is None
+    with pytest.raises(TypeError, match="takes a PyTorch or Paddle tensor"):
+        traced(lambda: parity.mark("x", [1.0]))
+
+
+def test_one_fault_does_not_hide_the_next(aligned):
+    model = network()
+    other = replaced(model, _1=nn.LayerNorm(32, 1e-4), _2=nn.SiLU())
+    assert blamed(aligned(partial(model, X), partial(other, X))) == ["1", "2"]
+
+
+def test_other_module_trees_and_layouts(aligned):
+    first, norm, _, last = model = network()
+    by_columns = Function(lambda x: F.gelu(x))
+    bare = Function(lambda x: F.linear(x, first.weight))
+    other = Function(
+        lambda x, bare, gelu, norm, last: last(gelu(norm(bare(x) + first.bias).T).T),
+        *(bare, by_columns, norm, last),
+    )
+    square = torch.randn(32, 32)
+    for a, b in itertools.permutations([partial(model, square), partial(other, square)]):
+        assert (alignment := aligned(a, b)).ok, alignment.layers.to_string()
+
+
+def test_a_last_bias_is_decided_by_its_layers_output(aligned):
+    layer = nn.Linear(32, 32)
+    after = Function(lambda x, own: x @ own.weight.T + own.bias, layer)
+    without = Function(lambda x, own: x @ own.weight.T, layer)
+    assert aligned(partial(layer, X), partial(after, X)).ok
+    assert aligned(partial(layer, X), partial(without, X)).exit_status() == 1
+
+
+def test_in_16_bits_a_layer_is_held_to_its_own_inputs(aligned):
+    model = nn.Sequential(*network(), *network(), Function(lambda x: x))
+    narrow = copy.deepcopy(model).bfloat16()
+    healthy = aligned(partial(model, X), partial(narrow, X.bfloat16()))
+    [ranking, _] = summarize_alignment(healthy).tables
+    assert healthy.ok and ranking.title == "Layers that add the most error"
+    other = replaced(narrow, _2=Function(lambda x: 1.08 * F.gelu(x)))
+    assert blamed(aligned(partial(narrow, X.bfloat16()), partial(other, X.bfloat16()))) == ["2"]
+
+
+def attention(x, qkv):
+    q, k, v = qkv(x).chunk(3, -1)
+    return (q @ k.T / 6).softmax(-1) @ v
+
+
+def train(model, dtype=torch.float32, clears=True, pieces=1, frozen=False, **settings):
+    model = copy.deepcopy(model).to(dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), **settings)
+    model[1].weight.requires_grad_(not frozen)
+    for _ in range(3):
+        for rows in X.to(dtype).chunk(pieces):
+            model(rows).sin().sum().backward()
+        optimizer.step()
+        if clears:
+            optimizer.zero_grad(set_to_none=dtype == torch.float32)
+
+
+def test_a_gradient_of_mere_noise_is_not_blamed_nor_its_update(aligned):
+    """A third of the last bias is K's, which no output depends on."""
+    model = nn.Sequential(*network(), Function(attention, nn.Linear(32, 96)))
+    alignment = aligned(partial(train, model), partial(train, model, torch.float64))
+    assert alignment.ok, alignment.first
+    assert alignment.layers.query("phase == 'update'")["distance"].max() > 0.1
+    assert set(alignment.calls["step"]) == set(alignment.layers["step"]) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "step", "phase"),
+    [
+        ({"pieces": 2}, None, None),
+        ({"weight_decay": 0.02}, 0, "update"),
+        ({"betas": (0.9, 0.99)}, 1, "update"),
+        ({"clears": False}, 1, "backward"),
+        ({"frozen": True}, 0, "backward"),
+    ],
+    ids=str,
+)
+def test_a_mistake_in_training_is_named_at_its_step(aligned, mistake, step, phase):
+    model = network()
+    alignment = aligned(partial(train, model), partial(train, model, **mistake))
+    assert alignment.ok if step is None else place(alignment)[:2] == [step, phase]
+
+
+def decode(model, tokens, prompt, late=0):
+    step = model(tokens[:, :prompt], use_cache=True)
+    for number in range(prompt, tokens.shape[1]):
+        more = {"past_key_values": step.past_key_values}
+        step = model(tokens[:, number, None], position_ids=torch.tensor([[number + late]]), **more)
+
+
+def by_hooks(model, program):
+    outputs = {}
+
+    def keep(name, module, inputs, output):
+        outputs.setdefault(name, []).append(output[0] if isinstance(output, tuple) else output)
+
+    leaves = [(name, x) for name, x in model.named_modules() if not list(x.children())]
+    hooks = [x.register_forward_hook(partial(keep, name)) for name, x in leaves]
+    program()
+    for hook in hooks:
+        hook.remove()
+    return {name: torch.cat(each, 1) for name, each in outputs.items()}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_prefill_against_decoding(traced, device, dtype):
+    model, tokens = llama.original(0).to(device, dtype), torch.randint(50, (1, 12), device=device)
+    prefill, decoding = partial(model, tokens), partial(decode, model, tokens, 10)
+    with torch.no_grad(), torch.device(device):
+        whole, pieces, late = map(traced, (prefill, decoding, partial(decoding, late=1)))
+        x, y = by_hooks(model, prefill), by_hooks(model, decoding)
+    name = next((name for name in x if not torch.equal(x[name], y[name])), None)
+    for alignment in (parity.align(whole, pieces), parity.align(pieces, whole)):
+        assert alignment.ok
+        if name:
+            token = int((x[name] != y[name]).any(2)[0].nonzero()[0])
+            assert f"whose bits differ is {name}, at token {token}." in said(alignment)
+        else:
+            assert "whose bits differ" not in said(alignment)
+    assert place(parity.align(whole, late))[2] == "model.rotary_emb"
+
+
+def test_a_sequence_is_found_anywhere_in_a_batch(aligned):
+    model, batch = network(), X.view(8, 3, 32)
+    assert aligned(partial(model, batch[4:5]), partial(model, batch)).ok
+    other = nn.Sequential(*model, Function(lambda x: x - x.mean(0)))
+    alone, together = (partial(other, x) for x in (batch[4:5], batch))
+    assert place(aligned(alone, together))[2:] == ["4", "output"]
+
+
+def test_other_bits_from_identical_inputs_lead_to_the_question_of_invariance(aligned):
+    layer, x = nn.Linear(2048, 24), torch.randn(6, 2048)
+    with torch.no_grad():
+        if torch.equal(layer(x)[5:], layer(x[5:])):
+            pytest.skip("this library's rows do not depend on their batch")
+        text = said(aligned(partial(layer, x), lambda: [layer(rows) for rows in x.split(5)]))
+    assert "Its inputs are still identical" in text
+    assert text.endswith("parity invariance --n 24 --k 2048 --dtype fp32")
+
+
+def test_compiled_code_is_the_same_and_aligns_under_its_own_names(traced):
+    def run(model, inner):
+        graphs = []
+        torch._dynamo.reset()
+        compiled = torch.compile(inner, backend=lambda graph, _: graphs.append(graph.code) or graph)
+        nn.Sequential(model, compiled)(X)
+        return graphs
+
+    model, inner, graphs = network(), network(), []
+    compiled = traced(lambda: graphs.extend(run(model, inner)))
+    assert graphs == run(model, inner) and len(graphs) == 1
+    alignment = parity.align(traced(partial(nn.Sequential(model, inner), X)), compiled)
+    assert alignment.ok and "1" in set(alignment.layers["layer_b"])
+    assert "_orig_mod" not in alignment.layers.to_string() + alignment.calls.to_string()
+    other = nn.Sequential(model, replaced(inner, _2=nn.ReLU()))
+    assert parity.align(traced(partial(other, X)), compiled).exit_status() == 1
+
+
+def test_a_trace_that_is_not_judged_says_so_and_aligns_with_one_that_is(traced, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import parity, torch\ntorch.manual_seed(0)\n"
+        "parity.mark('y', torch.nn.Linear(8, 4)(torch.randn(3, 8)).exp())"
+    )
+    output = call("trace", "--out", tmp_path / "bare", "--no-judge", script)
+    assert output.startswith("Nothing was judged, as asked: 1 call and 5 tensors")
+    judged = traced(lambda: exec(script.read_text()), judge=True)
+    output = call("align", tmp_path / "bare", judged, "--out", tmp_path / "out")
+    assert "every output is bit-identical. Nothing was judged in trace A." in output
+    assert "y" in set(pd.read_csv(tmp_path / "out/layers.csv")["layer_a"])
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_held_tensors_arrive_in_order_through_the_buffer_or_the_host(
+    traced, monkeypatch, is_shared
+):
+    """The driver's calls are played by the host's memory."""
+    model, buffer, copies = network(), torch.empty(2**20, dtype=torch.uint8), []
+    program = partial(train, model)
+    direct = traced(program, judge=True)
+    for module in (torch_transfer, torch_recorder):
+        monkeypatch.setattr(module, "is_held", lambda tensor: True)
+    monkeypatch.setattr(recorder, "_BATCH_MESSAGES", 20)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "device", torch.device)
+    monkeypatch.setattr(driver, "allocate", lambda size: buffer.data_ptr())
+    monkeypatch.setattr(driver, "copy", lambda *x: copies.append(ctypes.memmove(*x)))
+    for name in ("export", "free"):
+        monkeypatch.setattr(driver, name, str)
+    if is_shared:
+        monkeypatch.setattr(stage, "_on_gpu", partial(torch.empty, dtype=torch.uint8))
+    else:
+        monkeypatch.setattr(stage, "_on_gpu", lambda size: torch.empty(-1))
+    held = traced(program, judge=True)
+    rows = [
+        parity.read_run(x).results[["case", "input_hash", "output_hash"]] for x in (direct, held)
+    ]
+    pd.testing.assert_frame_equal(*rows)
+    assert parity.align(direct, held).exit_status("different") == 0
+    assert (len(copies) > 3 * len(rows[0])) == is_shared
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("judge", [True, False])
+def test_a_gpus_trace_aligns_with_a_cpus(traced, judge):
+    def on(device):
+        model, x = copy.deepcopy(start).to(device), X.to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        model(x).sin().sum().backward()
+        optimizer.step()
+
+    start = network()
+    alignment = parity.align(traced(partial(on, "cpu")), traced(partial(on, "cuda"), judge))
+    assert alignment.ok and "unmatched" not in {*alignment.layers.origin, *alignment.calls.origin}
+
+
+@pytest.mark.long
+def test_mistakes_in_a_port_of_llama(tmp_path):
+    mistakes = {f"paddle,mistake={name}": where for name, where in llama.MISTAKES.items()}
+    command = [sys.executable, llama.__file__, tmp_path, "torch", "paddle", *mistakes]
+    ran = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert parity.align(tmp_path / "torch", tmp_path / "paddle").ok
+    for version, where in mistakes.items():
+        first = parity.align(tmp_path / "torch", tmp_path / version).first
+        assert (first["layer_b"], first["phase"]) == where, version
