@@ -212,7 +212,7 @@ def align_traces(folder_a: Path, folder_b: Path) -> Alignment:
     a, b = read_trace(folder_a), read_trace(folder_b)
     pairings = match(a.calls, b.calls)
     layers = compare_layers((a, b), pairings)
-    rulings = list(rule(pairings, a.calls, b.calls, layers.drift))
+    rulings = list(rule(pairings, a.calls, b.calls, layers.drift, layers.has_kinks))
     unmatched = find_unmatched((a, b), rulings)
     shown = [layers.outputs_after(side) for side in (0, 1)]
     settled = settle(rulings, a.calls, b.calls, shown[0])

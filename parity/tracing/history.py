@@ -15,11 +15,16 @@ GROWTH = 12.0
 # with the size of the values that went in: by up to this much for each unit of their RMS.
 _GROWTH_THROUGH_EXP = 4.0
 _SQUASHED = 2.0  # the largest value that a softmax or a tanh gives, after dropout's rescaling
+# Adam divides by the gradient's size, so an element near zero may change its update's sign. It
+# may cross a ReLU's kink too. Noise of size d flips a share d of them: a distance of sqrt(d).
+FLIPS = 3.0
 _LOOK_BACK = 8  # calls
 
 
 class History:
-    def __init__(self, pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call]) -> None:
+    def __init__(
+        self, pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call], has_kinks: bool
+    ) -> None:
         self.level = 0.0  # the largest distance so far, or the coarsest format's rounding
         self.measured = 0.0  # the largest distance so far
         self.blamed: set[tuple[str, ...]] = set()  # pairs of parameters, by their identities
@@ -27,6 +32,7 @@ class History:
         self._matched = {x.a.place for x in pairings}, {x.b.place for x in pairings}
         self._size = 0.0  # of the outputs that may have fed the present call
         self._is_backward = self._follows_loss = self._has_gradients = False
+        self._has_kinks = has_kinks
         self._first_values: dict[tuple[object, ...], set[str]] = {}
 
     def move_to(self, pairing: Pairing, drift: float) -> None:
@@ -60,12 +66,18 @@ class History:
     def allowed(self, pairing: Pairing, role: str) -> float:
         """The distance that it accounts for in an operand of the present call."""
         is_squashed = max(x.largest for x in pairing.tensors(role)) <= _SQUASHED
-        return self.after_exp(self._size if is_squashed or self._follows_loss else 0)
+        allowed = self.after_exp(self._size if is_squashed or self._follows_loss else 0)
+        flips = self.level * math.prod(pairing.a.tensors[role].shape)
+        if self._has_kinks and self._is_backward and flips >= 1:
+            return max(allowed, FLIPS * math.sqrt(self.level))
+        return allowed
 
     def was_trained(self, pairing: Pairing, role: str) -> bool:
         """Whether an optimizer has changed this parameter, so that it follows from gradients."""
         x = pairing.a.tensors[role]
         place = pairing.a.layer, role == "c", x.shape[2] if role == "c" else math.prod(x.shape)
+        if place not in self._first_values and pairing.a.step:
+            return True  # such as one that a fused layer takes in evaluation
         if not self._has_gradients or place not in self._first_values:
             self._first_values.setdefault(place, set()).add(identity(x, role))
         return identity(x, role) not in self._first_values[place]

@@ -118,12 +118,13 @@ def _folded(product: Product) -> Product:
 
 def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torch.Tensor) -> Call:
     sides = dict(zip(case.factors, "ab", strict=False))  # of the product, by the role in the case
-    parameters = {sides.get(role, role) for role, x in message["tensors"].items() if x["parameter"]}
+    sides.setdefault("c", "c")
+    parameters = {sides.get(role) for role, x in message["tensors"].items() if x["parameter"]}
     if _shares_one(product, product.a):
         c = None if product.c is None else product.c.mT
         product = _folded(replace(product, a=product.b.mT, b=product.a.mT, c=c))
         output = output.mT.reshape(product.shape)
-        parameters = {{"a": "b", "b": "a"}.get(role, role) for role in parameters}
+        parameters = {{"a": "b", "b": "a"}.get(role, role) for role in parameters if role}
     a, b = _scaled(product.a, product.scale_a), _scaled(product.b, product.scale_b)
     tensors = {"a": a, "b": b, "out": output}
     if product.c is not None and product.beta:

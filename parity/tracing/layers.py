@@ -23,6 +23,7 @@ class Layers:
     rows: list[LayerRow]
     drift: dict[int, float] = field(default_factory=dict)  # that healthy updates have left, by step
     unread: int = 0  # tensors that a trace could not read
+    has_kinks: bool = False  # as a ReLU has
 
     def outputs_after(self, side: int) -> dict[int, float]:
         """By a call's place: the distance of the outputs of the innermost layer that made it."""
@@ -68,7 +69,7 @@ def compare_layers(traces: tuple[Trace, Trace], pairings: Sequence[Pairing]) -> 
         )
         found += training.judge(values, pairs, level)
         rows += [*found, *lone.rows(values, pairs)]
-    return Layers(rows, training.excused_drift, unread)
+    return Layers(rows, training.excused_drift, unread, training.has_kinks)
 
 
 def _with_sums(values: Sequence[Value]) -> list[Value]:

@@ -235,10 +235,14 @@ _RULES: tuple[Callable[[_Question], _Answer | None], ...] = (
 
 
 def rule(
-    pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call], drift: Mapping[int, float]
+    pairings: Sequence[Pairing],
+    a: Sequence[Call],
+    b: Sequence[Call],
+    drift: Mapping[int, float],
+    has_kinks: bool,
 ) -> Iterator[Ruling]:
     """Each pair by what came before it. `hindsight.py` then settles what later calls show."""
-    past, sums = History(pairings, a, b), _summed_outputs(pairings)
+    past, sums = History(pairings, a, b, has_kinks), _summed_outputs(pairings)
     for number, pairing in enumerate(pairings, 1):
         past.move_to(pairing, drift.get(pairing.a.step, 0))
         outputs = sums.get(id(pairing)) or _Outputs(_distance(pairing, "out"))

@@ -8,21 +8,19 @@ from dataclasses import replace
 import numpy as np
 
 from parity.core.formats import FP32
-from parity.tracing.history import GROWTH, growth_through_exp
+from parity.tracing.history import FLIPS, GROWTH, growth_through_exp
 from parity.tracing.layer_rows import LayerRow, row_of
 from parity.tracing.overlays import Overlay
 from parity.tracing.sketch import distance_without_outliers, line_distances
 from parity.tracing.values import Value
 from parity.worker.probes import Array
 
-# Adam divides by the gradient's size, so an element near zero may change its update's sign. It
-# may cross a ReLU's kink too. Noise of size d flips a share d of them: a distance of sqrt(d).
-_FLIPS = 3.0
-_SOME_ZEROS = 0.1  # a share of an output that shows a ReLU
+_KINKED = 0.1  # the share of zeros that shows a ReLU
 
 
 class Training:
     def __init__(self) -> None:
+        self.has_kinks = False
         self.drift = 0.0  # how far the updates so far have moved the weights apart
         self.excused_drift: dict[int, float] = {}  # by step, without the updates that are blamed
         self._rms: dict[int | None, float] = {}  # of trace A's weights, by parameter
@@ -55,7 +53,7 @@ class Training:
         unit = max(x.unit_roundoff for x in both)
         rounding = unit + min(unit, FP32.unit_roundoff) * GROWTH
         growth = max([GROWTH, *(growth_through_exp(x.x.rms) for x in both if x.is_result)])
-        has_kinks = any(x.zeros > _SOME_ZEROS and x.shape[1] > x.shape[2] ** 0.5 for x in outputs)
+        self.has_kinks |= any(x.zeros > _KINKED and x.shape[1] > x.shape[2] ** 0.5 for x in outputs)
         largest: dict[str, float] = defaultdict(float)
         for pair in pairs:
             largest[pair.a.layer] = max(largest[pair.a.layer], pair.x.rms)
@@ -66,7 +64,7 @@ class Training:
             size = max(own, largest[pair.a.layer], median * (own < GROWTH * rounding * median))
             gap = _without_outliers(pair) * (own / size if 0 < pair.distance < math.inf else 1)
             allowed = growth * max(level, rounding)
-            allowed = max(allowed, _FLIPS * math.sqrt(level) * has_kinks)
+            allowed = max(allowed, FLIPS * math.sqrt(level) * self.has_kinks)
             yield (row := row_of(pair, gap, level, allowed, level == 0))
             level = level if row.outcome else max(level, gap)
             lines = line_distances(pair.x, pair.y)
@@ -83,11 +81,11 @@ class Training:
         )
         noise = self._noise.get(pair.layout)
         carried = max((math.sqrt(each.mean()) for each in noise), default=0) if noise else math.inf
-        allowed = _FLIPS * carried + GROWTH * typical + rounding
+        allowed = FLIPS * carried + GROWTH * typical + rounding
         # Flips are in few lines. Among n elements, the nearest to zero magnifies d by sqrt(n).
         lines = line_distances(pair.x, pair.y)
         length = math.prod(pair.x.shape) / max(min(map(len, lines), default=1), 1)
-        usual = _FLIPS * carried**2 * math.sqrt(length) + GROWTH * typical + rounding
+        usual = FLIPS * carried**2 * math.sqrt(length) + GROWTH * typical + rounding
         if size and min(map(np.median, lines), default=0) > usual:
             allowed = min(allowed, usual)
         row = row_of(pair, _without_outliers(pair), carried, allowed, carried == typical == 0)

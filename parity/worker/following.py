@@ -69,11 +69,16 @@ class Follower(ABC):
     def is_recomputing(self) -> bool:
         """Whether a backward pass is running, in which checkpointing repeats layers."""
 
+    def attempt(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """A failure is counted, and never stops the program."""
+        return self.recorder.attempt("a layer", partial(step, *arguments))
+
     def enter(self, module: Any, inputs: Any) -> _Layer | None:
         """Returns what `leave` needs."""
         if not self.recorder.is_watching or self.is_recomputing():
             return None
-        kind = type(vars(module).get("_modules", {}).get("_orig_mod", module)).__name__
+        is_compiled = type(module).__name__ == "OptimizedModule"
+        kind = type(module._orig_mod if is_compiled else module).__name__
         path, caller = self._layers.path(module), self._thread.layer.path
         outer = self._begin(path or (caller and f"{caller}.({kind})"), kind, inputs)
         for parameter in self._follow(module, self._thread.layer):

@@ -57,27 +57,32 @@ def _is_plain(tensor: Any) -> bool:
 @contextmanager
 def following(follower: PaddleFollower) -> Iterator[None]:
     def call(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outer, outputs = follower.enter(module, {**dict(enumerate(args)), **kwargs}), None
+        outer, outputs = (
+            follower.attempt(follower.enter, module, {**dict(enumerate(args)), **kwargs}),
+            None,
+        )
         try:
             outputs = original(module, *args, **kwargs)
         finally:
             if outer is not None:
-                follower.leave(outer, module, outputs)
+                follower.attempt(follower.leave, outer, module, outputs)
         return outputs
 
     def update(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         pairs = kwargs["params_grads"] if "params_grads" in kwargs else args[3]
         pairs = pairs["params"] if isinstance(pairs, dict) else pairs
-        follower.before_update(x for x, _ in pairs if _is_plain(x))
+        follower.attempt(follower.before_update, (x for x, _ in pairs if _is_plain(x)))
         result = original(*args, **kwargs)
-        follower.after_update()
+        follower.attempt(follower.after_update)
         return result
 
     def attend(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
         named = (kwargs[name] for name in ("query", "key", "value") if name in kwargs)
         if output.ndim == 4:
-            follower.attend([x.detach() for x in (*args, *named)[:3]], output.detach())
+            follower.attempt(
+                follower.attend, [x.detach() for x in (*args, *named)[:3]], output.detach()
+            )
         return output
 
     wrappers = {

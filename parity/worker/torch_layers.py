@@ -39,7 +39,7 @@ class TorchFollower(Follower):
     def add_hook(self, parameter: Any, hook: Callable[[Any], None]) -> Any:
         if not (parameter.requires_grad and parameter.is_leaf):
             return None
-        return parameter.register_hook(torch.utils.hooks.unserializable_hook(_aside(hook)))
+        return parameter.register_hook(torch.utils.hooks.unserializable_hook(_aside(self, hook)))
 
     def widened(self, tensor: Any) -> Any:
         return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
@@ -71,11 +71,11 @@ def _unobserved(step: Callable[..., Any], *arguments: Any) -> Any:
 _run = [_unobserved]  # once torch.compile is loaded, a version that it leaves alone
 
 
-def _aside(step: Callable[..., Any]) -> Callable[..., Any]:
+def _aside(follower: Follower, step: Callable[..., Any]) -> Callable[..., Any]:
     """The step, out of sight of the program's modes and compilers."""
 
     def run(*arguments: Any) -> Any:
-        return None if is_compiling() else _run[0](step, *arguments)
+        return None if is_compiling() else _run[0](follower.attempt, step, *arguments)
 
     return run
 
@@ -83,7 +83,7 @@ def _aside(step: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def following(follower: TorchFollower) -> Iterator[None]:
     call = torch.nn.Module.__call__
-    enter, leave = _aside(follower.enter), _aside(follower.leave)
+    enter, leave = _aside(follower, follower.enter), _aside(follower, follower.leave)
 
     @wraps(call)
     def followed(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,13 +106,13 @@ def following(follower: TorchFollower) -> Iterator[None]:
         _run[0] = _disable_dynamo(partial(_unobserved))
         return nullcontext()
 
-    after = _aside(lambda *_: follower.after_update())
+    after = _aside(follower, lambda *_: follower.after_update())
     with ExitStack() as stack:
         stack.callback(follower.close)
-        stack.enter_context(follower.recorder.marking(_aside(follower.mark)))
+        stack.enter_context(follower.recorder.marking(_aside(follower, follower.mark)))
         stack.enter_context(once_imported("torch._dynamo", hide_from_dynamo))
         stack.enter_context(patch.object(torch.nn.Module, "__call__", followed))
-        stack.enter_context(optimizers.register_optimizer_step_pre_hook(_aside(before)))
+        stack.enter_context(optimizers.register_optimizer_step_pre_hook(_aside(follower, before)))
         stack.enter_context(optimizers.register_optimizer_step_post_hook(after))
         yield
 

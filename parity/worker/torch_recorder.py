@@ -178,6 +178,7 @@ def _is_parameter(tensor: torch.Tensor, maker: Maker) -> bool:
 def watch(recorder: Recorder) -> Iterator[None]:
     calls = TorchRecorder(recorder)
     follower = TorchFollower(recorder, calls.layers)
+    attend = partial(follower.attempt, follower.attend)
     recorder.courier = courier = TorchCourier()
-    with closing(courier), intercept(recorder, calls.record, follower.attend), following(follower):
+    with closing(courier), intercept(recorder, calls.record, attend), following(follower):
         yield

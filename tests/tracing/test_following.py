@@ -182,6 +182,32 @@ def test_a_mistake_in_training_is_named_at_its_step(aligned, mistake, step, phas
     assert alignment.ok if step is None else place(alignment)[:2] == [step, phase]
 
 
+def convolutions():
+    layers = [nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
+    layers += [nn.Conv2d(16, 16, 3), nn.GroupNorm(4, 16), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 10)), torch.randn(8, 3, 16, 16)
+
+
+def encoder():
+    return nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True), torch.randn(3, 9, 32)
+
+
+@pytest.mark.parametrize("make", [convolutions, encoder])
+def test_training_and_then_evaluating_in_other_formats(traced, make):
+    def run(dtype):
+        model, x = copy.deepcopy(start).to(dtype), inputs.to(dtype)
+        model(x).float().sin().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.02).step()
+        with torch.no_grad():
+            model.eval()(x)
+
+    torch.manual_seed(1)
+    start, inputs = make()
+    single = traced(partial(run, torch.float32))
+    for dtype in (torch.float64, torch.bfloat16):
+        assert (alignment := parity.align(single, traced(partial(run, dtype)))).ok, alignment.first
+
+
 def decode(model, tokens, prompt, late=0):
     step = model(tokens[:, :prompt], use_cache=True)
     for number in range(prompt, tokens.shape[1]):
