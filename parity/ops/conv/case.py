@@ -223,8 +223,10 @@ def _check_call(case: Conv) -> None:
             )
     if case.dtype.name not in FORMATS or case.out_dtype != case.dtype or case.out:
         raise InputError(f"a convolution is all in one of {', '.join(FORMATS)}. Change the dtype.")
-    if case.grad and case.grad not in (roles := ("a", "b", "c")[: 2 + case.bias]):
-        raise bad_choice("grad", case.grad, roles)
+    if case.grad not in ("", *"abc"):
+        raise bad_choice("grad", case.grad, tuple("abc"))
+    if case.grad == "c" and not case.bias:
+        raise InputError("`grad: c` is the bias's gradient. Add `bias: true`.")
     if min(case.a_offset, case.b_offset) < 0:
         raise InputError("offsets must be 0 or more.")
     if case.inputs == "nonfinite" and case.multiplies_zeros:

@@ -1,19 +1,42 @@
 """The keys of a convolution's sweep, and the cases that one value of each stands for."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.errors import InputError
 from parity.core.formats import FP32
+from parity.core.operand import Shape
 from parity.core.values import parse_count, parse_positive, parse_sizes, parse_switch
 from parity.ops.conv.case import STEPS, Conv
 from parity.ops.matmul import MATMUL
 from parity.ops.op import Settings
 
+
+def _parse_tensor(text: str) -> Shape:
+    with suppress(InputError):
+        if len(sizes := parse_sizes(text)) > 1:
+            return sizes
+    raise InputError(
+        f"{text[:80]!r} is not a shape. Join its sizes with x, like 2x64x9x11. A list gives one "
+        "case for each item."
+    )
+
+
+def _parse_steps(text: str) -> Shape:
+    try:
+        return parse_sizes(text)
+    except InputError:
+        raise InputError(
+            f"cannot read {text[:80]!r}. Give one whole number, or one for each axis, like 2x1."
+        ) from None
+
+
 KEYS: dict[str, Callable[[str], Any]] = {
     "op": str.lower,
-    **dict.fromkeys(("input", "weight", *STEPS), parse_sizes),
+    **dict.fromkeys(("input", "weight"), _parse_tensor),
+    **dict.fromkeys(STEPS, _parse_steps),
     "groups": parse_positive,
     **dict.fromkeys(("bias", "channels_last"), parse_switch),
     **{key: MATMUL.keys[key] for key in ("dtype", "layout", "inputs", "transpose", "grad")},
