@@ -241,8 +241,9 @@ def _unexplained(scan: Scan) -> Detail:
     if 0 < 2 * scan.beyond_bound < scan.judged and scan.noise > 2**-8:
         text = f"past any rounding error in {elements(scan.beyond_bound)}"
         return Detail(Label.LARGE_ERRORS, text)
-    bits = max(0.0, -math.log2(scan.noise)) if scan.noise else 0
-    return Detail(Label.LARGE_ERRORS, f"about {bits:.0f} bits were kept, and no known loss fits")
+    bits = round(-math.log2(scan.noise)) if scan.noise else 0
+    kept = f"about {bits} bits were kept" if bits > 1 else "hardly a bit was kept"
+    return Detail(Label.LARGE_ERRORS, f"{kept}, and no known loss fits")
 
 
 def _evidence(product: Product, verdict: str, scan: Scan, sampled: int) -> str:

@@ -161,6 +161,20 @@ def _another_addend(sample: Sample, errors: _Errors) -> Iterator[Fault]:
             yield Fault(detail=detail, choices=1 + choices, addend=-sample.addend * lacks[owners])
 
 
+def _stray_bias(sample: Sample, errors: _Errors) -> Iterator[Fault]:
+    places = {"the sums": np.zeros(sample.size, np.intp)}
+    # Sums that climb may be so alike along a line that any loss shifts them alike.
+    if sample.rms(sample.scaled(sample.spread)) > 1 / 2:
+        places |= {"each row": sample.rows, "each column": sample.columns}
+    for where, lines in places.items():
+        shifts = errors.slopes(np.full(sample.size, sample.scale.max()), lines) * sample.scale.max()
+        detail = Detail(Label.LARGE_ERRORS, f"a constant was added to {where}")
+        # A shift that truncation can cause is no fault.
+        if sample.rms(sample.scaled(shifts[lines])) > errors.shrinkage:
+            choices = len(shifts) * errors.freedom(shifts[lines])
+            yield Fault(detail=detail, choices=choices, addend=shifts[lines])
+
+
 def _another_scale(sample: Sample, errors: _Errors) -> Iterator[Fault]:
     """Beside a far larger truth, any tiny sums are near any tiny result. So they must be alike."""
     seen = sample.result - sample.addend
@@ -229,6 +243,7 @@ def _factor(slope: float) -> str:
 _PATTERNS: tuple[Callable[[Sample, _Errors], Iterator[Fault]], ...] = (
     _lost_or_repeated_terms,
     _another_addend,
+    _stray_bias,
     _another_scale,
     _one_wrong_scale,
 )

@@ -118,9 +118,15 @@ class Fit:
         level, per_cell = total / count, shape / cell
         for _ in range(_ITERATIONS if total else 0):  # toward a zero of the surprise's derivative
             level = math.sqrt(total / (weights @ (per_cell / (1 + self.blur + level * per_cell))))
-        level = min(max(level, levels[0]), levels[1])
-        spreading = float(weights @ np.log1p(self.blur + level * per_cell))
-        return choice + spreading + total / (level or 1), level
+
+        def surprise(level: float) -> float:
+            # Full-width errors do not stop dead at their standard deviation.
+            decay = self.excess / (level * shape + self.test.envelope.deviation / 2)
+            return float(weights @ (np.log1p(self.blur + level * per_cell) + decay))
+
+        return min(
+            (choice + surprise(x), x) for x in {levels[0], min(max(level, levels[0]), levels[1])}
+        )
 
     @cached_property
     def fits(self) -> bool:
@@ -133,7 +139,8 @@ class Fit:
         if summation.size is not None:
             deviation = deviation + _SIZE_MARGIN * self._noise[1] * summation.size
         elif summation.replay is None:
-            seen = np.minimum(_SIZE_MARGIN * self._noise[1] * test.spread, test.any_order)
+            level = np.median(np.abs(gaps) / test.spread)
+            seen = np.minimum(_SIZE_MARGIN * level * test.spread, test.any_order)
             deviation = np.hypot(np.maximum(deviation, seen), test.scatter(self.bias))
             if sample.product.arithmetic.on_tensor_cores or self.model.operands.detail:
                 # A GPU may split K in some tiles only, so a sum may lose anything up to its most.

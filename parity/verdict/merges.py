@@ -179,10 +179,12 @@ class _Replayer:
         return np.concatenate(totals, 1), np.concatenate(sums)
 
     def _misses(self, totals: Array, elements: Indices) -> Array:
-        """For each split, how far its likeliest totals are from the result."""
-        sums = totals[..., 1] * self.sample.alpha
-        left = (sums - sums.clip(*self.reading[elements].T)) / self.sample.scale[elements]
-        misses: Array = np.abs(left).sum(1)
+        """For each split, how far the result is from its likeliest totals, and from all of them."""
+        least, likeliest, greatest = np.sort(totals * self.sample.alpha, 2).transpose(2, 0, 1)
+        low, high = self.reading[elements].T
+        outside = np.maximum(np.maximum(least - high, low - greatest), 0)
+        left = np.abs(likeliest - likeliest.clip(low, high)) + len(elements) * outside
+        misses: Array = (left / self.sample.scale[elements]).sum(1)
         return misses
 
 

@@ -1,6 +1,7 @@
 """The rows for operands that were cut before they were multiplied."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -71,7 +72,9 @@ def _table(sample: Sample) -> Iterator[_Cuts]:
         yield _Cuts(17, [(detail, partial(_three_passes, x, y)) for x, y in _bf16_parts()])
     if product.narrow_output and abs(sample.alpha) != 1 and not product.scale_a:
         cut = partial(_scaled_first, alpha=sample.alpha, format=product.dtype)
-        yield _Cuts(product.dtype.precision, [(ROUNDED_TWICE, _one(x, cut, _whole)) for x in "AB"])
+        root = partial(cut, alpha=math.sqrt(abs(sample.alpha)))  # as PyTorch's attention does
+        cutters = _each(cut, _whole), _each(_whole, cut), _each(root, root)
+        yield _Cuts(product.dtype.precision, [(ROUNDED_TWICE, each) for each in cutters])
 
 
 def _each(of_a: Cut, of_b: Cut) -> Cutter:

@@ -100,11 +100,15 @@ class Search:
         healthy = sorted((x for x in replays if not x.model.losses), key=_with_losses)
         promoted = [x for x in healthy if x.model.summation.replay]
         for start in dict.fromkeys((best, *healthy[:1], *promoted[:1])):
-            fault = min(self._neighbours(start.model, _FAULTS), key=_with_losses)
-            self._descend(fault, _BESIDE_A_FAULT)
+            for fault in sorted(self._neighbours(start.model, _FAULTS), key=_with_losses)[:1]:
+                self._descend(fault, _BESIDE_A_FAULT)
         faults = [x for x in self._fits.values() if x.model.fault.detail]
-        if self.excuse and not self._is_refuted(self.excuse, best, faults):
-            return self.excuse.model.detail
+        innocent = sorted((x for x in self._fits.values() if x not in faults), key=_with_losses)
+        for excuse in filter(self._is_believed, innocent) if self.excuse else ():
+            if not self._is_refuted(excuse, best, faults):
+                return excuse.model.detail
+            if excuse.model.summation.size is None:  # else a costlier model may yet give the bits
+                break
         return self._name(faults, best)
 
     def _descend(self, fit: Fit, tables: Sequence[_Table]) -> None:
@@ -174,7 +178,7 @@ class Search:
     def _lead(self, fit: Fit) -> float:
         """The logarithm of its odds against mere noise. A merge gets no credit for other rows."""
         rivals = [self.plain]
-        if fit.model.summation.replay and fit.model.summation.detail:
+        if fit.model.summation.replay and fit.model.summation.choices:
             rivals.append(self._try(self._with(fit.model, "summation")))
         rival = min(min(x.cost_as_noise, x.cost_as_damage) for x in rivals)
         return rival - fit.cost + fit.model.summation.evidence
@@ -186,17 +190,17 @@ class Search:
 
     def _is_refuted(self, excuse: Fit, best: Fit, faults: list[Fit]) -> bool:
         """A fault must fit, and be far likelier. Against a mere size, it may leave noise."""
-        costs = [x.cost for x in faults if x.fits]
+        misfit = _MISFIT * float(self.sample.weights @ (excuse.excess > 0))
+        costs = [x.cost + misfit for x in faults if x.fits]
         if excuse.model.summation.size is not None:
             bare = self._try(self._with(excuse.model, "summation"))
-            costs += [bare.cost_as_noise, bare.cost_as_damage]
+            costs += [bare.cost_as_noise, bare.cost_as_damage + misfit]
             # A replay that is only near leaves noise all over, and is no sign of a fault.
             if best.cost_as_damage < best.cost_as_noise - THRESHOLD:
-                costs.append(best.cost_as_damage)
+                costs.append(best.cost_as_damage + misfit)
             if not self.probed:
-                costs += [x.cost for x in faults if not x.model.summation.detail]
-        inexact = float(self.sample.weights @ (excuse.excess > 0))
-        return any(excuse.cost - cost > self.test.margin + _MISFIT * inexact for cost in costs)
+                costs += [x.cost + misfit for x in faults if not x.model.summation.detail]
+        return any(excuse.cost - cost > self.test.margin for cost in costs)
 
     def _name(self, faults: list[Fit], best: Fit) -> Detail:
         likely = [x for x in faults if x.cost < min(best.cost_as_noise, best.cost_as_damage)]

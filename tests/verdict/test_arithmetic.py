@@ -1,4 +1,4 @@
-"""Honest ways to multiply that lose precision. Each is `reduced`, under its own name."""
+"""Honest arithmetic gets its own name, and faults of the same size get no such excuse."""
 
 from random import Random
 
@@ -7,7 +7,12 @@ import torch
 from trials.data import Trial, make_product
 from trials.faults import running_total
 
-from parity.core.formats import BF16, FP16, FP32
+from parity.core.arch import ARCHS
+from parity.core.formats import BF16, FP16, FP32, FP64
+from parity.core.plan import Plan
+from parity.kernel import twin
+from parity.numerics.operands import make_operands
+from parity.ops import parse_case, to_product
 
 
 def made(m, n, k, format, **epilogue):
@@ -77,3 +82,40 @@ def test_one_line_that_errs_more_than_the_rest_is_wrong(device, line, n, format,
     assert not said(product, result, device)
     result[line] -= bias
     assert Trial("", "", product, result).judge(device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("format", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda sums, step: sums + step / 4,
+        lambda sums, step: sums + 2 * step,
+        lambda sums, step: sums + step * torch.linspace(-1, 1, sums.shape[2]),
+        lambda sums, step: (sums / (4 * step)).round() * (4 * step),
+    ],
+    ids=["a small shift", "a shift", "a stray bias", "a fixed grid"],
+)
+def test_errors_of_a_merges_size_are_wrong_if_they_lack_its_pattern(device, spoil, format):
+    product = made(48, 40, 1000, format)
+    result = spoil(product.a.float() @ product.b.float(), 64 * format.unit_roundoff)
+    assert Trial("", "", product, result.to(product.a.dtype)).judge(device).verdict == "wrong"
+
+
+@pytest.mark.parametrize("k", [8, 1000, 20_000])
+def test_an_fp64_call_that_ran_in_fp32_is_reduced(device, k):
+    product = made(48, 40, k, FP64)
+    result = (product.a.float() @ product.b.float()).double()
+    assert Trial("", "", product, result).judge(device).verdict == "reduced"
+
+
+def test_the_root_of_alpha_may_scale_each_operand(device):
+    product = made(48, 40, 1000, BF16, addend=(40,), alpha=0.09, beta=0.0)
+    result = ((product.a * 0.3).float() @ (product.b * 0.3).float()).bfloat16()
+    assert said(product, result, device).startswith("rounded twice")
+
+
+@pytest.mark.parametrize("width", [0, 128, 192, 256])
+def test_a_few_errors_past_one_deviation_accuse_nothing(device, width):
+    case = parse_case("linear/32x768x768/fp32/nt/addend=768/activation=gelu")
+    product = to_product(case, make_operands(case, 0, "cpu"))
+    assert not said(product, twin.gemm(product, Plan(width), ARCHS["sm90"].tensor_core), device)
