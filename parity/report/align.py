@@ -78,12 +78,16 @@ def summarize_alignment(alignment: Alignment) -> Summary:
     first = " ".join(filter(None, [conclusion[0], not_compared(alignment), unjudged]))
     conclusion = [first, *conclusion[1:]]
     doubts = [x for x in alignment.doubts if isinstance(x, Ruling)]
-    calls = beyond_rounding(alignment)
+    calls, ranked = beyond_rounding(alignment), ranking(alignment)
     sections = [
         Section("Wrong calls", wrong),
         Section("Later faults", list(_later_faults(alignment)), brief=3),
         Section("Undecided", [_entry(each, "warn") for each in doubts], brief=3),
-        Section("Calls that differ by more than rounding", [_entry(x, "warn") for x in calls], 3),
+        Section(
+            "Calls that differ by more than rounding",
+            [_entry(x, "warn") for x in calls],
+            0 if ranked else 3,
+        ),
         Section(
             "Unmatched",
             list(_unmatched(alignment)),
@@ -107,7 +111,7 @@ def summarize_alignment(alignment: Alignment) -> Summary:
         conclusion=conclusion,
         context=context,
         tone=tone,
-        tables=[*ranking(alignment), *([origins] if rows else [])],
+        tables=[*ranked, *([origins] if rows else [])],
         sections=[section for section in sections if section.entries],
         notes=[f"In {side}: {note}" for side, x in traces.items() for note in x.run.info.notes],
         command="parity trace --out NEW_TRACE MENDED_SCRIPT"

@@ -124,7 +124,7 @@ def trace_versions(folder, model, names):
         source = source.replace(version.old, version.new, 1)
         source = source.replace("    for step in", f"    {version.after_loading}\n    for step in")
         sys.argv = [version.script, "--model", model]
-        with parity.trace(folder / name):
+        with parity.trace(folder / name, judge=False):
             exec(source, {"__name__": "__main__"})
 
 
