@@ -8,10 +8,12 @@ It exits 1 if there is a `wrong` or a failed call.
 """
 
 import argparse
+import math
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from itertools import takewhile
 from multiprocessing import get_context
 from random import Random
 
@@ -40,13 +42,14 @@ def draw(count, seed, device):
     return list(names)[:count]
 
 
-def audit(names, seed, device):
+def audit(names, seed, device, until=math.inf):
     torch.set_num_threads(1)
     config = Config("conv", (), (TORCH,), pairs=(), seed=seed, cpu_budget=2**33)
+    in_time = takewhile(lambda _: time.time() < until, names)
     with auditing(config, find_target(None, device)) as auditor:
         return [
             (row.case.name, row.verdict or row.status, str(row.detail.label), row.detail.text)
-            for (row,), _ in auditor.audit_each(map(parse_case, names))
+            for (row,), _ in auditor.audit_each(map(parse_case, in_time))
         ]
 
 
@@ -83,12 +86,16 @@ def main():
     parser.add_argument("--jobs", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto")
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="start no case after so many"
+    )
     options, start = parser.parse_args(), time.monotonic()
     jobs, seed, device = options.jobs, options.seed, find_target(None, options.device).device
     names = draw(options.cases, seed, device)
     audit([], seed, device)  # builds the native libraries once
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
-        shares = [pool.submit(audit, names[job::jobs], seed, device) for job in range(jobs)]
+        until = time.time() + options.seconds
+        shares = [pool.submit(audit, names[job::jobs], seed, device, until) for job in range(jobs)]
         rows = [row for share in shares for row in share.result()]
     print(f"{len(rows):,} convolutions on {device}, in {time.monotonic() - start:.0f} s")
     kinds = Counter((finding, name.split("/")[2], label) for name, finding, label, _ in rows)

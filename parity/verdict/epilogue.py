@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from parity.core.formats import Format
+from parity.core.formats import FP32, Format
 from parity.core.labels import Detail, Label
 from parity.numerics.activations import activate
 from parity.verdict.activation import arguments_of
@@ -105,7 +105,7 @@ def output_rows(sample: Sample, _: object) -> Iterator[Output]:
     for format in narrower_formats(sample, sample.truth):
         detail = Detail(Label.NARROW_SUMS, f"the result was rounded to {format}")
         if np.array_equal(round_to(sample.result, format), sample.result):
-            yield Output(detail=detail, format=format)
+            yield Output(detail=detail, usual=True, format=format)
     if sample.truth[np.abs(sample.truth) < sample.format.smallest_normal].any():
         yield Output(detail=FLUSHED, usual=True, mode="flushed")
     if sample.product.narrow_output:
@@ -129,7 +129,7 @@ def store_rows(sample: Sample, _: object) -> Iterator[Stores]:
         return
     for format in narrower_formats(sample, sample.sums) if subsets else ():
         detail = Detail(Label.NARROW_SUMS, f"the product was rounded to {format}")
-        yield from (Stores(detail=detail, format=format, after=x) for x in subsets)
+        yield from (Stores(detail=detail, usual=True, format=format, after=x) for x in subsets)
 
 
 def scalar_rows(sample: Sample, _: object) -> Iterator[Scalars]:
@@ -146,7 +146,7 @@ def scalar_rows(sample: Sample, _: object) -> Iterator[Scalars]:
                 yield Scalars(detail=detail, alpha=pair[0], addend=c * pair[1])
     for format in narrower_formats(sample, sample.addend) if c.any() else ():
         detail = Detail(NARROWED[format], f"the addend kept {format.precision} bits")
-        yield Scalars(detail=detail, addend=round_to(c, format) * beta)
+        yield Scalars(detail=detail, addend=round_to(round_to(c, FP32), format) * beta)
 
 
 def second_rounding(sample: Sample, format: Format) -> Array:

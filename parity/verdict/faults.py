@@ -17,6 +17,8 @@ from parity.verdict.sample import FAR, Array, Indices, Sample
 
 _END_ELEMENTS = 64  # on which every tail and head of K is tried
 _SHORT_TAIL = 128  # a lost tail is usually less than one block of a kernel
+# Where the addend is most of a result, roundings and activations err in step with it, by less.
+_FAINT = 2.0**-14
 _POWERS = {0: "left out", 2: "applied twice", -1: "inverted"}
 _COLUMNS, _NEIGHBOURS = 32, 8  # of the row that is tried with the matrices of nearby groups
 _CLOSELY = 1 / 16  # the share of that row's errors that another group may leave
@@ -152,7 +154,8 @@ def _another_addend(sample: Sample, errors: _Errors) -> Iterator[Fault]:
         text = f"the addend is {_factor(slope)} times what it should be"
         detail = Detail(Label.LARGE_ERRORS, text)
         change = slope * sample.addend
-        yield Fault(detail=detail, choices=errors.freedom(change), addend=change)
+        if abs(slope) > _FAINT:
+            yield Fault(detail=detail, choices=errors.freedom(change), addend=change)
     for line, owners in (("row", sample.rows), ("column", sample.columns)):
         lacks = errors.slopes(sample.addend, owners) < -1 / 2
         detail = Detail(Label.DROPPED_ADDEND, f"at least one {line} lacks it")
@@ -169,8 +172,7 @@ def _stray_bias(sample: Sample, errors: _Errors) -> Iterator[Fault]:
     for where, lines in places.items():
         shifts = errors.slopes(np.full(sample.size, sample.scale.max()), lines) * sample.scale.max()
         detail = Detail(Label.LARGE_ERRORS, f"a constant was added to {where}")
-        # A shift that truncation can cause is no fault.
-        if sample.rms(sample.scaled(shifts[lines])) > errors.shrinkage:
+        if sample.rms(sample.scaled(shifts[lines])) > max(errors.shrinkage, _FAINT):
             choices = len(shifts) * errors.freedom(shifts[lines])
             yield Fault(detail=detail, choices=choices, addend=shifts[lines])
 

@@ -197,8 +197,11 @@ class Test:
         gaps, bias, allowed = _gaps(low, high), np.zeros(sample.size), summation.bias
         if summation.replay is None and summation.size is None:
             allowed = self.envelope.trends, self.envelope.capacity
-        if allowed and (np.abs(gaps) > self.envelope.deviation).any():
-            bias = self._regress(gaps, cell, *allowed)
+        if allowed and _may_be_bias(np.abs(gaps), self.envelope.deviation, allowed[1]):
+            fitted = self._regress(gaps, cell, *allowed)
+            # Under a coarse output, a few tipped elements can suggest far too large a bias.
+            if np.abs(_gaps(low - fitted, high - fitted)).sum() < np.abs(gaps).sum():
+                bias = fitted
         return Fit(self, model, low - bias, high - bias, cell, bias, blur, possible)
 
     def _regress(self, gaps: Array, cell: Array, trends: Array, capacity: Array) -> Array:
@@ -216,6 +219,10 @@ class Test:
         share = self.sample.rms(bias / self.envelope.capacity)
         scatter: Array = share * self.envelope.capacity * (self.spread / 2 + self._sawtooth)
         return scatter
+
+
+def _may_be_bias(sizes: Array, deviation: Array, capacity: Array) -> bool:
+    return bool((sizes > deviation).any() and (sizes < 2 * (capacity + deviation)).mean() > 1 / 2)
 
 
 def _gaps(low: Array, high: Array) -> Array:

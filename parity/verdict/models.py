@@ -27,7 +27,7 @@ _RARE = math.log(100)  # the odds against a loss that no library makes by defaul
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Row:
     detail: Detail = NO_DETAIL
-    usual: bool = False  # some library does this by default
+    usual: bool = False  # some library does this by default, or under autocast
     # The logarithm of the number of variants from which it was chosen to suit the result.
     choices: float = 0.0
 

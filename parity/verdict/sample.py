@@ -181,7 +181,7 @@ def block_sums(a: torch.Tensor, b: torch.Tensor, count: int, dealt: bool = False
     width = -(-a.shape[2] // count)
     a, b = (torch.nn.functional.pad(x, (0, width * count - a.shape[2])) for x in (a, b.mT))
     sides, place = ((width, count), 3) if dealt else ((count, width), 2)
-    a, b = (x.reshape(*x.shape[:2], *sides).movedim(place, 0) for x in (a, b))
+    a, b = (x.reshape(*x.shape[:2], *sides).movedim(place, 0).contiguous() for x in (a, b))
     return a @ b.mT
 
 

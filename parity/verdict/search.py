@@ -102,8 +102,10 @@ class Search:
         for start in dict.fromkeys((best, *healthy[:1], *promoted[:1])):
             for fault in sorted(self._neighbours(start.model, _FAULTS), key=_with_losses)[:1]:
                 self._descend(fault, _BESIDE_A_FAULT)
-        faults = [x for x in self._fits.values() if x.model.fault.detail]
-        innocent = sorted((x for x in self._fits.values() if x not in faults), key=_with_losses)
+        tried = sorted(self._fits.values(), key=_with_losses)
+        innocent = [x for x in tried if not x.model.fault.detail]
+        # A fault gets no credit for what the rest of its model explains.
+        faults = [x for x in tried if x.cost < self._try(self._with(x.model, "fault")).cost]
         for excuse in filter(self._is_believed, innocent) if self.excuse else ():
             if not self._is_refuted(excuse, best, faults):
                 return excuse.model.detail
@@ -195,8 +197,9 @@ class Search:
         if excuse.model.summation.size is not None:
             bare = self._try(self._with(excuse.model, "summation"))
             costs += [bare.cost_as_noise, bare.cost_as_damage + misfit]
-            # A replay that is only near leaves noise all over, and is no sign of a fault.
-            if best.cost_as_damage < best.cost_as_noise - THRESHOLD:
+            # A replay that is only near leaves small errors, or noise all over. That is no fault.
+            is_large = np.abs(best.gaps).max() > self.sample.rms(excuse.gaps)
+            if is_large and best.cost_as_damage < best.cost_as_noise - THRESHOLD:
                 costs.append(best.cost_as_damage + misfit)
             if not self.probed:
                 costs += [x.cost + misfit for x in faults if not x.model.summation.detail]

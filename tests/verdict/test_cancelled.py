@@ -202,3 +202,9 @@ def test_a_shifted_output_is_not_said_to_lack_terms(device, axis):
     product = made(32, 32, 300, (FP32, FP32), "normal")
     shifted = Trial("", "", product, torch_gemm(product).roll(1, axis))
     assert shifted.judge(device).detail.label == "large errors"
+
+
+@pytest.mark.parametrize("slices", [2, 4])
+def test_a_few_tipped_elements_do_not_suggest_a_large_bias(device, slices):
+    product = made(8, 100, 45_600, (BF16, BF16), "centred arange")
+    assert verdict(product, on_a_tensor_core(product, slices=slices), device) == "rounding"
