@@ -26,7 +26,7 @@ class Sighting:
     """What one round, or all rounds of one case, came to."""
 
     round: Round
-    state: str  # right, wrong, declined, or one of FAULTS
+    state: str  # right, wrong, reduced, declined, or one of FAULTS
     choice: Choice | None = None
     detail: Detail = NO_DETAIL  # of a wrong value there is none until it is diagnosed
     seconds: float = 0.0
@@ -84,7 +84,7 @@ class Volley:
         seen = {
             index: Sighting(
                 self.rounds[index],
-                _state(outcome),
+                state_of(outcome),
                 read_choice(outcome.log) if choices and outcome.log else None,
                 outcome.defect or outcome.detail,
                 outcome.seconds,
@@ -162,7 +162,7 @@ def in_batches(rounds: Sequence[Round], most_bytes: int) -> Iterator[list[Round]
         yield batch
 
 
-def _state(outcome: Outcome) -> str:
+def state_of(outcome: Outcome) -> str:
     """Before its values are checked."""
     if outcome.status == "ok":
         return "wrong" if outcome.defect else "right"

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from parity.cli.options import Backends, Device, Functions, Out, split_names
+from parity.cli.options import Backends, Device, FailOn, Functions, Out, split_names
 
 
 def _interrupt(*_: object) -> NoReturn:
@@ -41,6 +41,7 @@ def hunt(
     repro: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a script for a bug report.")
     ] = None,
+    fail_on: FailOn = "wrong",
     device: Device = "auto",
 ) -> None:
     """Search for a case that a backend gets wrong, shrink it, and find a way out."""
@@ -89,4 +90,5 @@ def hunt(
             )
         if team:
             team.end(found)
-        raise typer.Exit(Interrupted.exit_status if found.interrupted else exit_status(found.run))
+        status = exit_status(found.run, fail_on)
+        raise typer.Exit(Interrupted.exit_status if found.interrupted else status)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from parity.core.arithmetic import Arithmetic, arithmetic_of
-from parity.core.choices import FAMILIES, LAYOUTS, TRANSPOSES
+from parity.core.choices import ALL_FAMILIES, LAYOUTS, TRANSPOSES
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import Format
 from parity.core.limits import check_elements, check_shape
@@ -60,7 +60,7 @@ class Case(ABC):
     def __post_init__(self) -> None:
         for what, given, choices in (
             ("layout", self.layout, LAYOUTS),
-            ("input family", self.inputs, FAMILIES),
+            ("input family", self.inputs, ALL_FAMILIES),
             ("transpose", self.transpose or "flag", TRANSPOSES),
         ):
             if given not in choices:

@@ -3,7 +3,6 @@
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh")
 LAYOUTS = ("nn", "nt", "tn", "tt")
 TRANSPOSES = ("flag", "view", "copy")
-# In the order of `Family` in numerics/csrc/generate.h.
 FAMILIES = (
     "normal",
     "uniform",
@@ -16,3 +15,5 @@ FAMILIES = (
     "huge",
     "nonfinite",
 )
+# With those that are mostly zero, in the order of `Family` in numerics/csrc/generate.h.
+ALL_FAMILIES = (*FAMILIES, "single", "zeros")

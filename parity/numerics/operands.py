@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from parity.core.case import Case
-from parity.core.choices import FAMILIES
+from parity.core.choices import ALL_FAMILIES
 from parity.numerics.passes import run_pass
 from parity.numerics.tensors import torch_dtype
 
@@ -39,6 +39,6 @@ def generate(
     key = int.from_bytes(digest, "little")
     out = torch.empty(shape, dtype=torch_dtype(case.roles[role].format), device=device)
     format = case.roles[role].format if role == "b" else case.dtype
-    kind = FAMILIES.index(case.inputs), _ROLES[role], format.max_exponent
+    kind = ALL_FAMILIES.index(case.inputs), _ROLES[role], format.max_exponent
     run_pass("generate", out, out, line_ids, lines, length, key, *kind)
     return out

@@ -92,6 +92,8 @@ class Op(Generic[C]):
     variants: Callable[[C, Random], list[C | None]]  # of the same size, each with one thing changed
     simpler: Callable[[C], Changes]  # each takes one feature away
     gives_same_answer: Callable[[C, C], bool]  # whether a simplification can stand in for the case
+    # The case with any values of its own options, such as a fractional alpha.
+    with_any_scalars: Callable[[C, Random], C | None] = lambda case, random: case
     giants: Callable[[Format], list[C]] = lambda dtype: []  # with a tensor past 2^31 elements
     # A NumPy expression for the result over `given`, if it has one whose sums run along the last
     # axis of `a`. A repro script then needs no file of operands.

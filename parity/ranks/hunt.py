@@ -11,7 +11,7 @@ from random import Random
 
 from parity.audit.auditor import Auditor
 from parity.audit.record import describe_run
-from parity.audit.rounds import Sighting, probe_of
+from parity.audit.rounds import Sighting
 from parity.audit.sources import backend_digests
 from parity.core.config import Config
 from parity.core.errors import SetupError
@@ -29,6 +29,7 @@ from parity.studies.hunt.narrowing import TestedRule
 from parity.studies.hunt.run import Hunt, Options, Team, hunt
 from parity.studies.hunt.search import Hunter
 from parity.studies.hunt.trials import Bench
+from parity.studies.hunt.values import hunted_probe
 
 _MOST_TRIES = 400  # of an unstable fault, on each rank
 
@@ -49,7 +50,7 @@ class Failure:
         return Failure(backend, seen.case.name, seen.round[1:], seen.state, (why.label, why.text))
 
     def sighting(self) -> Sighting:
-        made = Round(probe_of(parse_case(self.case)), *self.round)
+        made = Round(hunted_probe(parse_case(self.case)), *self.round)
         return Sighting(made, self.state, detail=Detail(*self.detail))
 
 
@@ -222,6 +223,7 @@ def _news(fault: Fault, tries: Sequence[Tried]) -> tuple[str, list[int]]:
         if tried.ran:
             fault.ranks.setdefault(rank, tried.failed)  # its finder has seen it fail
     new = [rank for rank, fails in fault.ranks.items() if fails and not tries[rank].known]
+    new = [] if fault.is_loss else new
     return fault.smallest.case.name, new if len(new) < len(tries) else []
 
 

@@ -17,8 +17,8 @@ _REMEDIES = {
 }
 _OTHERWISE = "Choose cases that it can run here."
 HUNT_LIMITS = (
-    "A hunt sees wrong sums. It is blind to lost precision and special values, which `parity run "
-    "CONFIG` can judge, and to state kept between calls."
+    "A hunt judges precision and special values on small cases only. `parity run CONFIG` judges "
+    "them at any size."
 )
 
 

@@ -19,6 +19,7 @@ from parity.studies.hunt.run import Hunt
 from parity.studies.hunt.search import Hunter
 
 _VERBS = {"wrong": "is wrong", "error": "raises", "crash": "crashes", "timeout": "hangs"}
+_VERBS |= {"reduced": "loses precision"}
 _LISTED = 24  # names in one list
 _WHAT_IS_DRAWN = (
     "To choose the calls, give --dtype or a config with sweeps. Only those bring FP8, with its "
@@ -29,7 +30,7 @@ _WHAT_IS_DRAWN = (
 def summarize_hunt(found: Hunt) -> Summary:
     run, info = found.run, found.run.info
     unannounced = _unannounced(found)
-    has_news = bool(unannounced) or not all(map(_is_known, found.faults))
+    has_news = bool(unannounced) or not all(x.is_loss or _is_known(x) for x in found.faults)
     conclusion = [_in_all(found, len(unannounced))] if len(found.hunters) > 1 else []
     conclusion += [_outcome(found, hunter) for hunter in found.hunters]
     conclusion += [
@@ -42,7 +43,8 @@ def summarize_hunt(found: Hunt) -> Summary:
         conclusion.append("Stopped by Ctrl-C or SIGTERM. What was found so far is kept.")
     elif cut_short:
         conclusion.append("The GPU failed before the hunt was over, so it does not pass.")
-    sections = [_fault_section(found, fault) for fault in sorted(found.faults, key=_is_known)]
+    faults = sorted(found.faults, key=lambda fault: (_is_known(fault), fault.is_loss))
+    sections = [_fault_section(found, fault) for fault in faults]
     sections += [script_section(found.repro)] if found.repro else []
     covered = [entry for hunter in found.hunters for entry in _coverage(found, hunter)]
     sections.append(Section("Coverage", covered, len(covered)))
@@ -75,7 +77,7 @@ def _is_known(fault: Fault) -> bool:
 
 def _unannounced(found: Hunt) -> list[Result]:
     """A new failure of each backend whose own search found none. It too fails the hunt."""
-    announced = {fault.backend for fault in found.faults if not _is_known(fault)}
+    announced = {fault.backend for fault in found.faults if not (_is_known(fault) or fault.is_loss)}
     rows = (row for fault in found.faults for row in fault.also if not row.known)
     return list({row.backend: row for row in rows if row.backend not in announced}.values())
 
@@ -87,10 +89,13 @@ def _who_fails_how(found: Hunt, row: Result) -> str:
 def _in_all(found: Hunt, unannounced: int) -> str:
     """The first line of a hunt of several backends."""
     tallies = [hunter.tally for hunter in found.hunters]
-    failed = sum(len(fault.members) for fault in found.faults) + unannounced
+    faults = [fault for fault in found.faults if not fault.is_loss]
+    failed = sum(len(fault.members) for fault in faults) + unannounced
     checked = counted(sum(each.checked for each in tallies) + unannounced, "case")
     parts = [f"{f'{failed:,}' if failed else 'None'} of {checked} failed"]
-    parts[0] += _how_many_known(found.faults, failed)
+    parts[0] += _how_many_known(faults, failed)
+    if lost := sum(len(fault.members) for fault in found.faults if fault.is_loss):
+        parts.append(f"{lost:,} lost precision")
     if declined := sum(each.refusals.total() for each in tallies):
         parts.append(f"{declined:,} more were declined")
     if idle := [hunter.name for hunter in found.hunters if not hunter.tally.checked]:
@@ -105,10 +110,15 @@ def _how_many_known(faults: Sequence[Fault], failed: int) -> str:
 
 def _outcome(found: Hunt, hunter: Hunter) -> str:
     name, tally = name_of(found.run.info, [hunter.name]), hunter.tally
-    own = [fault for fault in found.faults if fault.backend == hunter.name]
+    faults = [fault for fault in found.faults if fault.backend == hunter.name]
+    own = [fault for fault in faults if not fault.is_loss]
+    lost = sum(len(fault.members) for fault in faults if fault.is_loss)
     if not tally.checked:
         return why_untested({name: tally.usual_refusal})[0]
     declined = f"; it declined {tally.refusals.total():,} more" if tally.refusals else ""
+    if lost and not own:
+        cases = counted(tally.checked, "case")
+        return f"{name} is wrong on none of {cases}, but loses precision on {lost:,}{declined}."
     if not own:
         return f"{name} is right on all {counted(tally.checked, 'case')}{declined}."
     counts = {
@@ -181,7 +191,11 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
         yield step(
             "Covered", f"{name}: {', '.join(parts)}; {sides}; {_some(list(facts['covered']))}."
         )
-    missing = [*facts["never_ran"], f"matrices past {largest.get('elements', 0):,} elements"]
+        if families := facts["inputs"]:
+            judged = counted(sum(families.values()), "case")
+            yield step("Values", f"{name}: {judged} beside the signs: {_some(sorted(families))}.")
+    missing = [*facts["never_ran"], *["values other than signs"] * (not facts["inputs"])]
+    missing += [f"matrices past {largest.get('elements', 0):,} elements"]
     if hunter.guide.space.plain_calls_only:
         missing.append("gradients, vectors and empty operands, unless a config has them")
     declined, usual = hunter.tally.refusals.total(), shorten(str(hunter.tally.usual_refusal))
@@ -198,6 +212,6 @@ def _next_command(found: Hunt, has_news: bool) -> str:
     assert found.run.folder is not None
     if found.repro and found.repro.shown:
         return f"python {shlex.quote(str(found.repro.path))}"
-    if has_news:
+    if has_news or any(x.is_loss and not _is_known(x) for x in found.faults):
         return f"parity run {shlex.quote(str(found.run.folder / CONFIG))}"
     return ""

@@ -7,7 +7,8 @@
 namespace parity {
 
 enum class Family : int64_t {
-  normal, uniform, positive, integers, cancelling, wide, outliers, subnormal, huge, nonfinite
+  normal, uniform, positive, integers, cancelling, wide, outliers, subnormal, huge, nonfinite,
+  single, zeros
 };
 enum class Role : int64_t { left, right, addend, scale };
 
@@ -63,7 +64,8 @@ struct Generate : Pass {
     if constexpr (is_integer<F>) {
       const bool within_one = family == Family::uniform || family == Family::positive ||
                               family == Family::cancelling;
-      return family == Family::integers ? x : x * (within_one ? 128 : 32);
+      return family == Family::integers || family == Family::single ? x
+             : x * (within_one ? 128 : 32);
     } else if constexpr (sizeof(typename F::Bits) == 1) {
       const double largest = 1.75 * power_of_two(F::max_exponent);
       return finite(x) ? smaller(larger(x, -largest), largest) : x;
@@ -73,10 +75,12 @@ struct Generate : Pass {
   }
 
   // From 1/8 to 2. Neighbours are far apart, so that a scale in the wrong place shows.
+  // `single` has tiny and huge ones.
   HOST_DEVICE double scale(uint64_t index) const {
     const uint64_t bits = draw(0, index);
     const double significand = family == Family::integers ? 1 : 1 + unit_interval(bits);
-    return significand * power_of_two(-int(bits % 4));
+    const int exponent = family == Family::single ? int(bits % 41) - 24 : -int(bits % 4);
+    return significand * power_of_two(exponent);
   }
 
   HOST_DEVICE uint64_t draw(int stream, uint64_t counter) const {
@@ -91,7 +95,22 @@ struct Generate : Pass {
       case Family::integers: return double(int(bits % 9) - 4);
       case Family::cancelling: return cancelling(index, k);
       case Family::nonfinite: return with_specials(standard_normal(bits), line, k);
+      case Family::single: return single(bits, line, k);
+      case Family::zeros: return draw(2, line) % 4 == 0 ? 0 : standard_normal(bits);
       default: return standard_normal(bits) * power_of_two(exponent(line, k));
+    }
+  }
+
+  // Each row of `a` has one live term, so no order of summation hides what became of a value.
+  HOST_DEVICE double single(uint64_t bits, int64_t line, int64_t k) const {
+    if (role == Role::left && int64_t(draw(2, line) % length) != k) return 0;
+    if constexpr (is_integer<F>) {
+      return bits % 4 ? double(int(bits >> 56) - 128) : bits >> 63 ? 127.0 : -128.0;
+    } else {
+      // A product stays inside the format's range. The one-byte formats have wider outputs.
+      const int most = sizeof(typename F::Bits) == 1 ? range : range / 2 - 2;
+      const int exponent = int(draw(1, line * length + k) % (2 * most + 1)) - most;
+      return standard_normal(bits) * power_of_two(exponent);
     }
   }
 

@@ -28,6 +28,7 @@ MATMUL = Op(
     variants=changes.variants,
     simpler=changes.simpler,
     gives_same_answer=changes.gives_same_answer,
+    with_any_scalars=draws.with_any_scalars,
     giants=draws.giants,
     in_numpy=torch_source.in_numpy,
 )

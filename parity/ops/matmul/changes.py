@@ -17,6 +17,8 @@ def features(case: Matmul) -> dict[str, Any]:
         "vector": case.vector or "none",
         "alpha": f"{case.alpha:g}",
         "beta": f"{case.beta:g}",
+        "alpha is whole": case.alpha % 1 == 0,
+        "beta is whole": case.beta % 1 == 0,
         "the activation": case.activation or "none",
         "the formats are mixed": case.b_dtype is not None,
         "accumulation is fast": case.fast_accum,

@@ -7,7 +7,7 @@ from typing import Any
 
 from parity.core.arithmetic import arithmetic_of
 from parity.core.blocks import parse_scales, spell_scales
-from parity.core.choices import ACTIVATIONS, FAMILIES, LAYOUTS, TRANSPOSES
+from parity.core.choices import ACTIVATIONS, ALL_FAMILIES, LAYOUTS, TRANSPOSES
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import E2M1, E4M3, FP32, SCALED_FORMATS, Format, parse_format
 from parity.core.operand import Shape, broadcast
@@ -73,7 +73,7 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "b_dtype": _parse_other_dtype,
     "out_dtype": _parse_other_dtype,
     "layout": choice("layout", LAYOUTS),
-    "inputs": choice("input family", FAMILIES),
+    "inputs": choice("input family", ALL_FAMILIES),
     "batch": _parse_batch,
     "a_batch": _parse_batch,
     "b_batch": _parse_batch,

@@ -17,10 +17,12 @@ from parity.studies.hunt.narrowing import TestedRule, generalise, shrink, size_o
 from parity.studies.hunt.rules import inside
 from parity.studies.hunt.search import Hunter
 from parity.studies.hunt.trials import Bench
+from parity.studies.hunt.values import has_own_values
 from parity.verdict.terms import diagnose
 
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails
+_LOSS_SECONDS = 3  # to study each kind of lost precision, which passes by default
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
 
 
@@ -38,6 +40,11 @@ class Fault:
     also: list[Result] = field(default_factory=list)  # their failures there, which no fault holds
     remedy: Remedy | None = None
     ranks: dict[int, bool] = field(default_factory=dict)  # under torchrun: does it fail there?
+
+    @property
+    def is_loss(self) -> bool:
+        """Of precision only, which passes by default."""
+        return self.smallest.state == "reduced"
 
 
 def sort_failures(
@@ -58,12 +65,18 @@ def sort_failures(
     for kinds in itertools.count():
         if not queue:
             return
+        queue.sort(key=lambda group: group[0].state == "reduced")
         group = queue.pop(0)
         fault = Fault(hunter.name, group[0], group)
         yield fault
-        began, share = time.monotonic(), seconds / min(len(queue) + 2, 4) * (kinds < _MOST_KINDS)
+        rivals = sum(each[0].state != "reduced" for each in queue)
+        began, share = time.monotonic(), seconds / min(rivals + 2, 4) * (kinds < _MOST_KINDS)
+        share = min(share, _LOSS_SECONDS) if group[0].state == "reduced" else share
         bench = Bench(auditor.pool, hunter.name, hunter.random, on_failure=queue_if_new)
+        bench.seed = auditor.config.seed
+        # The verdict has labelled each failure that has its own values.
         has_labels = check_labels and group[0].state == "wrong"
+        has_labels &= not has_own_values(group[0].case)
         if has_labels and _is_known_by_label(hunter, fault):
             if stray := _study_by_label(fault, bench, share, hunter, auditor):
                 hunter.add_failures([stray])
@@ -165,7 +178,8 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
         elif seed.state == "crash":
             fault.smallest = shrink(bench, seed, (), stays)
         return
-    steady, unsteady = _by_steadiness(bench, group)
+    # Lost precision is common, slow to judge, and has come back on new operands already.
+    steady, unsteady = (group, []) if seed.state == "reduced" else _by_steadiness(bench, group)
     if any(each is seed for each in unsteady):
         fault.members = [each for each in group if not any(each is other for other in steady)]
         witnessed = (each for each in unsteady if each.round.key in hunter.witnesses)
@@ -179,7 +193,7 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     bench.deadline = max(deadline, time.monotonic() + (deadline - now) * 0.25)
     rule = fault.rule.rule if fault.rule.holds else ()
     # Even a rule that is half right sets other faults apart, which are then studied in their turn.
-    if fault.rule.hit_rate > 0.5:
+    if fault.rule.hit_rate > 0.5 and (fault.rule.holds or not has_own_values(seed.case)):
         covered = inside(fault.rule.rule, group)
         fault.members = [
             each for each, yes in zip(group, covered, strict=True) if yes or each is seed
@@ -191,7 +205,7 @@ def _by_steadiness(
     bench: Bench, group: Sequence[Sighting]
 ) -> tuple[list[Sighting], list[Sighting]]:
     """Of the smallest failures: those that fail whenever they are run again, and the others."""
-    retried = group[:_RETRIED]
+    retried = group[: _RETRIED // 6 if has_own_values(group[0].case) else _RETRIED]
     rounds = [retried[0].round] * (4 * _RETRIES) + [
         each.round for each in retried[1:] for _ in range(_RETRIES)
     ]
@@ -219,7 +233,7 @@ def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[F
         here[0].also = [row for row in rows if row.failed and row.backend not in owners]
         for fault in here:
             row = by_name[fault.backend]
-            if fault.repeats or not row.failed:
+            if fault.repeats or not (row.failed or row.verdict == fault.smallest.state):
                 seen = witnesses[fault.backend].get(fault.smallest.round.key)
                 detail = diagnose([seen])[0] if seen else fault.smallest.detail
                 row = auditor.with_known(as_seen(row, fault.smallest.state, detail, fault.repeats))
@@ -250,4 +264,5 @@ def as_seen(
         detail = Detail(Label.UNSTABLE, f"{rate}, as {detail}")
     if state in FAULTS:
         return replace(row, status=state, verdict="", detail=detail, evidence="")
-    return replace(row, status="ok", verdict="wrong", detail=detail, evidence="probed")
+    evidence = "statistical" if state == "reduced" else "probed"
+    return replace(row, status="ok", verdict=state, detail=detail, evidence=evidence)

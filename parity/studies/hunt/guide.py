@@ -9,7 +9,9 @@ from random import Random
 from typing import Any
 
 from parity.core.case import Case
+from parity.core.choices import ALL_FAMILIES
 from parity.cublas.choice import Choice
+from parity.ops import op_of
 from parity.ops.op import Traits
 from parity.studies.hunt.space import Space
 
@@ -18,6 +20,9 @@ _VARIED = 0.6  # the share of draws that vary an earlier case; the rest are fres
 _LEAST_RATE = 0.01  # a trait that never ran is still tried this often, in case others were to blame
 _SLOW = 0.004  # seconds; a call that takes longer counts for less
 _LARGE_SHARE, _LARGE_FACTOR = 0.03, 16  # a few draws are this much larger than the others
+# The families that are run through the whole verdict. The two that see the most come twice.
+VALUES = (*ALL_FAMILIES[1:], "single", "nonfinite")
+JUDGED_WORK, _HALVINGS = 2**14, 40
 _KEPT = 8  # cases of each kind
 
 
@@ -83,6 +88,29 @@ class Guide:
     def fresh(self, count: int) -> list[Draw]:
         """Up to `count` draws that vary no earlier case."""
         return self._draws(count, [])
+
+    def with_values(self, count: int) -> list[Case]:
+        """Up to `count` small cases like those that ran, each with a family of inputs."""
+        random, cases = self.random, []
+        kinds = list(self.kinds.values())
+        for kind in random.choices(kinds, k=count) if kinds else ():
+            case: Case | None = random.choice(kind.draws).case
+            if case and not self.space.examples:  # a config's own scalars stay
+                case = op_of(case).with_any_scalars(case, random)
+            case = case and self._quick_to_judge(case)
+            if case := case and case.changed(inputs=random.choice(VALUES)):
+                cases.append(case)
+        return cases
+
+    def _quick_to_judge(self, case: Case) -> Case:
+        """Sides are halved as far as the space allows. They keep their alignment."""
+        for _ in range(_HALVINGS):
+            if self.work(case) <= JUDGED_WORK:
+                break
+            side, size = self.random.choice(list(case.sizes.items()))
+            if (half := size // 32 * 16 + size % 16) and self.space.allows(side, half):
+                case = case.changed(**{side: half}) or case
+        return case
 
     def note(
         self, draw: Draw, ran: bool, seconds: float, choice: Choice | None, weight: int = 1

@@ -13,15 +13,17 @@ from parity.audit.rounds import Sighting
 from parity.core.case import Case
 from parity.core.choices import LAYOUTS
 from parity.ops import op_of
-from parity.studies.hunt.guide import Guide
+from parity.studies.hunt.guide import JUDGED_WORK, VALUES, Guide
 from parity.studies.hunt.rules import Rule, fit_rule, inside
 from parity.studies.hunt.trials import Bench
+from parity.studies.hunt.values import has_own_values
 
 _CASES_PER_FIT, _MOST_FITS = {"cpu": 300, "cuda": 500}, 8
 _HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
 _NEARLY_ALWAYS = 0.97
 _FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have several causes
 _FEWEST_INSIDE = 5
+_BY_VALUES = 0.3  # of the steps from a case that has its own values
 _BY_SLICES = 0.25  # of the neighbours of a split product; other steps seldom keep its remainder
 
 
@@ -127,6 +129,8 @@ def _counts(tested: TestedRule) -> tuple[int, int, int, int]:
 def _neighbour(parent: Sighting, guide: Guide, random: Random) -> Case | None:
     """Its case with one or two things changed, within what the hunt may draw."""
     most_work = max(2 * guide.work(parent.case), guide.most_work // 4)
+    if has_own_values(parent.case):
+        most_work = max(guide.work(parent.case), JUDGED_WORK)
     other: Case | None = parent.case
     slices = parent.choice.slices if parent.choice and "k" in parent.case.sizes else 1
     if slices > 1 and random.random() < _BY_SLICES:
@@ -147,11 +151,16 @@ def _with_other_slices(case: Case, slices: int, guide: Guide, random: Random) ->
 def _step(case: Case, guide: Guide, random: Random) -> Case | None:
     space, op, sizes = guide.space, op_of(case), case.sizes
     (side, size), move = random.choice(list(sizes.items())), random.random()
+    if has_own_values(case) and random.random() < _BY_VALUES:
+        other = case.changed(inputs=random.choice(VALUES))
+        return (
+            other if space.examples else random.choice([other, op.with_any_scalars(case, random)])
+        )
     if move < 0.35:  # another call of the same size
         donors = guide.fresh(1)
         if not donors or op_of(donors[0].case) is not op:
             return None
-        donor = donors[0].case
+        donor = donors[0].case.changed(inputs=case.inputs) or case
         if space.examples or move < 0.1:
             return donor.changed(**{each: sizes[each] for each in donor.sizes if each in sizes})
         options = [

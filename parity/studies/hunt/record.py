@@ -52,6 +52,7 @@ def coverage(hunter: Hunter) -> dict[str, Any]:
     return {
         "checked": tally.checked,
         "failed": tally.failed,
+        "inputs": dict(tally.families.most_common()),
         "declined": dict(tally.declined.most_common()),
         "covered": {name: count for name, count in counts.items() if count},
         "never_ran": [name for name, count in counts.items() if not count],

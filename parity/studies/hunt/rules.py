@@ -102,6 +102,7 @@ def _features(sighting: Sighting) -> dict[str, Any]:
         "slices": choice.slices,
         "dtype": case.dtype.name,
         "out_dtype": case.out_dtype.name,
+        "inputs": case.inputs,
         "layout": case.layout,
         "op": case.op,
         "gradient": case.grad or "none",

@@ -116,7 +116,7 @@ def hunt(
             folder.write_record(_record(found))
             stack.callback(lambda: folder.write_record(_record(found)))  # with the ways out
         try:
-            if found.faults and not cut_short:
+            if not all(fault.is_loss for fault in found.faults) and not cut_short:
                 announce("Looking for a way out")
                 with Pool(target, config.timeout) as pool:
                     _mend(found, Lab(replace(config, known=()), pool), seconds, options.repro)
@@ -231,7 +231,7 @@ def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
             began = time.monotonic()
             fault.remedy = find_remedy(lab, specs[fault.backend], cases, began + left)
             spent[fault.backend] += time.monotonic() - began
-    scriptable = [fault for fault in steady if specs[fault.backend].can_be_scripted]
+    scriptable = [x for x in steady if specs[x.backend].can_be_scripted and not x.is_loss]
     if repro and scriptable:
         first = next((each for each in scriptable if each.smallest.state != "timeout"), None)
         if first:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from random import Random
 
+from parity.audit import budget
 from parity.audit.auditor import Auditor
 from parity.audit.rounds import Sighting, Volley, Witness, in_batches, probe_of
 from parity.backends import Answers, Pool
@@ -16,11 +17,13 @@ from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail
 from parity.cublas.choice import Choice
 from parity.findings.known import is_about
+from parity.numerics import passes
 from parity.ops import op_of
 from parity.ops.probe import Round
 from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.trials import Bench
+from parity.studies.hunt.values import has_own_values
 
 _ROUNDS = 2  # for a case whose output is too small to make every k live in one
 _BATCH_SECONDS = 0.5  # a slow backend hands back the rest, so that it does not hold up the others
@@ -35,6 +38,8 @@ _OBJECTS_PER_COLLECTION = 200_000
 _KEPT_FAILURES = 20_000  # in each group, so that a common fault leaves room for a rare one
 _KEPT_WITNESSES, _WITNESS_BYTES = 32, 2**24
 _SHOWN_REFUSALS = 3
+_MOST_CPU_WORK = 2**30
+_VALUES_SHARE, _VALUES_AT_ONCE = 0.3, 32  # of the time, which comes last; and cases
 
 Watch = Callable[[Sequence["Hunter"], float], None]  # told of the hunters and the seconds so far
 
@@ -50,7 +55,8 @@ class _Pending:
 @dataclass(slots=True)
 class Tally:
     right: int = 0
-    failed: int = 0
+    failed: int = 0  # those that only lost precision too
+    families: Counter[str] = field(default_factory=Counter)  # of the cases with their own values
     refusals: Counter[Detail] = field(default_factory=Counter)
     largest: dict[str, int] = field(default_factory=dict)  # of each side and tensor that ran
     # Now and then: the seconds, the distinct choices and the cases so far.
@@ -83,6 +89,7 @@ class Hunter:
 
     def __init__(self, auditor: Auditor, name: str, space: Space) -> None:
         self.pool, self.config, self.name = auditor.pool, auditor.config, name
+        self._memory_budget = auditor.memory_budget
         self.random = Random(f"hunt {self.config.seed}")
         self.guide, self.tally = Guide(space, self.random), Tally()
         self.failures: list[Sighting] = []
@@ -113,6 +120,7 @@ class Hunter:
 
     def warm_up(self) -> None:
         """A worker's first calls load libraries or compile, for seconds. That is not searching."""
+        passes.library("cpu")  # values are judged there
         for _ in self.workers:
             self.step()
         self.finish()
@@ -122,6 +130,24 @@ class Hunter:
     def finish(self) -> None:
         while self._running:
             self._note(self._collect())
+
+    def try_values(self, deadline: float) -> None:
+        """The workers must be idle."""
+        drawn = self.guide.with_values(_VALUES_AT_ONCE)
+        if not (cases := [case for case in drawn if self._can_judge(case)]):
+            self.step()
+            self.finish()
+            return
+        failures: list[Sighting] = []
+        bench = Bench(self.pool, self.name, self.random, deadline, seed=self.config.seed)
+        bench.on_failure = failures.append
+        for each in bench.try_cases(cases):
+            self.tally.right += each.state == "right"
+            if each.state != "declined":
+                self.tally.families[each.case.inputs] += 1
+            elif each.detail:
+                self.tally.refusals[each.detail] += 1
+        self.add_failures(failures)
 
     def try_giants(self, memory: int) -> None:
         """Each takes as long as a thousand other cases, so they are tried once, at the end."""
@@ -137,7 +163,8 @@ class Hunter:
 
     def group_of(self, failure: Sighting) -> Hashable:
         """A known finding must not hide another that merely looks like it."""
-        return failure.symptom, op_of(failure.case), self.maybe_known(failure.case)
+        case = failure.case
+        return failure.symptom, op_of(case), has_own_values(case), self.maybe_known(case)
 
     def add_failures(self, failures: Sequence[Sighting]) -> None:
         self.tally.failed += len(failures)
@@ -146,6 +173,11 @@ class Hunter:
             if self.groups[group] <= _KEPT_FAILURES:
                 self.failures.append(each)
         self.report(self, failures)
+
+    def _can_judge(self, case: Case) -> bool:
+        """The exact product takes more time and memory than the signs do."""
+        is_quick = bool(self.pool.target.gpu) or budget.cpu_work(case) <= _MOST_CPU_WORK
+        return is_quick and budget.memory_needed(case, 1) <= self._memory_budget // 2
 
     def _prepare(self) -> _Pending | None:
         if len(self._waiting) < self._size:
@@ -254,7 +286,7 @@ def _search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
     start = time.monotonic()
     # A backend in this process takes its time from the others, so each gets an equal share.
     spent = dict.fromkeys(hunters, 0.0)
-    while (now := time.monotonic()) - start < seconds:
+    while (now := time.monotonic()) - start < seconds * (1 - _VALUES_SHARE):
         hunter = min(spent, key=spent.__getitem__)
         hunter.step()
         spent[hunter] += time.monotonic() - now
@@ -264,3 +296,10 @@ def _search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
         watch(hunters, now - start)
     for hunter in hunters:
         hunter.finish()
+    # Each backend gets one turn at least, however long its last signs took.
+    spent = dict.fromkeys(hunters, 0.0)
+    while (now := time.monotonic()) - start < seconds or not all(spent.values()):
+        hunter = min(spent, key=spent.__getitem__)
+        hunter.try_values(now + _BATCH_SECONDS)
+        spent[hunter] += time.monotonic() - now
+        watch(hunters, now - start)

@@ -104,7 +104,7 @@ class Space:
             drawn: Case | None = self._ops[traits["call"]].draw(traits, random, draw_sizes)
             return drawn
         sizes = draw_sizes(list(example.sizes), example.extent)
-        return example.changed(**sizes) if sizes else None
+        return example.changed(**sizes, inputs="normal", operands="") if sizes else None
 
     def unused_traits(self, case: Case) -> Collection[str]:
         return self._unused.get(op_of(case), ())

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from parity.audit.rounds import Sighting, probe_of, run_rounds
+from parity.audit.rounds import Sighting, in_batches, probe_of, run_rounds
 from parity.backends import Pool
 from parity.core.case import Case
 from parity.ops.probe import Round
+from parity.studies.hunt.values import SMALL_BATCH, OwnValues, has_own_values, run_values
 
 _MOST_COVERING_ROUNDS = 12  # a case that needs more is tried at the end of K and at random places
 
@@ -24,6 +25,7 @@ class Bench:
     deadline: float = math.inf
     relabel: Callable[[Sighting], Sighting] | None = None  # sees each failure of `try_cases`
     on_failure: Callable[[Sighting], None] = lambda failure: None  # so does this, before it
+    seed: int = 0  # of the cases that have their own values
 
     @property
     def has_time(self) -> bool:
@@ -33,6 +35,17 @@ class Bench:
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
     def run(self, rounds: Sequence[Round], *, until_failure: bool = False) -> list[Sighting]:
+        own = [each for each in rounds if isinstance(each.probe, OwnValues)]
+        seen = self._run_signs(
+            [x for x in rounds if not isinstance(x.probe, OwnValues)], until_failure
+        )
+        for some in in_batches(own, SMALL_BATCH):
+            if not self.has_time or (until_failure and any(each.failed for each in seen)):
+                break
+            seen += run_values(self.pool, self.name, some, self.deadline)
+        return seen
+
+    def _run_signs(self, rounds: Sequence[Round], until_failure: bool) -> list[Sighting]:
         seen = run_rounds(
             self.pool,
             [self.name],
@@ -46,8 +59,10 @@ class Bench:
     def try_cases(self, cases: Iterable[Case], *, until_failure: bool = False) -> list[Sighting]:
         """One sighting for each case that failed, or that got through all its rounds."""
         planned = [
-            probe_of(case).all_rounds(self.random, _MOST_COVERING_ROUNDS)
-            for case in dict.fromkeys(case.without_values() for case in cases)
+            [OwnValues(case).round(self.seed, self.random)]
+            if has_own_values(case)
+            else probe_of(case).all_rounds(self.random, _MOST_COVERING_ROUNDS)
+            for case in dict.fromkeys(x if has_own_values(x) else x.without_values() for x in cases)
         ]
         by_case: dict[int, list[Sighting]] = {id(rounds[0].probe): [] for rounds in planned}
         every = [round for rounds in planned for round in rounds]
@@ -56,8 +71,18 @@ class Bench:
         found = []
         for rounds, seen in zip(planned, by_case.values(), strict=True):
             if failure := next((each for each in seen if each.failed), None):
+                if self._fails_on_signs(failure):
+                    found.append(Sighting(failure.round, "declined"))
+                    continue
                 self.on_failure(failure)
                 found.append(self.relabel(failure) if self.relabel else failure)
             elif len(seen) == len(rounds):
                 found.append(seen[0])
         return found
+
+    def _fails_on_signs(self, failure: Sighting) -> bool:
+        """Then the values are not to blame, and the probe's failure is reported in its place."""
+        if not has_own_values(failure.case):
+            return False
+        patient = replace(self, deadline=math.inf, relabel=None)
+        return any(each.failed for each in patient.try_cases([failure.case.without_values()]))
