@@ -24,7 +24,10 @@ def operand_elements(case: Case) -> int:
     total = 0
     for operand in case.roles.values():
         rows = math.prod(operand.shape[:-2]) * max(operand.shape[-2:], default=1)
-        total += math.prod(operand.shape) * operand.step + rows * operand.pad + operand.offset
+        dense = math.prod(operand.shape) * operand.step + rows * operand.pad + operand.offset
+        total += max(dense, operand.buffer_length)
+    if case.out is True and (output := case.output):
+        total += max(output.buffer_length - outputs(case), 0)
     return total
 
 

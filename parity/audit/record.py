@@ -42,9 +42,16 @@ def describe_run(command: str, config: Config, pool: Pool) -> RunInfo:
         machine=target.machine(),
         case_count=len(config.cases),
         cases_digest=digest(config),
-        notes=_notes(config, pool),
+        notes=[*_notes(config, pool), *_unguarded(config) * (command == "run")],
         left_out=list(config.left_out),
     )
+
+
+def _unguarded(config: Config) -> list[str]:
+    has_function = any(spec.function for spec in config.backends)
+    if not has_function or not config.cases or any(case.out for case in config.cases):
+        return []
+    return ["Writes past a function's own output were not checked. `out: true` checks them."]
 
 
 def recorded_config(info: RunInfo) -> Config:

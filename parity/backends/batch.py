@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
+from parity.backends import guards
 from parity.backends.base import Job, Outcome
 from parity.backends.calls import ALIGNMENT, describe_tensors
 from parity.core.case import Case
+from parity.core.labels import Detail
 from parity.numerics.tensors import torch_dtype
-from parity.worker.memory import NAN_BYTE
+from parity.worker.memory import GUARD, NAN_BYTE
 from parity.worker.source import Message
 
 _WORDS = ALIGNMENT // torch.int64.itemsize  # in a block, which no two tensors share
@@ -41,8 +43,18 @@ class Batch:
                 buffer.copy_(job.buffers[role])
         return batch
 
+    def damage(self, memory: torch.Tensor) -> dict[int, Detail]:
+        """By the call's index, what it wrote out of place. Each `out` in `memory` is spoilt."""
+        for index, case in enumerate(self.cases):
+            if case.out:
+                guards.undo_output(case, self.calls[index], memory, self._buffers(index))
+        return {
+            index: guards.damage(self.cases[index], self.calls[index], memory, self._buffers(index))
+            for index in self.changed_operands(memory)
+        }
+
     def changed_operands(self, memory: torch.Tensor) -> dict[int, list[str]]:
-        """By the call's index, the roles whose bytes differ in `memory`, padding included.
+        """By the call's index, the roles whose bytes or guard bands differ in `memory`.
 
         One pass covers the whole batch, so that a GPU is not waited for after each call.
         """
@@ -59,9 +71,10 @@ class Batch:
         edges: list[int] = []
         for index, call in enumerate(self.calls):
             for role, slot in call["operands"].items():
-                start = call["start"] + slot["at"]
+                start = call["start"] + slot["at"] - GUARD
+                end = start + slot["bytes"] + 2 * GUARD
                 owners.append((index, role))
-                edges += start // ALIGNMENT, -(-(start + slot["bytes"]) // ALIGNMENT)
+                edges += start // ALIGNMENT, -(-end // ALIGNMENT)
         counts = so_far[torch.tensor(edges, dtype=torch.int64, device=memory.device)].tolist()
         changed: dict[int, list[str]] = {}
         for (index, role), first, last in zip(owners, counts[::2], counts[1::2], strict=True):

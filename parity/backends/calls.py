@@ -5,6 +5,7 @@ import math
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.ops import op_of
+from parity.worker.memory import GUARD
 from parity.worker.source import Message, Source
 
 ALIGNMENT = 256  # bytes; each tensor starts at a multiple of it in the shared buffer
@@ -20,8 +21,10 @@ def describe_call(case: Case, spec: BackendSpec, device: str) -> Message:
 
 def describe_tensors(case: Case) -> Message:
     """They lie in a block of `bytes` bytes, which begins at `start` in the shared buffer."""
-    operands, at = {}, 0
-    for role, operand in case.roles.items():
+    operands, at, tensors = {}, 0, case.roles
+    if case.out is True and (output := case.output):
+        tensors = {**tensors, "out": output}
+    for role, operand in tensors.items():
         size = operand.buffer_length * operand.format.size
         shape, strides = operand.stored
         operands[role] = {
@@ -30,10 +33,11 @@ def describe_tensors(case: Case) -> Message:
             "offset": operand.offset,
             "size": operand.buffer_length,
             "dtype": operand.format.long_name,
-            "at": at,
+            "guard": GUARD // operand.format.size,  # elements, in a band on each side
+            "at": at + GUARD,
             "bytes": size,
         }
-        at += _aligned(size)
+        at += _aligned(size) + 2 * GUARD
     shape, out_dtype = case.result_shape, case.out_dtype
     size = math.prod(shape) * out_dtype.size
     return {

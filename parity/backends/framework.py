@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from parity.backends import launch
+from parity.backends import guards, launch
 from parity.backends.base import Job, Outcome, Partial, misfit
 from parity.backends.batch import Answers, Batch
 from parity.backends.calls import describe_call, source_of
@@ -18,9 +18,9 @@ from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.errors import SetupError
 from parity.core.formats import FP32
-from parity.core.labels import NO_DETAIL, Detail, Label
+from parity.core.labels import Detail, Label
 from parity.cublas import log as cublas_log
-from parity.numerics.tensors import bits, torch_dtype
+from parity.numerics.tensors import torch_dtype
 from parity.ops import OPS
 from parity.ops.matmul.case import Matmul
 from parity.sweep.functions import Pickled
@@ -63,12 +63,8 @@ class FrameworkBackend:
         assert isinstance(job, Job)
         call = describe_call(job.case, self.spec, self.device)
         self._make_room(call["bytes"])
-        self._job, self._slots = job, {}
-        for role, slot in call["operands"].items():
-            self._slots[role] = self._mailbox.slot(
-                slot["at"], slot["bytes"], job.buffers[role].dtype
-            )
-            self._slots[role].copy_(job.buffers[role])
+        self._job = job
+        guards.lay_out(call, self._mailbox.bytes, job.buffers)
         self._request([call], verbose=verbose)
 
     def collect(self) -> Outcome:
@@ -80,12 +76,9 @@ class FrameworkBackend:
             return outcome
         wanted = self._calls[0]["result"]
         output = self._mailbox.slot(wanted["at"], wanted["bytes"], torch_dtype(job.case.out_dtype))
-        changed = [
-            role
-            for role, slot in self._slots.items()
-            if not torch.equal(bits(slot), bits(job.buffers[role]))
-        ]
-        return replace(outcome, output=output.view(job.whole), defect=_wrote_to(changed))
+        left = job.case, self._calls[0], self._mailbox.bytes, job.buffers
+        guards.undo_output(*left)
+        return replace(outcome, output=output.view(job.whole), defect=guards.damage(*left))
 
     def submit_batch(self, batch: Batch, *, one_by_one: bool = False) -> None:
         self._make_room(len(batch.memory))
@@ -106,9 +99,9 @@ class FrameworkBackend:
             again = self._replies()
             replies = again if self._process is None else replies
         outcomes = {index: _outcome(batch.cases[index], each) for index, each in replies.items()}
-        for index, roles in batch.changed_operands(self._mailbox.bytes).items():
+        for index, defect in batch.damage(self._mailbox.bytes).items():
             if (outcome := outcomes.get(index)) and outcome.status == "ok":
-                outcomes[index] = replace(outcome, defect=outcome.defect or _wrote_to(roles))
+                outcomes[index] = replace(outcome, defect=outcome.defect or defect)
         return Answers(outcomes, self._mailbox.bytes)
 
     def _make_room(self, size: int) -> None:
@@ -145,7 +138,6 @@ class FrameworkBackend:
     def close(self) -> None:
         if self._process:
             self._process.kill()
-        self._slots = {}
         self._mailbox.close()
 
     def _spawn(self) -> None:
@@ -200,11 +192,6 @@ def with_observed(case: Case, outcome: Outcome) -> Outcome:
     # A gradient's product is the second in the log, and an addend's gradient has none.
     gemms = cublas_log.read_gemms(outcome.log)[bool(case.grad) :]
     return replace(outcome, observed=gemms[-1]) if gemms else outcome
-
-
-def _wrote_to(roles: list[str]) -> Detail:
-    text = f"the call wrote to {' and '.join(roles)}"
-    return Detail(Label.OPERAND_CHANGED, text) if roles else NO_DETAIL
 
 
 def _spoils_worker(reply: Message) -> bool:

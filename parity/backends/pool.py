@@ -124,7 +124,8 @@ class Pool:
 
 def _with_outputs(batch: Batch, jobs: Sequence[Job], answers: Answers) -> dict[int, Outcome]:
     """By the job's index. Those that are missing must be run alone."""
-    if any(each.defect.label == Label.OPERAND_CHANGED for each in answers.outcomes.values()):
+    strays = Label.OPERAND_CHANGED, Label.OUT_OF_BOUNDS
+    if any(each.defect.label in strays for each in answers.outcomes.values()):
         return {}
     memory = answers.memory[: len(batch.memory)].clone()
     outcomes = {}

@@ -49,7 +49,7 @@ class Case(ABC):
     _: KW_ONLY
     inputs: str = "normal"
     grad: str = ""  # the role whose gradient is audited, in place of the output
-    out: bool = False  # the call writes into a tensor that it is given
+    out: bool | str = False  # the call writes into a tensor that it is given, or into its `addend`
     transpose: str = ""  # how a `t` operand reaches the call; empty for the backend's own way
     operands: str = ""  # names stored operands, which replace generated ones
     call: int | None = None  # in a trace: the call's place, from 0
@@ -128,6 +128,16 @@ class Case(ABC):
     @property
     @abstractmethod
     def out_shape(self) -> Shape: ...
+
+    @property
+    def output(self) -> Operand | None:
+        """The tensor that the call is given to write into."""
+        return Operand(self.out_dtype, self.out_shape) if self.out else None
+
+    @property
+    def out_role(self) -> str:
+        """The name of that tensor among those that the call is given."""
+        return "c" if self.out == "addend" else "out" if self.out else ""
 
     @property
     def result_shape(self) -> Shape:

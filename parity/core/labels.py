@@ -46,6 +46,7 @@ class Label(str, Enum):
     ANOTHER_SHAPE = "another shape", "wrong"
     ANOTHER_FORMAT = "another format", "wrong"
     OPERAND_CHANGED = "operand changed", "wrong"
+    OUT_OF_BOUNDS = "write out of bounds", "wrong"
     UNSTABLE = "unstable", "wrong"
 
 

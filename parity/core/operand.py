@@ -1,4 +1,4 @@
-"""One tensor that goes into a call: its format, its shape and where its elements lie in memory."""
+"""One tensor of a call: its format, its shape and where its elements lie in memory."""
 
 import math
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ class Operand:
     offset: int = 0  # elements by which its pointer is off alignment
     expanded: bool = False  # its batch has stride 0
     scale: Block | None = None  # the elements that share one scale
+    gap: int = 0  # unused rows after each stored matrix of a batch
 
     distinct_shape: Shape = field(init=False)  # without the repeats of an expanded batch
     strides: Shape = field(init=False)
@@ -35,10 +36,11 @@ class Operand:
             stored = (*[min(size, 1) for size in shape[:-2]], *shape[-2:])
         axes = self.order or range(len(shape))
         strides, extent, pad = [0] * len(shape), self.step, self.pad
-        for axis in reversed(axes):
+        for depth, axis in enumerate(reversed(axes)):
             if stored[axis] == shape[axis]:
                 strides[axis] = extent
-            extent, pad = extent * (stored[axis] or 1) + pad, 0
+            gap = self.gap if depth == 1 and len(shape) > 2 else 0
+            extent, pad = extent * ((stored[axis] or 1) + gap) + pad, 0
         self.distinct_shape, self.strides = stored, tuple(strides)
         self.buffer_length = self.offset + (extent if all(shape) else 0)
 

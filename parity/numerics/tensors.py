@@ -7,7 +7,7 @@ from parity.core.formats import HELD_FORMATS, Format
 _FORMATS = {
     getattr(torch, name): each for name, each in HELD_FORMATS.items() if hasattr(torch, name)
 }
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 def torch_dtype(format: Format) -> torch.dtype:
@@ -20,7 +20,7 @@ def format_of(tensor: torch.Tensor) -> Format:
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(_INTEGERS[tensor.element_size()])
+    return tensor.view(INTEGERS[tensor.element_size()])
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

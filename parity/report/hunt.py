@@ -196,6 +196,8 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
             yield step("Values", f"{name}: {judged} beside the signs: {_some(sorted(families))}.")
     missing = [*facts["never_ran"], *["values other than signs"] * (not facts["inputs"])]
     missing += [f"matrices past {largest.get('elements', 0):,} elements"]
+    if not found.run.info.traits(hunter.name).is_framework:
+        missing.append("writes past an output that it allocates itself")
     if hunter.guide.space.plain_calls_only:
         missing.append("gradients, vectors and empty operands, unless a config has them")
     declined, usual = hunter.tally.refusals.total(), shorten(str(hunter.tally.usual_refusal))

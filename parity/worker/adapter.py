@@ -14,6 +14,8 @@ class ChangedOperand(Exception):
 
 
 class Adapter(Protocol):
+    leading_guard: int  # bytes of guard band before each tensor: GUARD, or 0
+
     def describe(self) -> Message:
         """`version`, and the `settings` in effect."""
 

@@ -20,6 +20,8 @@ _COMPATIBILITY_FLAGS = (
 
 
 class PaddleAdapter:
+    leading_guard = 0  # not every build can view memory from an offset
+
     def __init__(self, device: str, settings: Message) -> None:
         if device == "cuda" and not paddle.is_compiled_with_cuda():
             raise RuntimeError(f"Paddle {paddle.__version__} is a CPU build")
@@ -51,7 +53,7 @@ class PaddleAdapter:
             why = f"{source.own_kernel} needs one"
             raise Unsupported("this build has no kernels for this GPU", why)
         names = {role: _as_stored(buffers[role], form) for role, form in call["operands"].items()}
-        names.update(paddle=paddle, out=buffers.get("out"))
+        names["paddle"] = paddle
         source.run(names)
         result = names["result"]
         return result if result.is_contiguous() else result.contiguous()

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 
 from . import cublas, driver
 from .adapter import Adapter, ChangedOperand, Tensor
-from .memory import DeviceMemory, HostMemory
+from .memory import GUARD, DeviceMemory, HostMemory
 from .source import CallFailed, Message, Unsupported
 from .sources import sources_of
 
@@ -87,13 +87,18 @@ class Worker:
         return [reply for _, reply in made]
 
     def _copy_in(self, call: Message) -> Buffers:
-        buffers, start = {}, self.memory.address + call["start"]
+        """Each buffer lies between its guard bands, in one allocation."""
+        buffers, start, lead = {}, self.memory.address + call["start"], self.adapter.leading_guard
         for role, slot in call["operands"].items():
-            buffers[role] = self.adapter.empty([slot["size"]], slot["dtype"])
-            self.memory.copy(buffers[role].data_ptr(), start + slot["at"], slot["bytes"])
-        wanted = call["result"]
-        buffers["out"] = self.adapter.empty(wanted["shape"], wanted["dtype"])
-        self.memory.fill_with_nan(buffers["out"].data_ptr(), wanted["bytes"])
+            skipped = slot["guard"] if lead else 0
+            whole = self.adapter.empty([skipped + slot["size"] + slot["guard"]], slot["dtype"])
+            size = lead + slot["bytes"] + GUARD
+            self.memory.copy(whole.data_ptr(), start + slot["at"] - lead, size)
+            buffers[role] = whole[skipped:] if lead else whole
+        if not call["out"]:
+            wanted = call["result"]
+            buffers["out"] = self.adapter.empty(wanted["shape"], wanted["dtype"])
+            self.memory.fill_with_nan(buffers["out"].data_ptr(), wanted["bytes"])
         return buffers
 
     def _call(self, call: Message, buffers: Buffers) -> tuple[Tensor | None, Message]:
@@ -131,9 +136,10 @@ class Worker:
         self.memory.synchronize()
 
     def _return_operands(self, call: Message, buffers: Buffers) -> None:
-        start = self.memory.address + call["start"]
+        start, lead = self.memory.address + call["start"], self.adapter.leading_guard
         for role, slot in call["operands"].items():
-            self.memory.copy(start + slot["at"], buffers[role].data_ptr(), slot["bytes"])
+            size = lead + slot["bytes"] + GUARD
+            self.memory.copy(start + slot["at"] - lead, buffers[role].data_ptr() - lead, size)
 
     def _read_log(self) -> str:
         return "" if self.log is None else cublas.read_log(self.log)

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from .memory import GUARD
 from .setups import torch_setup
 from .source import Message, Source, Unsupported, execute
 
 
 class TorchAdapter:
+    leading_guard = GUARD
+
     def __init__(self, device: str, settings: Message) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise RuntimeError(f"PyTorch {torch.__version__} sees no GPU")
@@ -33,9 +36,10 @@ class TorchAdapter:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def compute(self, call: Message, buffers: dict[str, torch.Tensor]) -> torch.Tensor:
-        names: dict[str, Any] = {"torch": torch, "out": buffers.get("out")}
+        names: dict[str, Any] = {"torch": torch}
         for role, form in call["operands"].items():
-            names[role] = buffers[role].as_strided(form["shape"], form["strides"], form["offset"])
+            offset = buffers[role].storage_offset() + form["offset"]
+            names[role] = buffers[role].as_strided(form["shape"], form["strides"], offset)
         self.run(call, names)
         result: torch.Tensor = names["result"]
         return result.contiguous()

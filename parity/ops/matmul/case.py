@@ -14,6 +14,9 @@ from parity.ops.matmul.validation import validate
 
 # The parts of a memory form that a and b each have. `pad` stands for `a_pad` and `b_pad` together.
 FORM_KEYS = ("pad", "step", "offset")
+# The usual memory forms of the addend and of `out`.
+DENSE_ADDEND = {"addend_offset": 0, "addend_pad": 0, "addend_layout": "n"}
+DENSE_OUT = {"out_offset": 0, "out_pad": 0, "out_layout": "n"}
 FACTORS = {"": "ab", "a": "gb", "b": "ag", "c": "g"}  # by the gradient that is asked for
 
 
@@ -30,10 +33,16 @@ class Matmul(Case):
         "alpha": float,
         "beta": float,
         "grad": str,
-        "out": bool,
+        "out": lambda text: text if text == "addend" else True,
         "transpose": str,
         **{prefix + key: int for key in FORM_KEYS for prefix in ("", "a_", "b_")},
         "addend_offset": int,
+        "addend_pad": int,
+        "addend_layout": str,
+        "out_pad": int,
+        "out_offset": int,
+        "out_layout": str,
+        "batch_gap": int,
         "expand": str,
         "b_dtype": parse_format,
         "scales": str,
@@ -60,6 +69,12 @@ class Matmul(Case):
     a_offset: int = 0
     b_offset: int = 0
     addend_offset: int = 0
+    addend_pad: int = 0
+    addend_layout: str = "n"
+    out_pad: int = 0
+    out_offset: int = 0
+    out_layout: str = "n"
+    batch_gap: int = 0  # of every tensor that has a batch
     expand: str = ""  # the operands whose batch has stride 0: a, b or ab
     b_dtype: Format | None = None  # where it is not `dtype`
     scales: str = ""  # A's block and B's, as `parse_scales` reads them
@@ -143,18 +158,29 @@ class Matmul(Case):
         a_form = self.a_pad, self.a_step, self.a_offset, "a" in self.expand
         b_form = self.b_pad, self.b_step, self.b_offset, "b" in self.expand
         roles = {
-            "a": Operand(self.dtype, a, a_order, *a_form),
-            "b": Operand(self.b_format, b, b_order, *b_form),
+            "a": Operand(self.dtype, a, a_order, *a_form, gap=self.batch_gap),
+            "b": Operand(self.b_format, b, b_order, *b_form, gap=self.batch_gap),
         }
         if self.scales:
             for role, block in zip("ab", parse_scales(self.scales), strict=True):
                 roles[role].scale = block
                 roles[f"scale_{role}"] = Operand(FP32, roles[role].scale_shape(role))
         if self.addend is not None:
-            roles["c"] = Operand(self.out_dtype, self.addend, offset=self.addend_offset)
+            form = self.addend_layout, self.addend_pad, self.addend_offset
+            roles["c"] = self._like_the_result(self.addend, *form)
         if self.grad:
             roles["g"] = Operand(self.dtype, self.out_shape)
         return roles
+
+    @property
+    def output(self) -> Operand | None:
+        if self.out is not True:
+            return self.roles["c"] if self.out else None
+        return self._like_the_result(self.out_shape, self.out_layout, self.out_pad, self.out_offset)
+
+    def _like_the_result(self, shape: Shape, layout: str, pad: int, offset: int) -> Operand:
+        order = by_columns(len(shape)) if layout == "t" else ()
+        return Operand(self.out_dtype, shape, order, pad, offset=offset, gap=self.batch_gap)
 
     @property
     def copied_elements(self) -> int:
@@ -167,6 +193,9 @@ class Matmul(Case):
         return sum(map(math.prod, shapes if self.addend is None else [*shapes, self.addend]))
 
     def _longest_buffer(self) -> int:
+        if self.out or self.addend_pad or self.batch_gap:
+            tensors = [*self._describe_roles().values(), self.output]
+            return max(each.buffer_length for each in tensors if each)
         longest = self.addend_offset
         for shape, order, pad, step, offset in (
             (self.a_shape, self.layout[0], self.a_pad, self.a_step, self.a_offset),

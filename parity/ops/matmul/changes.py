@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from parity.core.operand import Shape
-from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.case import DENSE_ADDEND, DENSE_OUT, Matmul
 from parity.ops.op import Changes
 
 
@@ -28,7 +28,12 @@ def features(case: Matmul) -> dict[str, Any]:
         "the batches differ in rank": len(case.a_batch) != len(case.b_batch),
         "there is an addend": case.addend is not None,
         "the addend is broadcast": case.addend not in (None, case.out_shape),
-        "the call has out=": case.out,
+        "the call has out=": bool(case.out),
+        "out is the addend": case.out == "addend",
+        "out is dense": not (output := case.output) or (output.is_dense and not output.order),
+        "out is transposed": case.out_layout == "t",
+        "the addend is transposed": case.addend_layout == "t",
+        "the batch has gaps": case.batch_gap > 0,
         "a size is 0": case.multiply_adds == 0,
     }
     for role, name in ("aA", "bB"):
@@ -53,6 +58,9 @@ def features(case: Matmul) -> dict[str, Any]:
         "A or B has an offset": bool(case.a_offset or case.b_offset),
         "A or B has gaps": bool(gaps),
         "the addend's offset": case.addend_offset,
+        "the addend's pad": case.addend_pad,
+        "out's offset": case.out_offset,
+        "out's pad": case.out_pad,
     }
 
 
@@ -62,8 +70,9 @@ def variants(case: Matmul, random: Random) -> list[Matmul | None]:
 
 
 def simpler(case: Matmul) -> Changes:
-    no_addend = {"addend": None, "addend_offset": 0, "alpha": 1.0, "beta": 1.0, "activation": ""}
-    no_batch = {"a_batch": (), "b_batch": (), "expand": ""}
+    no_addend = {"addend": None, **DENSE_ADDEND, "alpha": 1.0, "beta": 1.0, "activation": ""}
+    no_addend["out"] = bool(case.out)
+    no_batch = {"a_batch": (), "b_batch": (), "expand": "", "batch_gap": 0}
     unbatched = {"op": "addmm", "addend": (case.addend or ())[-2:]} if case.op == "baddbmm" else {}
     batches = [f"{role}_batch" for role in "ab" if getattr(case, f"{role}_batch")]
     batch_of_two: dict[str, Shape] = dict.fromkeys(batches, (2,))
@@ -73,11 +82,14 @@ def simpler(case: Matmul) -> Changes:
         *((f"a dense, aligned copy of {role.upper()}", _dense(role)) for role in "ab"),
         ("dense, aligned copies of A and B", _dense("a") | _dense("b")),
         ("an aligned copy of the addend", {"addend_offset": 0}),
+        ("a dense copy of the addend", dict(DENSE_ADDEND)),
+        ("a batch without gaps", {"batch_gap": 0}),
         ("a batch that is written out", {"expand": ""}),
         ("A stored by rows", {"layout": "n" + case.layout[1]}),
         ("B stored by rows", {"layout": case.layout[0] + "n"}),
         ("the backend's own way to transpose", {"transpose": ""}),
-        ("a call without out=", {"out": False}),
+        ("a call without out=", {"out": False, **DENSE_OUT}),
+        ("a dense out of its own", {"out": bool(case.out), **DENSE_OUT}),
         ("matrices in place of vectors", {"vector": ""}),
         ("alpha of 1", {"alpha": 1.0}),
         ("beta of 1", {"beta": 1.0}),

@@ -22,7 +22,14 @@ _FP8_CALLS |= {"128x128:1x128 scales": 4, "scaled groups": 4}
 _UNBATCHED = dict.fromkeys(_FP8_CALLS, "scaled_mm")  # the ops of calls that take no batch
 _UNBATCHED |= {"scaled groups": "grouped_mm", "grouped_mm": "grouped_mm", "activation": "linear"}
 _FP8_OPTIONS = {"": 12, "fast_accum": 3, "mixed formats": 2, "scales and a bias": 2}
-_FORMS = {"dense": 76, "pad": 7, "offset": 10, "step": 2, "expand": 2, "out": 3}
+_FORMS = {"dense": 76, "pad": 7, "offset": 10, "step": 2, "expand": 2, "out": 2}
+_FORMS |= {"strided out": 3, "out as addend": 5, "strided addend": 5, "batch gap": 8}
+# The forms that only some calls can have. Their weights make up for that.
+_CALLS_WITH = {
+    "out as addend": ("addmm", "baddbmm"),
+    "strided addend": ("addmm", "baddbmm"),
+    "batch gap": ("batched matmul", "bmm", "baddbmm"),
+}
 # For FP8 and int8, which libraries take in one layout and in multiples of 16.
 _BYTE_LAYOUTS, _BYTE_PLACES = (1, 30, 1, 1), {16: 150, 32: 20, 64: 15, 128: 20}
 _GIANT = 46_400  # its square is just past 2^31
@@ -51,6 +58,8 @@ def menu(dtypes: Sequence[Format], every_call: bool) -> Menu:
 def draw(traits: Traits, random: Random, draw_sizes: DrawSizes) -> Matmul | None:
     dtype, call, option = traits["formats"][0], traits["call"], traits.get("option", "")
     if call not in _calls_in(dtype) or (option and dtype not in FP8):
+        return None
+    if call not in _CALLS_WITH.get(traits["form"], (call,)):
         return None
     fields = _batches(call, random)
     batch = max(math.prod(fields["a_batch"]), math.prod(fields["b_batch"]))
@@ -133,12 +142,27 @@ def _groups(m: int, random: Random) -> tuple[int, ...]:
     return tuple(end - start for start, end in pairwise([0, *ends, m]))
 
 
+def _strided(name: str, random: Random) -> dict[str, Any]:
+    amount = random.choice((1, 2, 3, 8))
+    parts = random.sample([("pad", amount), ("offset", amount), ("layout", "t")], 2)
+    return {f"{name}_{key}": value for key, value in parts[: random.choice((1, 1, 2))]}
+
+
 def _form(form: str, fields: dict[str, Any], random: Random) -> dict[str, Any]:
     if form == "dense":
         return {}
     roles = random.choice(("a", "b", "ab"))
     if form == "out":
         return {"out": True}
+    if form == "batch gap":
+        return {"batch_gap": random.choice((1, 3, 8)), "out": random.random() < 0.2}
+    if form == "strided out":
+        return {"out": True, **_strided("out", random)}
+    if form in ("out as addend", "strided addend"):
+        whole = {"addend": (*fields["a_batch"], fields["m"], fields["n"])}
+        if form == "strided addend":
+            return whole | _strided("addend", random)
+        return {**whole, "out": "addend", **random.choice([{}, _strided("addend", random)])}
     if form == "expand":
         return {"expand": "".join(role for role in roles if fields[f"{role}_batch"])}
     if form == "offset" and fields.get("addend") and random.random() < 0.3:

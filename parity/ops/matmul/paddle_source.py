@@ -42,12 +42,16 @@ def in_paddle(case: Matmul, spec: BackendSpec, device: str) -> Source:
         for role, way in ways.items()
         if way != "flag"
     ]
+    for name, tensor in (("c", case.roles.get("c")), ("out", case.out is True and case.output)):
+        if tensor and tensor.order:
+            views.append(f"{name} = paddle.transpose({name}, {undo(tensor.order)})")
+    views += ["out = c"] * (case.out == "addend")
     return paddle_source(
         case,
         views,
         [invocation(case, "paddle", flags=flags)],
         function=function_name(case),
-        keywords=["out"] * case.out + ["out_dtype"] * widens(case),
+        keywords=["out"] * bool(case.out) + ["out_dtype"] * widens(case),
         own_kernel=_needs_own_kernel(case, bool(views)) if device == "cuda" else "",
         refusals=[no_paddle_kernel(case, device), *[_OUT_DTYPE_REFUSED] * widens(case)],
     )
@@ -67,7 +71,7 @@ def _needs_own_kernel(case: Matmul, has_views: bool) -> str:
 
 
 def _is_dense(case: Matmul) -> bool:
-    return all(each.is_dense for each in case.roles.values())
+    return all(each.is_dense for each in (*case.roles.values(), case.output) if each)
 
 
 def _special(case: Matmul, spec: BackendSpec, device: str) -> Source:

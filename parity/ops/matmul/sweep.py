@@ -21,10 +21,11 @@ from parity.core.values import (
     parse_switch,
     plain_characters,
 )
-from parity.ops.matmul.case import Matmul, split_forms
+from parity.ops.matmul.case import DENSE_ADDEND, DENSE_OUT, Matmul, split_forms
 from parity.ops.matmul.validation import FUNCTIONS, MAX_GROUPS
 from parity.ops.op import Settings
 
+_BATCH_KEYS = {"batch", "a_batch", "b_batch"}
 _ADDENDS = ("whole", "row", "column", "scalar", "none")
 
 
@@ -82,12 +83,14 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "bias": parse_switch,
     "alpha": parse_number,
     "beta": parse_number,
-    "out": parse_switch,
+    "out": lambda text: "addend" if text.lower() == "addend" else parse_switch(text),
     "transpose": optional("transpose", TRANSPOSES, absent="default"),
     **dict.fromkeys(("pad", "a_pad", "b_pad"), parse_count),
     **dict.fromkeys(("step", "a_step", "b_step"), parse_positive),
     **dict.fromkeys(("offset", "a_offset", "b_offset"), parse_count),
-    "addend_offset": parse_count,
+    **dict.fromkeys(("addend_offset", "addend_pad", "out_offset", "out_pad"), parse_count),
+    **dict.fromkeys(("addend_layout", "out_layout"), choice("layout", ("n", "t"))),
+    "batch_gap": parse_count,
     "expand": optional("expand", ("a", "b", "ab")),
     "grad": optional("grad", ("a", "b", "c", "all")),
     "scales": _parse_scales,
@@ -120,7 +123,7 @@ def make_cases(settings: Settings) -> list[Matmul]:
     batch = fields.pop("batch", ())
     fields.setdefault("a_batch", () if vector == "a" else batch)
     fields.setdefault("b_batch", () if vector == "b" or op == "linear" else batch)
-    if "expand" in fields and settings.keys() & {"batch", "a_batch", "b_batch"}:
+    if "expand" in fields and settings.keys() & _BATCH_KEYS:
         fields["expand"] = "".join(role for role in fields["expand"] if fields[f"{role}_batch"])
 
     if vector:
@@ -135,7 +138,13 @@ def make_cases(settings: Settings) -> list[Matmul]:
         fields["addend"] = "row"
     fields["addend"] = _addend_shape(fields)
     if fields["addend"] is None:
-        fields.pop("addend_offset", None)
+        fields |= DENSE_ADDEND
+    elif len(fields["addend"]) < 2:
+        fields |= {"addend_pad": 0, "addend_layout": "n"}
+    if "out" in fields and fields["out"] is not True:
+        fields |= DENSE_OUT
+    if settings.keys() & _BATCH_KEYS and not (fields["a_batch"] or fields["b_batch"]):
+        fields["batch_gap"] = 0
 
     grads = [fields.pop("grad", "")]
     if grads == ["all"]:

@@ -96,6 +96,8 @@ def _before(case: Matmul, spec: BackendSpec) -> list[str]:
         for role in "ab"
         if (way := transposition(case, spec, role))
     ]
+    steps += ["c = c.mT"] * (case.addend_layout == "t")
+    steps += ["out = out.mT"] * (case.out_layout == "t") + ["out = c"] * (case.out == "addend")
     if case.groups:
         steps.append(f"offsets = torch.tensor({case.offsets}, dtype=torch.int32, device=a.device)")
     return steps

@@ -44,6 +44,7 @@ def validate(case: "Matmul") -> None:
     _check_choices(case)
     _check_sizes(case)
     _check_op(case)
+    _check_forms(case)
     if not case.is_plain or case.b_dtype or case.fast_accum:
         _check_formats(case)
         _check_groups(case)
@@ -54,6 +55,8 @@ def _check_choices(case: "Matmul") -> None:
         ("op", case.op, FUNCTIONS),
         ("grad", case.grad or "a", ("a", "b", "c")),
         ("vector", case.vector or "a", ("a", "b", "ab")),
+        ("addend_layout", case.addend_layout, ("n", "t")),
+        ("out_layout", case.out_layout, ("n", "t")),
         ("expand", case.expand or "a", ("a", "b", "ab")),
     ):
         if given not in choices:
@@ -69,7 +72,8 @@ def _check_choices(case: "Matmul") -> None:
 def _check_sizes(case: "Matmul") -> None:
     sizes = (case.m, case.n, case.k, *case.a_batch, *case.b_batch, *(case.addend or ()))
     gaps = case.a_pad, case.b_pad, case.a_offset, case.b_offset, case.addend_offset
-    if min(*sizes, *gaps, case.a_step - 1, case.b_step - 1) < 0:
+    more = case.addend_pad, case.out_pad, case.out_offset, case.batch_gap
+    if min(*sizes, *gaps, *more, case.a_step - 1, case.b_step - 1) < 0:
         raise InputError("sizes, pad and offsets must be 0 or more, and step 1 or more.")
     if max(sizes) ** len(sizes) <= MAX_ELEMENTS and case.a_batch == case.b_batch:
         return
@@ -123,6 +127,19 @@ def _check_op(case: "Matmul") -> None:
             f"an addend of {spell_shape(case.addend)} is larger than the output, "
             f"{spell_shape(case.out_shape)}."
         )
+
+
+def _check_forms(case: "Matmul") -> None:
+    if (case.addend_pad or case.addend_layout == "t") and len(case.addend or ()) < 2:
+        raise InputError("addend_pad and addend_layout need an addend with rows and columns.")
+    if case.out == "addend" and case.addend != case.out_shape:
+        raise InputError("`out: addend` needs an addend of the output's shape. Use addmm.")
+    if (case.out_pad or case.out_offset or case.out_layout == "t") and case.out is not True:
+        raise InputError("out_pad, out_offset and out_layout need `out: true`.")
+    if (case.out_pad or case.out_layout == "t") and case.vector:
+        raise InputError("out_pad and out_layout are for products of matrices. Remove `vector`.")
+    if case.batch_gap and not (case.a_batch or case.b_batch):
+        raise InputError("batch_gap needs a batch. Add `batch: 8`.")
 
 
 def _check_formats(case: "Matmul") -> None:

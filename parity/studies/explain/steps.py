@@ -19,7 +19,7 @@ from parity.ops.op import Tensor
 from parity.studies.explain.lab import NoOutput
 
 # The fields of a case that no rewrite changes.
-_KEPT = ("layout", "transpose", "out", *(f"{role}_{key}" for role in "ab" for key in FORM_KEYS))
+_KEPT = ("layout", "transpose", *(f"{role}_{key}" for role in "ab" for key in FORM_KEYS))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +67,7 @@ class Call:
             "expand": "".join(
                 x for x in own.expand if values[x].ndim > 2 and not values[x].stride(0)
             ),
+            "out": bool(own.out),
             "addend_offset": 0 if c is None else own.addend_offset,
             "alpha": self.alpha,
             "beta": 1.0 if self.c is None else self.beta,
