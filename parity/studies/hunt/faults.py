@@ -58,7 +58,7 @@ def sort_failures(
 
     def queue_if_new(failure: Sighting) -> None:
         """The study of one fault may meet another, which the search missed."""
-        if hunter.group_of(failure) not in hunter.groups:
+        if not hunter.is_familiar(failure):
             hunter.add_failures([failure])
             queue.append([failure])
 
@@ -73,7 +73,7 @@ def sort_failures(
         began, share = time.monotonic(), seconds / min(rivals + 2, 4) * (kinds < _MOST_KINDS)
         share = min(share, _LOSS_SECONDS) if group[0].state == "reduced" else share
         bench = Bench(auditor.pool, hunter.name, hunter.random, on_failure=queue_if_new)
-        bench.seed = auditor.config.seed
+        bench.seed, bench.is_familiar = auditor.config.seed, hunter.is_familiar
         # The verdict has labelled each failure that has its own values.
         has_labels = check_labels and group[0].state == "wrong"
         has_labels &= not has_own_values(group[0].case)

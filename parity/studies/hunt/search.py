@@ -140,7 +140,7 @@ class Hunter:
             return
         failures: list[Sighting] = []
         bench = Bench(self.pool, self.name, self.random, deadline, seed=self.config.seed)
-        bench.on_failure = failures.append
+        bench.on_failure, bench.is_familiar = failures.append, self.is_familiar
         for each in bench.try_cases(cases):
             self.tally.right += each.state == "right"
             if each.state != "declined":
@@ -165,6 +165,9 @@ class Hunter:
         """A known finding must not hide another that merely looks like it."""
         case = failure.case
         return failure.symptom, op_of(case), has_own_values(case), self.maybe_known(case)
+
+    def is_familiar(self, failure: Sighting) -> bool:
+        return self.group_of(failure) in self.groups
 
     def add_failures(self, failures: Sequence[Sighting]) -> None:
         self.tally.failed += len(failures)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from parity.audit.rounds import Sighting, in_batches, probe_of, run_rounds
+from parity.audit.rounds import Sighting, Test, in_batches, never, probe_of, run_rounds
 from parity.backends import Pool
 from parity.core.case import Case
 from parity.ops.probe import Round
@@ -26,6 +26,7 @@ class Bench:
     relabel: Callable[[Sighting], Sighting] | None = None  # sees each failure of `try_cases`
     on_failure: Callable[[Sighting], None] = lambda failure: None  # so does this, before it
     seed: int = 0  # of the cases that have their own values
+    is_familiar: Test = never
 
     @property
     def has_time(self) -> bool:
@@ -42,7 +43,7 @@ class Bench:
         for some in in_batches(own, SMALL_BATCH):
             if not self.has_time or (until_failure and any(each.failed for each in seen)):
                 break
-            seen += run_values(self.pool, self.name, some, self.deadline)
+            seen += run_values(self.pool, self.name, some, self.deadline, self.is_familiar)
         return seen
 
     def _run_signs(self, rounds: Sequence[Round], until_failure: bool) -> list[Sighting]:

@@ -10,7 +10,7 @@ from random import Random
 
 import torch
 
-from parity.audit.rounds import Sighting, probe_of, state_of
+from parity.audit.rounds import Sighting, Test, probe_of, state_of
 from parity.backends import Batch, Job, Pool
 from parity.core.case import Case
 from parity.core.labels import Label
@@ -51,10 +51,15 @@ def hunted_probe(case: Case) -> Probe:
     return OwnValues(case) if has_own_values(case) else probe_of(case)
 
 
-def run_values(pool: Pool, name: str, rounds: Sequence[Round], deadline: float) -> list[Sighting]:
-    """Rounds that are past the deadline, or were lost with a worker, are missing."""
+def run_values(
+    pool: Pool, name: str, rounds: Sequence[Round], deadline: float, is_familiar: Test
+) -> list[Sighting]:
+    """Rounds that are past the deadline, or were lost with a worker, are missing.
+
+    A finding of a kind that `is_familiar` has come back before, and need not again.
+    """
     seen = _judged(pool, name, rounds, deadline)
-    for each in filter(_may_be_chance, seen):
+    for each in (x for x in seen if _may_be_chance(x) and not is_familiar(x)):
         seeds = range(each.round.shift + 1, each.round.shift + 1 + _NEW_OPERANDS)
         again = (_judged(pool, name, [each.round._replace(shift=x)], deadline) for x in seeds)
         if not any(other.state == each.state for some in again for other in some):
