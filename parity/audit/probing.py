@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from parity.audit.rounds import Sighting, Witness, probe_of, run_rounds
@@ -90,7 +90,25 @@ class Prober:
                 found[name] = Probed(defect=_UNDIAGNOSED)
                 if wrong.witness:
                     found[name] = self._diagnose(name, wrong.round, wrong.witness, random)
-        return found
+        return {name: self._with_cause(case, name, each) for name, each in found.items()}
+
+    def _with_cause(self, case: Case, name: str, probed: Probed) -> Probed:
+        """A fault of state is named if the same call is right without that state."""
+        defect = probed.defect
+        if not defect or defect.label in (Label.OPERAND_CHANGED, Label.OUT_OF_BOUNDS):
+            return probed
+        if case.reuse and self._passes(case.changed(reuse=False), name):
+            where = ", on a stream that is not the default one" * (self.device == "cuda")
+            text = f"it is right once, but not on tensors that were changed in place{where}"
+            return replace(probed, defect=Detail(Label.KEPT_STATE, text))
+        held_nan = case.out is True and defect.label == Label.NOT_FINITE
+        if held_nan and self._passes(case.changed(out=False), name):
+            text = f"{defect.text}; out held NaN before the call, and without out it is right"
+            return replace(probed, defect=Detail(defect.label, text))
+        return probed
+
+    def _passes(self, case: Case | None, name: str) -> bool:
+        return case is not None and self.probe(case, [name])[name].passed
 
     def _diagnose(self, name: str, failed: Round, witness: Witness, random: Random) -> Probed:
         """Further rounds tell apart the terms that could each have caused the errors."""

@@ -45,6 +45,7 @@ def describe_tensors(case: Case) -> Message:
         "bytes": at + _aligned(size),
         "grad": case.grad,
         "out": case.out,
+        "reuse": case.reuse,
         "operands": operands,
         "result": {"shape": shape, "dtype": out_dtype.long_name, "at": at, "bytes": size},
     }

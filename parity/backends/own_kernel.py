@@ -41,8 +41,10 @@ class KernelBackend:
         self._job = job
 
     def collect(self) -> Outcome:
-        product, whole = self._job.product, self._job.whole
+        case, product, whole = self._job.case, self._job.product, self._job.whole
         del self._job
+        if case.reuse:
+            return Outcome("unsupported", Detail("our kernel is called once on its tensors"))
         dtype, arch = product.dtype, self.target.arch
         plan = self.spec.plan or plan_for(product, whole, arch, self.workspace)
         tf32 = (plan.tf32 or ("even" if self.spec.tf32 else "")) if dtype == FP32 else ""

@@ -50,6 +50,7 @@ class Case(ABC):
     inputs: str = "normal"
     grad: str = ""  # the role whose gradient is audited, in place of the output
     out: bool | str = False  # the call writes into a tensor that it is given, or into its `addend`
+    reuse: bool = False  # the call is the last of several on tensors that are changed in place
     transpose: str = ""  # how a `t` operand reaches the call; empty for the backend's own way
     operands: str = ""  # names stored operands, which replace generated ones
     call: int | None = None  # in a trace: the call's place, from 0

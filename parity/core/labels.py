@@ -47,6 +47,7 @@ class Label(str, Enum):
     ANOTHER_FORMAT = "another format", "wrong"
     OPERAND_CHANGED = "operand changed", "wrong"
     OUT_OF_BOUNDS = "write out of bounds", "wrong"
+    KEPT_STATE = "state between calls", "wrong"
     UNSTABLE = "unstable", "wrong"
 
 

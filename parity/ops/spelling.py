@@ -1,4 +1,4 @@
-"""The source lines that all ops share: gradients, `out=`, and the call of a user's function."""
+"""The source lines that all ops share: gradients, `out=`, reuse, and a user's function."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -8,6 +8,8 @@ from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.operand import Shape
 from parity.worker.source import Refusal, Source
+
+_HOLD_UP = 1_000_000  # GPU cycles, in which the host can launch a kernel
 
 
 def transposition(case: Case, spec: BackendSpec, role: str, usual: str = "view") -> str:
@@ -21,7 +23,31 @@ def torch_source(case: Case, before: list[str], call: list[str], **needs: Any) -
     if grad := case.grad:
         before = [*before, f"{grad} = {grad}.detach().requires_grad_()"]
         after = [f"(result,) = torch.autograd.grad(result, {grad}, g)"]
-    return Source(before, call, after, **needs)
+    return Source(before, _on_reused_tensors(case, call) if case.reuse else call, after, **needs)
+
+
+def _on_reused_tensors(case: Case, call: list[str]) -> list[str]:
+    """Four calls, on zeros and on the operands by turns. On a GPU they are made on `stream`.
+
+    That stream is held up before the last operands arrive, so a launch on another reads zeros.
+    """
+    roles = ", ".join(case.roles)
+    return [
+        f"tensors = {roles}",
+        "held = [each.clone() for each in tensors]",
+        "if stream:",
+        "    stream.wait_stream(torch.cuda.current_stream())",
+        "with torch.cuda.stream(stream) if stream else torch.no_grad():",
+        "    for turn in range(4):",
+        "        if stream and turn == 3:",
+        f"            torch.cuda._sleep({_HOLD_UP})",
+        "        for each, contents in zip(tensors, held):",
+        "            each.copy_(contents) if turn % 2 else each.zero_()",
+        f"        {roles} = tensors",
+        *(f"        {line}" for line in call),
+        "if stream:",
+        "    torch.cuda.current_stream().wait_stream(stream)",
+    ]
 
 
 def paddle_source(case: Case, before: list[str], call: list[str], **needs: Any) -> Source:

@@ -143,7 +143,8 @@ def _fault_section(found: Hunt, fault: Fault) -> Section:
         entries.append(step("Ranks", on_which_ranks(found.run.info, fault.ranks)))
     if fault.repeats:
         rate = "the same call failed in {:,} of {:,} runs.".format(*fault.repeats)
-        entries.append(step("Unstable", f"{rate} Look for a race or for unset memory.", "warn"))
+        causes = "a first call that differs, " * (fault.repeats[0] == 1) + "a race or unset memory"
+        entries.append(step("Unstable", f"{rate} Look for {causes}.", "warn"))
     else:
         entries.append(_rule(fault))
     entries += ways_out(fault.remedy) if fault.remedy else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,11 @@ class TorchAdapter:
         self.device = device
         execute(torch_setup(settings, device), {})
 
+    @cached_property
+    def stream(self) -> torch.cuda.Stream | None:
+        """For calls on reused tensors. There is only one, since each gets a cuBLAS workspace."""
+        return torch.cuda.Stream() if self.device == "cuda" else None
+
     def describe(self) -> Message:
         settings: Message = {"threads": torch.get_num_threads()}
         if self.device == "cuda":
@@ -36,7 +42,7 @@ class TorchAdapter:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def compute(self, call: Message, buffers: dict[str, torch.Tensor]) -> torch.Tensor:
-        names: dict[str, Any] = {"torch": torch}
+        names: dict[str, Any] = {"torch": torch, "stream": call["reuse"] and self.stream}
         for role, form in call["operands"].items():
             offset = buffers[role].storage_offset() + form["offset"]
             names[role] = buffers[role].as_strided(form["shape"], form["strides"], offset)

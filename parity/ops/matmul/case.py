@@ -43,6 +43,7 @@ class Matmul(Case):
         "out_offset": int,
         "out_layout": str,
         "batch_gap": int,
+        "reuse": bool,
         "expand": str,
         "b_dtype": parse_format,
         "scales": str,

@@ -23,7 +23,7 @@ _UNBATCHED = dict.fromkeys(_FP8_CALLS, "scaled_mm")  # the ops of calls that tak
 _UNBATCHED |= {"scaled groups": "grouped_mm", "grouped_mm": "grouped_mm", "activation": "linear"}
 _FP8_OPTIONS = {"": 12, "fast_accum": 3, "mixed formats": 2, "scales and a bias": 2}
 _FORMS = {"dense": 76, "pad": 7, "offset": 10, "step": 2, "expand": 2, "out": 2}
-_FORMS |= {"strided out": 3, "out as addend": 5, "strided addend": 5, "batch gap": 8}
+_FORMS |= {"strided out": 3, "out as addend": 5, "strided addend": 5, "batch gap": 8, "reuse": 2}
 # The forms that only some calls can have. Their weights make up for that.
 _CALLS_WITH = {
     "out as addend": ("addmm", "baddbmm"),
@@ -154,6 +154,8 @@ def _form(form: str, fields: dict[str, Any], random: Random) -> dict[str, Any]:
     roles = random.choice(("a", "b", "ab"))
     if form == "out":
         return {"out": True}
+    if form == "reuse":
+        return {"reuse": True, "out": random.random() < 0.3}
     if form == "batch gap":
         return {"batch_gap": random.choice((1, 3, 8)), "out": random.random() < 0.2}
     if form == "strided out":

@@ -27,6 +27,8 @@ def takes_flags(case: Matmul) -> bool:
 
 
 def in_paddle(case: Matmul, spec: BackendSpec, device: str) -> Source:
+    if case.reuse:
+        return Source(declined="tensors are reused only in PyTorch and in functions")
     if not case.is_plain:
         return _special(case, spec, device)
     usual = "flag" if takes_flags(case) else "view"

@@ -91,6 +91,7 @@ KEYS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("addend_offset", "addend_pad", "out_offset", "out_pad"), parse_count),
     **dict.fromkeys(("addend_layout", "out_layout"), choice("layout", ("n", "t"))),
     "batch_gap": parse_count,
+    "reuse": parse_switch,
     "expand": optional("expand", ("a", "b", "ab")),
     "grad": optional("grad", ("a", "b", "c", "all")),
     "scales": _parse_scales,

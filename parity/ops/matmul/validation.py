@@ -138,6 +138,8 @@ def _check_forms(case: "Matmul") -> None:
         raise InputError("out_pad, out_offset and out_layout need `out: true`.")
     if (case.out_pad or case.out_layout == "t") and case.vector:
         raise InputError("out_pad and out_layout are for products of matrices. Remove `vector`.")
+    if case.reuse and (case.grad or case.expand):
+        raise InputError("reuse writes to the operands, which grad and expand forbid. Remove one.")
     if case.batch_gap and not (case.a_batch or case.b_batch):
         raise InputError("batch_gap needs a batch. Add `batch: 8`.")
 

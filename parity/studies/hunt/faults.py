@@ -22,7 +22,7 @@ from parity.verdict.terms import diagnose
 
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails
-_LOSS_SECONDS = 3  # to study each kind of lost precision, which passes by default
+_LOSS_SECONDS = 4  # to study each kind of lost precision, which passes by default
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
 
 

@@ -303,6 +303,6 @@ def _search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
     spent = dict.fromkeys(hunters, 0.0)
     while (now := time.monotonic()) - start < seconds or not all(spent.values()):
         hunter = min(spent, key=spent.__getitem__)
-        hunter.try_values(now + _BATCH_SECONDS)
+        hunter.try_values(now + 2 * _BATCH_SECONDS)
         spent[hunter] += time.monotonic() - now
         watch(hunters, now - start)

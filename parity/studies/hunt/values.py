@@ -82,6 +82,8 @@ def _judged(pool: Pool, name: str, rounds: Sequence[Round], deadline: float) -> 
     answers = pool.submit_batch(batch, name)()
     memory, seen = answers.memory[: len(batch.memory)].to(place), []
     for index, outcome in answers.outcomes.items():
+        if outcome.status == "ok" and seen and time.monotonic() > deadline:
+            continue  # judging may take far longer than the call did
         state, detail = state_of(outcome), outcome.defect or outcome.detail
         if state == "right":
             result = batch.result(index, memory).view(jobs[index].whole)
