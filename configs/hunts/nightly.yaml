@@ -38,3 +38,12 @@ known:
     backend: paddle
     finding: error
     reason: Paddle 3.3.1 raises in the gradient of matmul for a broadcast or empty operand.
+  - case: "*/out=yes/*"
+    backend: paddle
+    finding: wrong
+    label: write out of bounds
+    reason: Paddle 3.3.1's matmul and bmm write into an out with gaps as if it were dense.
+  - case: "*_batch=*/out=yes/*out_layout=t*"
+    backend: torch
+    finding: error
+    reason: PyTorch's matmul and linear raise if only A has a batch and out is transposed.
