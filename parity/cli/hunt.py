@@ -33,6 +33,10 @@ def hunt(
         list[str] | None,
         typer.Option("--op", metavar="OP", help="matmul (default) or conv. Repeatable."),
     ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MxNxK", help="Try only this size. Repeatable."),
+    ] = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to search.")] = 60,
     seed: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Default: the config's, or 0.")
@@ -51,6 +55,7 @@ def hunt(
     from parity.core.config import Config
     from parity.core.errors import Interrupted
     from parity.core.formats import parse_format
+    from parity.core.values import parse_shape
     from parity.ops import op_named
     from parity.ranks.launch import launched
     from parity.sweep import load_config
@@ -59,6 +64,7 @@ def hunt(
     with taking_part(launched(), device) as member:
         dtypes = [parse_format(name) for text in dtype or () for name in text.split(",")]
         ops = [op_named(name) for text in op or () for name in text.split(",")]
+        shapes = [parse_shape(each) for text in shape or () for each in text.split(",")]
         chosen = load_config(config, needs_cases=False) if config else Config("hunt", ())
         chosen = with_functions(chosen, functions or (), split_names(backends))
         chosen = chosen if seed is None else replace(chosen, seed=seed)
@@ -70,7 +76,9 @@ def hunt(
         from parity.store.files import HTML
         from parity.studies.hunt import run as study
 
-        options = study.Options(seconds, dtypes, device, out=out, repro=repro, ops=ops)
+        options = study.Options(
+            seconds, dtypes, device, out=out, repro=repro, ops=ops, shapes=shapes
+        )
         team = None
         if member:
             from parity.ranks.hunt import RankTeam

@@ -108,6 +108,7 @@ class RankTeam(Team):
         options = self._options
         asked = {"seconds": options.seconds, "dtype": [each.name for each in options.dtypes]}
         asked["op"] = [each.name for each in options.ops]
+        asked["shape"] = [list(each) for each in options.shapes]
         job.patience = max(job.patience, 2 * auditor.config.timeout)
         info = replace(info, config=info.config | asked, sources=backend_digests(auditor.pool))
         starts = job.gather(Start(self._rank, info), Start)
@@ -131,7 +132,7 @@ class RankTeam(Team):
             shares = [_take_over(hunter, bench.for_at_most(seconds / job.size), x) for x in offers]
             taken = job.scatter(shares, set[int])
             kept = [each for each in hunter.failures if each.round.key not in taken]
-            hunter.tally.failed -= len(hunter.failures) - len(kept)
+            hunter.tally.count([x for x in hunter.failures if x.round.key in taken], -1)
             hunter.failures = kept
 
     def merge(
@@ -183,7 +184,7 @@ def _searched(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Faul
     ]
     tallies = {
         x.name: (
-            x.tally.right,
+            x.tally.right + x.tally.reduced,
             x.tally.failed,
             [(why.label, why.text, count) for why, count in x.tally.refusals.items()],
         )

@@ -1,6 +1,8 @@
 """What a hunt found, as a bug report, and what it did and did not cover."""
 
+import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from parity.core.rows import Result
@@ -11,6 +13,7 @@ from parity.report.parts import Entry, Section, Summary, counted, listed, name_o
 from parity.report.ranks import led_by_ranks, on_which_ranks
 from parity.report.views import write_views
 from parity.store.info import scope
+from parity.studies.hunt.aspects import ASPECTS
 from parity.studies.hunt.faults import Fault
 from parity.studies.hunt.guide import RESIDUES
 from parity.studies.hunt.record import CONFIG, coverage
@@ -20,7 +23,8 @@ from parity.studies.hunt.search import Hunter
 
 _VERBS = {"wrong": "is wrong", "error": "raises", "crash": "crashes", "timeout": "hangs"}
 _VERBS |= {"reduced": "loses precision"}
-_LISTED = 24  # names in one list
+_LISTED = 48  # names in one list
+_LACKS = "it lacks the keyword"
 _WHAT_IS_DRAWN = (
     "To choose the calls, give --dtype or a config with sweeps. Only those bring FP8, with its "
     "scales, and int8."
@@ -48,6 +52,7 @@ def summarize_hunt(found: Hunt) -> Summary:
     sections += [script_section(found.repro)] if found.repro else []
     covered = [entry for hunter in found.hunters for entry in _coverage(found, hunter)]
     sections.append(Section("Coverage", covered, len(covered)))
+    sections += [_tried(found, hunter) for hunter in found.hunters if hunter.tally.checked]
     place = info.machine.get("gpu", "the CPU")
     idle = any(not hunter.tally.checked for hunter in found.hunters)
     doubtful = idle or cut_short or bool(found.faults)
@@ -188,22 +193,45 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
             [counted(len(facts["choices"]), "choice") + " of cuBLAS"] if facts["choices"] else []
         )
         parts.append(f"{facts[f'residues_of_k_mod_{RESIDUES}']} of {RESIDUES} residues of K")
+        covered = [*facts["covered"], *sorted(facts["inputs"])]
         sides = ", ".join(f"{side} to {largest[side]:,}" for side in "MNK")
-        yield step(
-            "Covered", f"{name}: {', '.join(parts)}; {sides}; {_some(list(facts['covered']))}."
-        )
-        if families := facts["inputs"]:
-            judged = counted(sum(families.values()), "case")
-            yield step("Values", f"{name}: {judged} beside the signs: {_some(sorted(families))}.")
-    missing = [*facts["never_ran"], *["values other than signs"] * (not facts["inputs"])]
-    missing += [f"matrices past {largest.get('elements', 0):,} elements"]
+        yield step("Covered", f"{name}: {', '.join(parts)}; {sides}; {_some(covered)}.")
+    missing = [*facts["never_ran"], f"matrices past {largest.get('elements', 0):,} elements"]
     if not found.run.info.traits(hunter.name).is_framework:
         missing.append("writes past an output that it allocates itself")
     if hunter.guide.space.plain_calls_only:
         missing.append("gradients, vectors and empty operands, unless a config has them")
     declined, usual = hunter.tally.refusals.total(), shorten(str(hunter.tally.usual_refusal))
     why = f" It declined {declined:,}, mostly: {usual.rstrip('.')}." if declined else ""
+    if lacking := _lacking_keywords(hunter):
+        counts = ", ".join(f"{word} ({count:,})" for word, count in lacking.most_common())
+        is_usual = _LACKS in hunter.tally.usual_refusal.text
+        why = f" It declined {declined:,}." if is_usual else why
+        why += f" The keywords that it lacks, with their cases: {counts}."
     yield step("Left out", f"{name}: {_some(missing)}.{why}")
+
+
+def _lacking_keywords(hunter: Hunter) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for why, count in hunter.tally.refusals.items():
+        if why.text.startswith(_LACKS):
+            counts.update(dict.fromkeys(re.findall(r"'(\w+)'", why.text), count))
+    return counts
+
+
+def _tried(found: Hunt, hunter: Hunter) -> Section:
+    entries = []
+    for aspect in ASPECTS:
+        own = [x for x in found.faults if x.backend == hunter.name and x.aspect == aspect]
+        labels = dict.fromkeys(
+            f"{x.row.detail.label}{' (known)' * _is_known(x)}" for x in own if x.row
+        )
+        count = hunter.tally.aspects[aspect]
+        # Failures of other aspects are among the cases, so nothing here calls them all right.
+        outcome = ", ".join(labels) or ("no finding" if count else "not tested")
+        tone = "warn" if own or not count else "plain"
+        entries.append(step(aspect.capitalize(), f"{count:>7,} cases  {outcome}", tone))
+    return Section(f"Tried on {name_of(found.run.info, [hunter.name])}", entries, len(entries))
 
 
 def _some(names: list[str]) -> str:

@@ -134,9 +134,9 @@ def test_a_draw_has_the_call_that_the_hunt_counts_it_as():
     assert {draw.traits["call"] for draw in draws} == set(guide.space.priors["call"])
 
 
-def test_a_loss_of_precision_passes_and_the_hunt_says_what_it_left_out(folder):
+def test_a_hunt_says_what_it_left_out(folder):
     output, out, record = hunt(folder, "lossy", "--dtype", "bf16", config=None, status=0)
-    assert output.startswith("lossy is right on all") and "Left out lossy: " in output
+    assert "Left out lossy: " in output and "with their cases: c (" in output
     covered = record["backends"]["lossy"]
     assert "addmm" in covered["never_ran"] and "fp32" not in covered["covered"]
     assert list(record["backends"]) == ["lossy"] and parity.read_run(out).ok

@@ -188,7 +188,7 @@ def test_a_batch_tells_which_operands_of_which_calls_changed(device):
     assert batch.changed_operands(memory) == {}
     memory[batch.operand_starts(0)["a"] + 7 * 2] = 0  # in the first row's padding
     memory[batch.operand_starts(1)["b"]] = 0
-    memory[batch.operand_starts(2)["b"] - 1] = 0
+    memory[batch.operand_starts(2)["a"] - 1] = 0  # in a guard band
     memory[batch.result_start(2) - 1] = 0
     assert batch.changed_operands(memory) == {0: ["a"], 1: ["b"], 2: ["a", "c"]}
     empty = Batch([parse_case("matmul/0x0x0/fp32/nn")], device)

@@ -35,7 +35,7 @@ _BYTE_LAYOUTS, _BYTE_PLACES = (1, 30, 1, 1), {16: 150, 32: 20, 64: 15, 128: 20}
 _GIANT = 46_400  # its square is just past 2^31
 _USUAL_BOUNDS = {"m": (1, 2048), "n": (1, 2048), "k": (1, 65536)}
 _SCALARS = ((1.0, 1.0), (1.0, 1.0), (2.0, 4.0), (-2.0, 1.0), (1.0, 0.0), (2.0, -4.0), (0.0, 4.0))
-_FRACTIONS = (0.5, -0.75, 1.5, 0.1, -1.3, 0.015625)
+_ANY_SCALARS = (1.0, 0.5, -0.75, 1.5, 0.1, -1.3, 0.015625)
 
 
 def menu(dtypes: Sequence[Format], every_call: bool) -> Menu:
@@ -88,8 +88,12 @@ def draw(traits: Traits, random: Random, draw_sizes: DrawSizes) -> Matmul | None
 
 
 def with_any_scalars(case: Matmul, random: Random) -> Matmul | None:
-    """0 and 1 stay, because libraries branch on them."""
-    alpha, beta = (x if x in (0, 1) else random.choice(_FRACTIONS) for x in (case.alpha, case.beta))
+    """Beside an addend with NaN in it beta is often 0, at which the addend must not be read."""
+    if not FUNCTIONS[case.op].scalars or case.scales:
+        return case
+    alpha, beta = (random.choice((x, *_ANY_SCALARS)) for x in (case.alpha, case.beta))
+    if case.inputs == "nonfinite" and random.random() < 2 / 3:
+        beta = 0.0
     return case.changed(alpha=alpha, beta=beta)
 
 

@@ -13,6 +13,7 @@ from parity.core.case import Case
 from parity.core.labels import Detail, Label
 from parity.core.rows import FAULTS, Result
 from parity.studies.explain.remedy import Remedy
+from parity.studies.hunt.aspects import aspect_to_blame
 from parity.studies.hunt.narrowing import TestedRule, generalise, shrink, size_of
 from parity.studies.hunt.rules import inside
 from parity.studies.hunt.search import Hunter
@@ -40,6 +41,10 @@ class Fault:
     also: list[Result] = field(default_factory=list)  # their failures there, which no fault holds
     remedy: Remedy | None = None
     ranks: dict[int, bool] = field(default_factory=dict)  # under torchrun: does it fail there?
+
+    @property
+    def aspect(self) -> str:
+        return aspect_to_blame(self.smallest, is_unstable=bool(self.repeats))
 
     @property
     def is_loss(self) -> bool:
@@ -88,8 +93,21 @@ def sort_failures(
                 _keep_alike(fault, auditor, began + seconds)
             seconds -= time.monotonic() - began
         kept = set(map(id, fault.members))
-        if rest := [each for each in group if id(each) not in kept]:
+        rest = [each for each in group if id(each) not in kept]
+        if len(rest) == 1 and check_labels and _is_its_stray(auditor, fault, rest[0]):
+            fault.members = [*fault.members, *rest]
+        elif rest:
             queue.append(sorted(rest, key=lambda each: size_of(each.case)))
+
+
+def _is_its_stray(auditor: Auditor, fault: Fault, failure: Sighting) -> bool:
+    """A lone failure just outside a rule that holds. No rule of its own could be fitted to it."""
+    if not (fault.rule and fault.rule.holds and failure.symptom == fault.smallest.symptom):
+        return False
+    if failure.detail:
+        return True
+    mine, its = (_label_of(auditor, fault.backend, x) for x in (failure, fault.smallest))
+    return mine == its != Label.LARGE_ERRORS
 
 
 def _is_known_by_label(hunter: Hunter, fault: Fault) -> bool:
@@ -169,7 +187,7 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     coverage = hunter.maybe_known(seed.case)
 
     def stays(case: Case) -> bool:
-        return hunter.maybe_known(case) == coverage
+        return hunter.maybe_known(case) == coverage and hunter.guide.space.takes(case)
 
     if seed.is_costly:
         again = Bench(bench.pool, bench.name, bench.random).run([seed.round])

@@ -81,7 +81,7 @@ class Guide:
                 case = self.space.case(
                     traits, random, self.most_work * (_LARGE_FACTOR if large else 1)
                 )
-            if case:
+            if case and self.space.takes(case):
                 drawn.append(Draw(case, traits))
         return drawn
 
@@ -94,18 +94,17 @@ class Guide:
         random, cases = self.random, []
         kinds = list(self.kinds.values())
         for kind in random.choices(kinds, k=count) if kinds else ():
-            case: Case | None = random.choice(kind.draws).case
+            case = random.choice(kind.draws).case.changed(inputs=random.choice(VALUES))
             if case and not self.space.examples:  # a config's own scalars stay
                 case = op_of(case).with_any_scalars(case, random)
-            case = case and self._quick_to_judge(case)
-            if case := case and case.changed(inputs=random.choice(VALUES)):
-                cases.append(case)
+            if case:
+                cases.append(self._quick_to_judge(case))
         return cases
 
     def _quick_to_judge(self, case: Case) -> Case:
         """Sides are halved as far as the space allows. They keep their alignment."""
         for _ in range(_HALVINGS):
-            if self.work(case) <= JUDGED_WORK:
+            if self.work(case) <= JUDGED_WORK or self.space.shapes:
                 break
             side, size = self.random.choice(list(case.sizes.items()))
             if (half := size // 32 * 16 + size % 16) and self.space.allows(side, half):
@@ -167,7 +166,7 @@ class Guide:
         side = random.choice([*sizes, next(reversed(sizes))])  # the summed one twice as often
         size, move = sizes[side], random.random()
         grain = traits[side] if isinstance(traits[side], int) else 1
-        if move < 0.2:
+        if move < 0.2 or self.space.shapes:
             trait = random.choice(list(fresh))
             traits = {**traits, trait: fresh[trait]}
             return self.space.case(traits, random, self.most_work), traits

@@ -138,7 +138,7 @@ def _neighbour(parent: Sighting, guide: Guide, random: Random) -> Case | None:
     else:
         for _ in range(random.choice((1, 1, 2))):
             other = other and _step(other, guide, random)
-    return other if other and guide.work(other) <= most_work else None
+    return other if other and guide.work(other) <= most_work and guide.space.takes(other) else None
 
 
 def _with_other_slices(case: Case, slices: int, guide: Guide, random: Random) -> Case | None:

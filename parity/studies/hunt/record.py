@@ -8,6 +8,7 @@ from parity.core.case import Case
 from parity.core.config import Config
 from parity.core.rows import RunInfo
 from parity.studies.explain.remedy import Way
+from parity.studies.hunt.aspects import ASPECTS
 from parity.studies.hunt.faults import Fault
 from parity.studies.hunt.guide import RESIDUES
 from parity.studies.hunt.rules import show_rule
@@ -52,6 +53,8 @@ def coverage(hunter: Hunter) -> dict[str, Any]:
     return {
         "checked": tally.checked,
         "failed": tally.failed,
+        "reduced": tally.reduced,
+        "tried": {aspect: tally.aspects[aspect] for aspect in ASPECTS},
         "inputs": dict(tally.families.most_common()),
         "declined": dict(tally.declined.most_common()),
         "covered": {name: count for name, count in counts.items() if count},
@@ -81,6 +84,7 @@ def _fault(fault: Fault) -> dict[str, Any]:
         "backend": fault.backend,
         "finding": fault.row.verdict or fault.row.status,
         "detail": str(fault.row.detail),
+        "aspect": fault.aspect,
         "known": fault.row.known,
         "count": len(fault.members),
         "smallest": fault.smallest.case.name,

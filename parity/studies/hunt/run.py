@@ -46,6 +46,7 @@ class Options:
     out: Path | None = None  # None: a fresh folder under reports/
     repro: Path | None = None
     ops: Sequence[Op[Any]] = ()  # with none: those of the config's cases, or matmul
+    shapes: Sequence[tuple[int, int, int]] = ()  # with none: any
 
 
 @dataclass(slots=True)
@@ -94,6 +95,7 @@ def hunt(
             target.device,
             every_call=not spec.function,
             ops=options.ops,
+            shapes=options.shapes,
         )
         for spec in config.backends
     }

@@ -20,6 +20,7 @@ from parity.findings.known import is_about
 from parity.numerics import passes
 from parity.ops import op_of
 from parity.ops.probe import Round
+from parity.studies.hunt.aspects import aspects_of
 from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.trials import Bench
@@ -55,8 +56,10 @@ class _Pending:
 @dataclass(slots=True)
 class Tally:
     right: int = 0
-    failed: int = 0  # those that only lost precision too
+    failed: int = 0
+    reduced: int = 0
     families: Counter[str] = field(default_factory=Counter)  # of the cases with their own values
+    aspects: Counter[str] = field(default_factory=Counter)  # the cases that ran, by what they test
     refusals: Counter[Detail] = field(default_factory=Counter)
     largest: dict[str, int] = field(default_factory=dict)  # of each side and tensor that ran
     # Now and then: the seconds, the distinct choices and the cases so far.
@@ -64,7 +67,12 @@ class Tally:
 
     @property
     def checked(self) -> int:
-        return self.right + self.failed
+        return self.right + self.failed + self.reduced
+
+    def count(self, failures: Sequence[Sighting], step: int = 1) -> None:
+        reduced = sum(each.state == "reduced" for each in failures)
+        self.reduced += step * reduced
+        self.failed += step * (len(failures) - reduced)
 
     @property
     def declined(self) -> Counter[str]:
@@ -145,6 +153,7 @@ class Hunter:
             self.tally.right += each.state == "right"
             if each.state != "declined":
                 self.tally.families[each.case.inputs] += 1
+                self.tally.aspects.update(aspects_of(each.case))
             elif each.detail:
                 self.tally.refusals[each.detail] += 1
         self.add_failures(failures)
@@ -170,7 +179,7 @@ class Hunter:
         return self.group_of(failure) in self.groups
 
     def add_failures(self, failures: Sequence[Sighting]) -> None:
-        self.tally.failed += len(failures)
+        self.tally.count(failures)
         for each in failures:
             self.groups[group := self.group_of(each)] += 1
             if self.groups[group] <= _KEPT_FAILURES:
@@ -244,6 +253,7 @@ class Hunter:
         self.add_failures([each for _, each in seen if each.failed])
         timed = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
         self.guide.pace(timed)
+        tally.aspects.update(aspect for case, _ in timed for aspect in aspects_of(case))
         for name, sizes in (
             *((side.upper(), [getattr(case, side) for case, _ in timed]) for side in "mnk"),
             ("elements", [max(case.m * case.n, case.k * max(case.m, case.n)) for case, _ in timed]),

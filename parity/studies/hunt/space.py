@@ -19,6 +19,9 @@ from parity.ops.op import OVERFLOWS, Op, Traits
 _PLACES: dict[Any, float] = {"any": 20, 8: 24, 16: 7, 32: 5, 64: 7, 128: 5, "edge": 18, "power": 6}
 _PLACES |= {"one": 6, "overflow": 2}
 _TILES = (8, 16, 32, 64, 128, 256)
+_DENSE_WITH_SHAPES = 4  # times rarer, since with fixed sizes the other forms are what is left
+_BATCH_WITH_SHAPES = 4  # matrices in a batch, where one is all the work that a draw may take
+_REUSED = 0.03  # the share of a config's draws
 _GIANT_COPIES = 4  # of its largest tensor, that trying a giant takes
 
 
@@ -45,8 +48,13 @@ class Space:
         *,
         every_call: bool,
         ops: Sequence[Op[Any]] = (),
+        shapes: Sequence[tuple[int, int, int]] = (),
     ) -> None:
-        """`every_call` adds gradients, vectors and empty operands, which kernels seldom take."""
+        """`every_call` adds gradients, vectors and empty operands, which kernels seldom take.
+
+        With `shapes`, every draw has one of them as its M, N and K.
+        """
+        self.shapes = shapes
         self.limits, self.plain_calls_only = LIMITS[device], not (every_call or examples)
         self.bounds: dict[str, tuple[int, int]] = {}
         self.priors: dict[str, dict[Any, float]] = {}
@@ -66,6 +74,10 @@ class Space:
             raise InputError("no backend multiplies e2m1, so it cannot be hunted. Use e4m3.")
         else:
             self._follow_menus(ops or [MATMUL], dtypes or [*FORMATS.values()], device, every_call)
+        if shapes and self.bounds.keys() - set("mnk"):
+            raise InputError("--shape is for matmuls. Fix a convolution's sizes in a config.")
+        if shapes and "form" in self.priors:
+            self.priors["form"]["dense"] /= _DENSE_WITH_SHAPES
 
     def _follow_examples(self) -> None:
         for case in self.examples:
@@ -104,7 +116,13 @@ class Space:
             drawn: Case | None = self._ops[traits["call"]].draw(traits, random, draw_sizes)
             return drawn
         sizes = draw_sizes(list(example.sizes), example.extent)
-        return example.changed(**sizes, inputs="normal", operands="") if sizes else None
+        case = example.changed(**sizes, inputs="normal", operands="") if sizes else None
+        if case and "reuse" in case.OPTIONS and random.random() < _REUSED:
+            return case.changed(reuse=True) or case
+        return case
+
+    def takes(self, case: Case) -> bool:
+        return not self.shapes or (case.m, case.n, case.k) in self.shapes
 
     def unused_traits(self, case: Case) -> Collection[str]:
         return self._unused.get(op_of(case), ())
@@ -115,7 +133,7 @@ class Space:
     def giants(self, memory: int) -> list[Case]:
         """A case for each tensor in which it has more than 2^31 elements, if memory allows."""
         formats = [dtype for dtype, out in self.priors.get("formats", ()) if dtype == out]
-        if not (self.limits.has_giants and formats):
+        if not (self.limits.has_giants and formats) or self.shapes:
             return []
         dtype = min(formats, key=lambda each: each.size)
         fits = _GIANT_COPIES * 2**31 * dtype.size <= memory
@@ -146,6 +164,10 @@ class Space:
         sides: Sequence[str],
         extent: Callable[[Sizes], Extent],
     ) -> dict[str, int] | None:
+        if self.shapes:
+            sizes = dict(zip("mnk", shape := random.choice(self.shapes), strict=True))
+            most = _BATCH_WITH_SHAPES * max(most_work, self.work(*shape, 1))
+            return sizes if self.work(*extent(sizes)) <= most else None
         sizes = {side: self.size(side, traits[side], random) for side in sides}
         free = [side for side in sides if traits[side] != "overflow"]
         for side in sides if len(free) < len(sides) else ():
