@@ -47,3 +47,27 @@ known:
     backend: torch
     finding: error
     reason: PyTorch's matmul and linear raise if only A has a batch and out is transposed.
+  - case: "*/bf16/*batch_gap=*"
+    backend: torch
+    finding: wrong
+    label: NaN or infinity
+    reason: On CPUs with AMX, PyTorch 2.13 reads past the last row of a bf16 matrix if K is odd.
+  - case: "*/bf16/*inputs=nonfinite*"
+    backend: torch
+    finding: wrong
+    label: NaN or infinity
+    reason: On some CPUs, PyTorch 2.13 gives NaN beside a bf16 infinity if K is odd.
+  - &huge-gelu
+    case: "linear/*/bf16/*inputs=huge/*activation=gelu*"
+    backend: torch
+    finding: wrong
+    label: NaN or infinity
+    reason: On Hopper, the fused bf16 GELU gives infinity for finite inputs above 1.7e38.
+  - {<<: *huge-gelu, backend: paddle}
+  - &relu-of-nan
+    case: "linear/*/fp32/*inputs=nonfinite/*activation=relu"
+    backend: torch
+    finding: wrong
+    label: NaN or infinity
+    reason: On Hopper, the fused ReLU in TF32 turns NaN into 0 on some shapes.
+  - {<<: *relu-of-nan, backend: paddle}

@@ -19,7 +19,7 @@ _WORDS = ALIGNMENT // torch.int64.itemsize  # in a block, which no two tensors s
 
 
 class Batch:
-    """Its memory starts as NaN. The caller writes the operands into it."""
+    """The caller writes the operands into its memory. Their gaps start as NaN, and so does `out`."""
 
     def __init__(self, cases: Sequence[Case], device: str, seconds: float = math.inf) -> None:
         """A backend begins no further call after `seconds`."""
@@ -32,7 +32,13 @@ class Batch:
                 {**(self.calls[-1] if repeats else describe_tensors(case)), "start": size}
             )
             size += self.calls[-1]["bytes"]
-        self.memory = torch.full([size], NAN_BYTE, dtype=torch.uint8, device=device)
+        self.memory = torch.full([size], guards.GUARD_BYTE, dtype=torch.uint8, device=device)
+        for call in self.calls:
+            for role, slot in call["operands"].items():
+                is_dense = slot["size"] == math.prod(slot["shape"]) and all(slot["strides"])
+                if role == "out" or not is_dense:
+                    start = call["start"] + slot["at"]
+                    self.memory[start : start + slot["bytes"]].fill_(NAN_BYTE)
 
     @staticmethod
     def of(jobs: Sequence[Job], device: str) -> "Batch":

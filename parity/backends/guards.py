@@ -12,19 +12,21 @@ from parity.worker.memory import GUARD
 from parity.worker.source import Message
 
 Buffers = Mapping[str, torch.Tensor]  # flat, by role, as they were sent
-_UNTOUCHED = -1  # NAN_BYTE, repeated
+# Repeated, it is finite in every format: some libraries read past a tensor, and multiply by zero.
+GUARD_BYTE = 0x5A
+_NAN = -1  # NAN_BYTE, repeated
 
 
 def lay_out(call: Message, memory: torch.Tensor, sent: Buffers) -> None:
     """Each operand between its guard bands. `out` is like them."""
     for role in call["operands"]:
         before, buffer, after = _parts(call, role, memory)
-        before.fill_(_UNTOUCHED)
-        after.fill_(_UNTOUCHED)
+        before.fill_(_untouched(before))
+        after.fill_(_untouched(after))
         if role in sent:
             buffer.copy_(bits(sent[role]))
         else:
-            buffer.fill_(_UNTOUCHED)
+            buffer.fill_(_NAN)
 
 
 def undo_output(case: Case, call: Message, memory: torch.Tensor, sent: Buffers) -> None:
@@ -34,7 +36,7 @@ def undo_output(case: Case, call: Message, memory: torch.Tensor, sent: Buffers) 
         if case.out_role in sent:
             written.copy_(forms.view(output, bits(sent[case.out_role])))
         else:
-            written.fill_(_UNTOUCHED)
+            written.fill_(_NAN)
 
 
 def damage(case: Case, call: Message, memory: torch.Tensor, sent: Buffers) -> Detail:
@@ -42,14 +44,14 @@ def damage(case: Case, call: Message, memory: torch.Tensor, sent: Buffers) -> De
     changed, strays = [], {}
     for role in call["operands"]:
         before, buffer, after = _parts(call, role, memory)
-        was = bits(sent[role]) if role in sent else _UNTOUCHED
+        was = bits(sent[role]) if role in sent else _NAN
         name = "out" if role == case.out_role else role
         if role == case.out_role:
             strays["in the gaps of out"] = buffer != was
         elif not torch.equal(buffer, bits(sent[role])):
             changed.append(role)
-        strays[f"past the end of {name}"] = after != _UNTOUCHED
-        strays[f"before the start of {name}"] = before != _UNTOUCHED
+        strays[f"past the end of {name}"] = after != _untouched(after)
+        strays[f"before the start of {name}"] = before != _untouched(before)
     if changed:
         return Detail(Label.OPERAND_CHANGED, f"the call wrote to {' and '.join(changed)}")
     if not torch.cat(list(strays.values())).any():
@@ -57,6 +59,10 @@ def damage(case: Case, call: Message, memory: torch.Tensor, sent: Buffers) -> De
     counts = {place: int(each.sum()) for place, each in strays.items()}
     places = [f"{x:,} element{'s' * (x > 1)} {place}" for place, x in counts.items() if x]
     return Detail(Label.OUT_OF_BOUNDS, f"the call wrote {' and '.join(places)}")
+
+
+def _untouched(band: torch.Tensor) -> int:
+    return int.from_bytes([GUARD_BYTE] * band.element_size(), "little")
 
 
 def _parts(call: Message, role: str, memory: torch.Tensor) -> tuple[torch.Tensor, ...]:

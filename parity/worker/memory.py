@@ -9,7 +9,7 @@ from typing import Any
 from . import driver
 
 NAN_BYTE = 0xFF  # repeated, it is a NaN in every format
-GUARD = 256  # bytes of NaN on each side of a tensor; so many leave its alignment as it is
+GUARD = 256  # bytes on each side of a tensor; so many leave its alignment as it is
 
 
 class HostMemory:
