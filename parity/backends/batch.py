@@ -19,7 +19,7 @@ _WORDS = ALIGNMENT // torch.int64.itemsize  # in a block, which no two tensors s
 
 
 class Batch:
-    """The caller writes the operands into its memory. Their gaps start as NaN, and so does `out`."""
+    """The caller writes the operands into its memory. Their gaps and `out` start as NaN."""
 
     def __init__(self, cases: Sequence[Case], device: str, seconds: float = math.inf) -> None:
         """A backend begins no further call after `seconds`."""

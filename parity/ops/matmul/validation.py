@@ -157,6 +157,8 @@ def _check_formats(case: "Matmul") -> None:
         raise InputError(f"fast_accum is for e4m3 and e5m2, not for {case.dtype}.")
     if case.dtype.is_integer and case.addend is not None:
         raise InputError("int8 operands take no addend, alpha or activation. Use matmul.")
+    if case.inputs == "single" and case.activation not in ("", "relu"):
+        raise InputError("`single` is for results that round once, unlike GELU's. Use `wide`.")
     if case.dtype.is_integer and case.inputs in ("subnormal", "nonfinite"):
         raise InputError(f"int8 has no {case.inputs} values. Choose other inputs.")
 
