@@ -17,8 +17,8 @@ _REMEDIES = {
 }
 _OTHERWISE = "Choose cases that it can run here."
 HUNT_LIMITS = (
-    "A hunt judges precision and special values on small cases only. `parity run CONFIG` judges "
-    "them at any size."
+    "A hunt judges precision and special values on small cases only, and state only in PyTorch "
+    "and in functions. `parity run CONFIG` judges values at any size."
 )
 
 

@@ -34,12 +34,12 @@ from parity.sweep import load_config
 KERNELS = """
 import ctypes, itertools, torch
 
-def lossy(a, b):
-    return (a.bfloat16().float() @ b.bfloat16().float()).bfloat16().to(a.dtype)
+def sound(a, b):
+    return (a.double() @ b.double()).to(a.dtype)
 
 def lost_tail(a, b):
     k = a.shape[-1] - 3 * (a.shape[-1] % 8 == 3 and a.shape[-1] > 8)
-    return lossy(a[..., :k], b[..., :k, :])
+    return sound(a[..., :k], b[..., :k, :])
 
 def two_faults(a, b):
     return lost_tail(a, b) + (a.dtype == torch.float16 and a.stride(-2) == 1 < a.stride(-1))
@@ -55,14 +55,14 @@ def fp8_tail(a, b, scale_a, scale_b, out_dtype):
 
 def needs_two_rows(a, b):
     assert a.shape[-2] > 1, "one row"
-    return lossy(a, b)
+    return sound(a, b)
 
 calls = itertools.count()
 def racy(a, b):
-    return lossy(a, b) + (next(calls) % 20 == 19)
+    return sound(a, b) + (next(calls) % 20 == 19)
 
 def crashing(a, b):
-    return ctypes.string_at(0) if a.shape[-2] == 7 else lossy(a, b)
+    return ctypes.string_at(0) if a.shape[-2] == 7 else sound(a, b)
 """
 SMALL = """
 sweeps:
@@ -135,11 +135,11 @@ def test_a_draw_has_the_call_that_the_hunt_counts_it_as():
 
 
 def test_a_hunt_says_what_it_left_out(folder):
-    output, out, record = hunt(folder, "lossy", "--dtype", "bf16", config=None, status=0)
-    assert "Left out lossy: " in output and "with their cases: c (" in output
-    covered = record["backends"]["lossy"]
+    output, out, record = hunt(folder, "sound", "--dtype", "bf16", config=None, status=0)
+    assert "Left out sound: " in output and "with their cases: c (" in output
+    covered = record["backends"]["sound"]
     assert "addmm" in covered["never_ran"] and "fp32" not in covered["covered"]
-    assert list(record["backends"]) == ["lossy"] and parity.read_run(out).ok
+    assert list(record["backends"]) == ["sound"] and parity.read_run(out).ok
     call("report", out)
 
 

@@ -80,7 +80,8 @@ def _judged(pool: Pool, name: str, rounds: Sequence[Round], deadline: float) -> 
     batch.memory = batch.memory.to(pool.target.device)
     batch.seconds = max(deadline - time.monotonic(), 0)
     answers = pool.submit_batch(batch, name)()
-    memory, seen = answers.memory[: len(batch.memory)].to(place), []
+    memory = answers.memory[: len(batch.memory)].to(place)
+    seen: list[Sighting] = []
     for index, outcome in answers.outcomes.items():
         if outcome.status == "ok" and seen and time.monotonic() > deadline:
             continue  # judging may take far longer than the call did
