@@ -192,7 +192,7 @@ def test_a_batch_tells_which_operands_of_which_calls_changed(device):
     memory[batch.result_start(2) - 1] = 0
     assert batch.changed_operands(memory) == {0: ["a"], 1: ["b"], 2: ["a", "c"]}
     empty = Batch([parse_case("matmul/0x0x0/fp32/nn")], device)
-    assert empty.changed_operands(memory) == {}
+    assert empty.changed_operands(empty.memory.clone()) == {}
 
 
 def test_a_function_that_returns_one_buffer_is_healthy():
