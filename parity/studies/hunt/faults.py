@@ -200,8 +200,10 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     steady, unsteady = (group, []) if seed.state == "reduced" else _by_steadiness(bench, group)
     if any(each is seed for each in unsteady):
         fault.members = [each for each in group if not any(each is other for other in steady)]
-        witnessed = (each for each in unsteady if each.round.key in hunter.witnesses)
-        fault.smallest = next(witnessed, seed)
+        # A rate is of single calls, where those fail too.
+        fault.smallest = min(
+            unsteady, key=lambda each: (each.case.reuse, each.round.key not in hunter.witnesses)
+        )
         fault.repeats = _rate(bench, fault.smallest)
         return
     # A quarter of the time is kept for shrinking.
