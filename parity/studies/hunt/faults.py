@@ -100,6 +100,24 @@ def sort_failures(
             queue.append(sorted(rest, key=lambda each: size_of(each.case)))
 
 
+def join_unstable(hunter: Hunter, faults: list[Fault]) -> None:
+    """A fault that comes and goes on the signs does so on other values too."""
+    unstable = [
+        fault
+        for fault in faults
+        if fault.backend == hunter.name and fault.repeats and fault.smallest.state == "wrong"
+    ]
+    on_signs = {
+        hunter.maybe_known(fault.smallest.case): fault
+        for fault in unstable
+        if not has_own_values(fault.smallest.case)
+    }
+    for fault in (each for each in unstable if has_own_values(each.smallest.case)):
+        if host := on_signs.get(hunter.maybe_known(fault.smallest.case)):
+            host.members = [*host.members, *fault.members]
+            faults[:] = [each for each in faults if each is not fault]
+
+
 def _is_its_stray(auditor: Auditor, fault: Fault, failure: Sighting) -> bool:
     """A lone failure just outside a rule that holds. No rule of its own could be fitted to it."""
     if not (fault.rule and fault.rule.holds and failure.symptom == fault.smallest.symptom):

@@ -24,7 +24,7 @@ from parity.store.info import scope, with_ranks
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import find_remedy
 from parity.studies.explain.repro import Repro, check_place, write_repro
-from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
+from parity.studies.hunt.faults import Fault, audit_faults, join_unstable, sort_failures
 from parity.studies.hunt.folder import hunt_folder
 from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
@@ -154,6 +154,7 @@ def _find(
             announce(f"Shrinking what {hunter.name} got wrong")
             for fault in sort_failures(auditor, hunter, study_seconds):
                 faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
+            join_unstable(hunter, faults)
         team.merge(auditor, hunters, faults, study_seconds)
         return Hunt(_as_run(auditor, hunters, faults, [], cut_short=False), hunters, faults, taken)
     except KeyboardInterrupt:
