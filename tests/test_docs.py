@@ -184,7 +184,7 @@ def test_the_page_on_testing_a_kernel_runs(tmp_path):
 def test_the_page_on_accepting_a_gpu_runs(tmp_path):
     of_frameworks, of_function = typed_on("hunt.md")
     (tmp_path / "my_gemm.py").write_text(
-        "matmul = lambda a, b: (a.float() @ b.float()).to(a.dtype)"
+        "matmul = lambda a, b: (a.double() @ b.double()).to(a.dtype)"
     )
 
     def hunt(words, out):
@@ -197,7 +197,7 @@ def test_the_page_on_accepting_a_gpu_runs(tmp_path):
     ran, tried, faults = hunt(of_frameworks, "frameworks")
     assert tried == ["torch", "paddle"]
     # Today's releases have real faults on a CPU, which a fast machine may reach even in this time.
-    assert ran.returncode == (1 if faults else 0)
+    assert ran.returncode == any(fault["finding"] != "reduced" for fault in faults)
     assert (tmp_path / "bug.py").exists() != ("bug.py was not written" in ran.stderr)
 
     ran, tried, faults = hunt(of_function, "function")

@@ -17,7 +17,7 @@ def test_an_error_in_our_worker_is_no_refusal(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import ctypes\n"
         "copy = ctypes.memmove\n"
-        "ctypes.memmove = lambda to, at, size: 1 / 0 if size == 60 else copy(to, at, size)\n"
+        "ctypes.memmove = lambda to, at, size: 1 / 0 if size % 256 == 60 else copy(to, at, size)\n"
     )
     broken = {"env": {"PYTHONPATH": str(tmp_path)}}
     config = {"backends": {"torch": broken, "paddle": broken}, "sweeps": [{"shapes": "3x2x5"}]}
