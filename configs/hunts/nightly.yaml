@@ -71,3 +71,8 @@ known:
     label: NaN or infinity
     reason: On Hopper, the fused ReLU in TF32 turns NaN into 0 on some shapes.
   - {<<: *relu-of-nan, backend: paddle}
+  - case: "matmul*[/x]0[/x]*_batch=*"
+    backend: paddle
+    finding: wrong
+    label: another shape
+    reason: Paddle 3.3.1's matmul gives another shape when it broadcasts an empty operand.
