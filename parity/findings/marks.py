@@ -14,6 +14,7 @@ from parity.findings.known import accepts, is_about, reason_for
 from parity.findings.undecided import decided_nothing
 from parity.store import Run
 from parity.store.info import scope
+from parity.worker.unseen import UNJUDGED
 
 KINDS = ("wrong", "crash", "error", "timeout", "reduced", "different")  # gravest first
 _FAILING = {"wrong": KINDS[:4], "reduced": KINDS[:5], "different": KINDS, "never": ()}
@@ -175,7 +176,14 @@ def exit_status(run: Run, fail_on: str = "wrong") -> int:
         return status
     if lacks_pairs(marked, fail_on) or untested(run) or decided_nothing(run) or stopped_early(run):
         return 3
-    return 0 if (run.results["status"] == "ok").any() or hunted(run.info) else 3
+    has_results = (run.results["status"] == "ok").any() or hunted(run.info)
+    return 0 if has_results and not failed_to_judge(run.info) else 3
+
+
+def failed_to_judge(info: RunInfo) -> bool:
+    """Whether a trace left out a call because its judge failed."""
+    reasons = info.config.get("unrecorded", {}) if info.command == "trace" else {}
+    return any(reason.startswith(UNJUDGED) for reason in reasons)
 
 
 def status_of_ranks(info: RunInfo, fail_on: str) -> int:

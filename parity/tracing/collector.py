@@ -30,10 +30,9 @@ from parity.tracing.sketch import unpack
 from parity.tracing.stage import Stage
 from parity.tracing.values import VALUES, ValueWriter
 from parity.worker.recorder import NO, YES
-from parity.worker.unseen import CHILD, COMPILED
+from parity.worker.unseen import CHILD, COMPILED, UNJUDGED
 
 _UNTIL_KNOWN = "program"  # the backend's name, until the end shows which frameworks it used
-UNJUDGED = "parity failed to judge it"
 _CUT_SHORT = "was stopped before its trace was finished"
 # How to make a call that cannot be recorded into ones that can, by the start of the reason.
 _EXPOSURES = {
@@ -42,6 +41,8 @@ _EXPOSURES = {
     "groups along": "Write it as one matmul for each group.",
     "scale": "Save its tensors, with the scales in their logical order, for `parity check`.",
     "a fused recurrent layer": "Step through the sequence with the layer's cell, such as LSTMCell.",
+    "a transposed convolution": "parity cannot judge it. To compare its output in `parity align`, "
+    "make it in a layer or give it to parity.mark.",
     "a CUDA graph": "Run without CUDA graphs.",
     f"{COMPILED} (torch.compile)": "Its own kernels may hold matmuls. To see them all, run with "
     "TORCH_COMPILE_DISABLE=1.",

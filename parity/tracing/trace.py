@@ -13,11 +13,11 @@ from pathlib import Path
 
 import parity.worker
 from parity.core.errors import Interrupted
-from parity.findings.marks import exit_status
+from parity.findings.marks import exit_status, failed_to_judge
 from parity.store import Run
 from parity.tracing.calls import was_judged
 from parity.tracing.capture import alone
-from parity.tracing.collector import UNJUDGED, Collector
+from parity.tracing.collector import Collector
 from parity.worker.patching import announcing
 from parity.worker.recorder import Recorder
 from parity.worker.watching import watching
@@ -128,7 +128,6 @@ def _warn(run: Run) -> None:
 def trace_status(run: Run, fail_on: str = "wrong") -> int:
     """A program that did not reach its end has not passed, nor has one that the judge failed."""
     config = run.info.config
-    is_unjudged = any(reason.startswith(UNJUDGED) for reason in config.get("unrecorded", {}))
     is_exempt = not was_judged(run) and len(run.results) + config.get("values", 0) > 0
     found = 0 if is_exempt else exit_status(run, fail_on)
-    return found or (3 if config.get("failure") or is_unjudged else 0)
+    return found or (3 if config.get("failure") or failed_to_judge(run.info) else 0)

@@ -14,6 +14,7 @@ from .patching import announcing
 from .recorder import Watcher
 
 CHILD, COMPILED = "a child process", "compiled code"
+UNJUDGED = "parity failed to judge it"
 # Any run of these may multiply matrices without an op. A compiler leaves no sign of whether it
 # does: Inductor turns a small bmm into a loop.
 _RUNNERS = {

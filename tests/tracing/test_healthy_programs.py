@@ -338,7 +338,7 @@ def test_a_judge_that_fails_stops_nothing_and_passes_nothing(tmp_path, monkeypat
     with parity.trace(tmp_path):
         r(3, 2) @ r(2, 2), r(4, 2) @ r(2, 2)
     run = parity.read_run(tmp_path)
-    assert run.results["m"].tolist() == [4] and trace_status(run) == 3
+    assert run.results["m"].tolist() == [4] and trace_status(run) == 3 and not run.ok
     assert "MemoryError" in run.info.notes[0]
 
 
