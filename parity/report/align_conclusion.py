@@ -13,9 +13,11 @@ from parity.tracing.align import Alignment, Row
 from parity.tracing.calls import Call
 from parity.tracing.hints import SIDES
 from parity.tracing.layer_rows import LayerRow
+from parity.tracing.long_batches import TOO_LONG
 from parity.tracing.origins import Ruling
 from parity.tracing.unmatched import Unmatched
 from parity.tracing.values import Value
+from parity.worker.unseen import CHILD
 
 _COARSE = 0.01  # an allowance past this is part of the conclusion
 _WHERE = {
@@ -32,6 +34,8 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
     matched = f"{len(alignment.matched[0]):,} of trace A's {counted(len(a), 'call')}"
     if not (a and b) and not alignment.followed.rows:
         return [f"Nothing was compared: {SIDES[bool(a)]} holds no matmul."], [], "bad"
+    if not alignment.failing and any(x.why == TOO_LONG for x in alignment.unmatched):
+        return ["parity could not tell whether the traces agree."], [_sentence(TOO_LONG)], "warn"
     if not alignment.are_related:
         alike = sum(bool(each.pairing.alike) for each in alignment.rulings)
         found = f"{matched} have a partner in trace B, and {alike:,} share an operand with it."
@@ -55,7 +59,10 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
         lines = [*_where(odd[0]), _sentence(odd[0].what), advice]
         return ["parity could not tell whether the traces agree."], lines, "warn"
 
-    context = [f"{matched} match {len(alignment.matched[1]):,} of trace B's {len(b):,}."]
+    verb = "matches" if len(alignment.matched[0]) == 1 else "match"
+    context = [f"{matched} {verb} {len(alignment.matched[1]):,} of trace B's {len(b):,}."]
+    if len(a) == len(b) == len(alignment.rulings) == 1:
+        context = ["Trace A's only call matches trace B's."]
     layers = [x for x in alignment.followed.rows if x.origin != "unmatched"]
     if (largest := alignment.calls["output_distance"].max()) > 0:
         context.append(f"The matmuls' outputs differ by {largest:.1e} at most.")
@@ -105,12 +112,16 @@ def _sensitivity(alignment: Alignment, layers: list[LayerRow]) -> tuple[str, boo
 def not_compared(alignment: Alignment) -> str:
     """The sentence that ends the first line, if anything was left out."""
     extra = sum(each.outcome == "extra" for each in alignment.unmatched)
+    unrecorded = alignment.a.unrecorded + alignment.b.unrecorded
+    children = sum(count for reason, count in unrecorded.items() if reason.startswith(CHILD))
     counts = {
-        "{} unrecorded": alignment.a.unrecorded.total() + alignment.b.unrecorded.total(),
+        "{} unrecorded": unrecorded.total() - children,
         "{} unmatched": len(alignment.unmatched) - extra,
         "extra rows in {}": extra,
     }
     said = [text.format(counted(count, "call")) for text, count in counts.items() if count]
+    if children:
+        said.append(f"{children:,} child process{'es' * (children > 1)}")
     lone = sum(x.outcome == "uncompared" for x in alignment.followed.rows)
     if tensors := lone + alignment.followed.unread:
         said.append(f"{counted(tensors, 'tensor')} of layers")

@@ -79,7 +79,8 @@ def _token(row: LayerRow) -> int | None:
     """Counted in the trace that takes more tokens at once, through its whole batch."""
     if not row.part or row.part.axis != "m" or row.other_row is None:
         return None
-    return row.part.start + row.other_row
+    sequence, token = divmod(row.other_row, row.part.stop - row.part.start)
+    return sequence * row.part.total + row.part.start + token
 
 
 def _invariance(alignment: Alignment, row: LayerRow) -> str:

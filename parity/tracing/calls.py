@@ -67,12 +67,12 @@ class Call:
         unscaled = {other[role]: each for role, each in self.unscaled.items()}
         return replace(self, tensors=tensors, hashes=self.hashes[::-1], unscaled=unscaled)
 
-    def part(self, axis: str, start: int, count: int) -> "Call | None":
+    def part(self, axis: str, start: int, count: int, sequences: int = 1) -> "Call | None":
         """What one of several calls would have done. Along K, the output stays the whole sum."""
         tensors = {}
         for role, x in self.tensors.items():
             axes = ["batch", *AXES[role]]
-            cut = x.run(axes.index(axis), start, count) if axis in axes else x
+            cut = x.run(axes.index(axis), start, count, sequences) if axis in axes else x
             if cut is None:
                 return None
             tensors[role] = cut

@@ -46,6 +46,8 @@ class Overlay:
         """A few tokens of a tensor that goes by heads lie apart, and are no run of its rows."""
         if not self.part or self.part.axis != "m":
             return False
+        if self.part.sequences > 1:
+            return True
         piece, whole = (self.a.shape, self.b.shape)[:: 1 if self.part.side else -1]
         if len(piece) != len(whole):
             return max(len(piece), len(whole)) <= 3
@@ -161,7 +163,9 @@ class _ValueMatcher(Matcher[Value, Overlay]):
             count, total = sorted((a.x.shape[axis], y.shape[axis]))
             if taken[1 - side] or not count:
                 continue
-            part = Part(side, "mn"[(axis == 2) != (transposed and side == 1)], 0, count, total)
+            name, sequences = "mn"[(axis == 2) != (transposed and side == 1)], _sequences(a, b)
+            count, total = count // sequences, total // sequences
+            part = Part(side, name, 0, count, total, sequences)
             start = self.spans.get(_span(a, b)) if a.parameter is None and axis == 1 else None
             starts = free_starts(part, taken[side])
             if start is not None:
@@ -169,7 +173,8 @@ class _ValueMatcher(Matcher[Value, Overlay]):
                 starts = [start] * is_free
             for start in starts:
                 both = [a.x, y]
-                if (cut := both[side].run(axis, start, count)) and can_compare(cut, both[1 - side]):
+                cut = both[side].run(axis, start, count, sequences)
+                if cut and can_compare(cut, both[1 - side]):
                     both[side], placed = cut, replace(part, start=start, stop=start + count)
                     yield Overlay(a, b, both[0], both[1], transposed, placed)
 
@@ -209,8 +214,16 @@ class _ValueMatcher(Matcher[Value, Overlay]):
                 self.play(test, in_parts, may_search=True)
 
 
+def _sequences(a: Value, b: Value) -> int:
+    """How many both hold, if they go by sequence and then by token, and differ only in tokens."""
+    x, y = a.shape, b.shape
+    is_batch = a.parameter is None and len(x) > 2 and (x[:1], x[2:]) == (y[:1], y[2:])
+    return max(x[0], 1) if is_batch and x != y else 1
+
+
 def _span(a: Value, b: Value) -> tuple[int, ...]:
-    return a.forward_pass, b.forward_pass, a.x.shape[1], b.x.shape[1]
+    """By the rows of one sequence, since a whole batch may share one tensor of positions."""
+    return a.forward_pass, b.forward_pass, *(x.x.shape[1] // _sequences(a, b) for x in (a, b))
 
 
 def _orientations(b: Value) -> list[tuple[bool, Sketch]]:

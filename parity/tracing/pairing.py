@@ -1,5 +1,6 @@
 """Two calls, one of each trace, laid over each other so that their tensors can be compared."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,6 +33,7 @@ class Part:
     start: int
     stop: int
     total: int
+    sequences: int = 1  # that each give this stretch, as in decoding. `total` is the length of one.
 
 
 @dataclass(frozen=True)
@@ -183,15 +185,31 @@ def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Ite
         total, count = sizes[side][axis], sizes[1 - side][axis]
         if taken[1 - side] or total > max(count * _MOST_PARTS, MOST_LINES):
             continue
-        part = Part(side, own.get(axis, axis) if side else axis, 0, count, total)
-        for start in free_starts(part, taken[side]):
-            calls = [a, b.transposed() if transposed else b]
-            if cut := calls[side].part(axis, start, count):
-                calls[side] = cut
-                placed = replace(part, start=start, stop=start + count)
-                pairing = Pairing(calls[0], calls[1], transposed, placed)
-                if all(can_compare(*pairing.tensors(role)) for role in "ab"):
-                    yield pairing
+        whole = a, b.transposed() if transposed else b
+        name = own.get(axis, axis) if side else axis
+        for sequences in _sequence_counts(*whole, axis):
+            part = Part(side, name, 0, count // sequences, total // sequences, sequences)
+            for start in free_starts(part, taken[side]):
+                calls = list(whole)
+                if cut := calls[side].part(axis, start, part.stop, sequences):
+                    calls[side] = cut
+                    placed = replace(part, start=start, stop=start + part.stop)
+                    pairing = Pairing(calls[0], calls[1], transposed, placed)
+                    if all(can_compare(*pairing.tensors(role)) for role in "ab"):
+                        yield pairing
+
+
+def _sequence_counts(a: Call, b: Call, axis: str) -> list[int]:
+    """A call does not say how many sequences its tokens come from, so each count is tried."""
+    sizes = a.sizes[axis], b.sizes[axis]
+    if axis not in ("m", "n") or a.backward or b.backward or max(sizes) > MOST_LINES:
+        return [1]
+    tokens, weight = ("a", "b") if axis == "m" else ("b", "a")
+    x, y = a.tensors[weight], b.tensors[weight]
+    if tokens in a.weights + b.weights or surely_apart(x, y, ALIKE) or distance(x, y) > ALIKE:
+        return [1]
+    shared = math.gcd(*sizes)
+    return [count for count in range(1, shared + 1) if shared % count == 0]
 
 
 def free_starts(part: Part, taken: list[Part]) -> list[int]:
@@ -199,7 +217,7 @@ def free_starts(part: Part, taken: list[Part]) -> list[int]:
 
     Where rows repeat, as a token's do, the first of these wins. So the next in order leads.
     """
-    if any(each.axis != part.axis for each in taken):
+    if any((each.axis, each.sequences) != (part.axis, part.sequences) for each in taken):
         return []
     count, following = part.stop, taken[-1].stop if taken else 0
     starts = {edge + i * count for edge in (0, *(x.stop for x in taken)) for i in range(3)}

@@ -75,9 +75,27 @@ class Lines:
         hashes, tallies = (each[8 * first : 8 * last] for each in (self.hashes, self.tallies))
         return Lines(self.bins[first:last], self.width, start, None, hashes, tallies)
 
+    def picked(self, places: list[int]) -> "Lines | None":
+        """These lines of a whole, as if they lay side by side. None if lines were merged."""
+        if self.width > 1:
+            return None
+        hashes, tallies = (_words(x)[places if x else []] for x in (self.hashes, self.tallies))
+        if self.hashes:
+            moves = [pow(LINE_BASE, new - old, _MODULUS) for new, old in enumerate(places)]
+            hashes = hashes * np.array(moves, np.uint64)
+        return Lines(self.bins[places], 1, 0, None, hashes.tobytes(), tallies.tobytes())
+
     def fits(self, other: "Lines") -> bool:
         """Lines that were merged with different signs cannot be compared."""
         return 1 in (self.width, other.width) or (self.start - other.start) % PERIOD == 0
+
+    def as_wide_as(self, other: "Lines") -> "Lines":
+        """A run of a long tensor has wider bins than the same lines have by themselves."""
+        if self.width >= other.width:
+            return self
+        tallies = self.tallies and _sums(_words(self.tallies), other.width // self.width)
+        bins = self.merged(other.width, other.start)
+        return Lines(bins, other.width, other.start, self.ends, b"", tallies)
 
     def beside(self, other: "Lines") -> tuple[Array, Array] | None:
         """Both in the same bins."""
@@ -119,13 +137,21 @@ class Sketch:
         shape = self.shape[0], self.shape[2], self.shape[1]
         return replace(self, shape=shape, rows=self.columns, columns=self.rows)
 
-    def run(self, axis: int, start: int, count: int) -> "Sketch | None":
-        """Some matrices if `axis` is 0. Of a single one, some rows if 1, or some columns if 2."""
+    def run(self, axis: int, start: int, count: int, sequences: int = 1) -> "Sketch | None":
+        """Some matrices if `axis` is 0. Of a single one, some rows if 1, or some columns if 2.
+
+        Where its lines are those of several sequences, the same run is taken from each.
+        """
         if axis == 2:
-            rows = self.transposed().run(1, start, count)
+            rows = self.transposed().run(1, start, count, sequences)
             return rows and rows.transposed()
         batch, height, length = self.shape
-        if axis == 1:
+        if sequences > 1:
+            shape = 1, sequences * count, length
+            firsts = range(start, height, height // sequences)
+            places = [first + row for first in firsts for row in range(count)]
+            kept = [self.rows and self.rows.picked(places), None]
+        elif axis == 1:
             shape = 1, count, length
             kept = [self.rows and self.rows.run(start, count, height), None]
         else:
@@ -146,6 +172,8 @@ class Sketch:
         def add(own: Lines | None, added: Lines | None) -> Lines | None:
             if own is None or (other and added is None):
                 return None
+            if added:
+                own, added = own.as_wide_as(added), added.as_wide_as(own)
             bins, ends = own.bins * own_scale, None if own.ends is None else own.ends * own_scale
             bins[:, SQUARES] = own.bins[:, SQUARES] * own_scale**2
             if added:

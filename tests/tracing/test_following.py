@@ -248,6 +248,34 @@ def test_prefill_against_decoding(traced, device, dtype):
     assert place(parity.align(whole, late))[2] == "model.rotary_emb"
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_prefill_against_decoding_several_sequences_at_once(traced, dtype):
+    model, tokens = llama.original(0).to(dtype), torch.randint(50, (3, 12))
+    prefill, decoding = partial(model, tokens), partial(decode, model, tokens, 10)
+    with torch.no_grad():
+        whole, pieces, late = map(traced, (prefill, decoding, partial(decoding, late=1)))
+    assert parity.align(whole, pieces).ok and parity.align(pieces, whole).ok
+    assert place(parity.align(whole, late))[2] == "model.rotary_emb"
+
+
+def test_a_decoded_token_is_counted_through_its_batch(aligned):
+    x = torch.randn(3, 4, 32)
+    x[1, 2, 0] = 7
+    layers = (Function(lambda x, by=by: x + by * (x == 7)) for by in (0, 1e-6))
+    whole, steps = (nn.Sequential(layer) for layer in layers)
+    alignment = aligned(partial(whole, x), lambda: [steps(each) for each in x.split(1, 1)])
+    assert "at token 6." in said(alignment)
+
+
+@pytest.mark.parametrize("sequences", [3, 4])
+def test_a_decoded_batch_that_is_too_long_to_pick_from_is_not_blamed(aligned, sequences):
+    model, x = network(), torch.randn(sequences, 130, 32)
+    with torch.no_grad():
+        alignment = aligned(partial(model, x), lambda: list(map(model, x.split([128, 1, 1], 1))))
+    assert alignment.exit_status() == 3 and "cannot be picked out" in said(alignment)
+
+
 def test_a_sequence_is_found_anywhere_in_a_batch(aligned):
     model, batch = network(), X.view(8, 3, 32)
     assert aligned(partial(model, batch[4:5]), partial(model, batch)).ok
