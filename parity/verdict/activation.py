@@ -53,7 +53,7 @@ def activation_rows(sample: Sample, tolerance: Array) -> Iterator[Activation]:
 def _slack(sample: Sample, error: float) -> Array:
     size, accumulator = np.abs(sample.truth), sample.accumulator
     careful = _CAREFUL * accumulator.unit_roundoff * size + accumulator.smallest_normal
-    slack: Array = np.maximum(careful, error * size * (size < _CURVED_TO))
+    slack: Array = np.maximum(careful, error * size * (size < _CURVED_TO * sample.shrink))
     return slack
 
 
@@ -64,8 +64,9 @@ def arguments_of(sample: Sample, form: Activation, low: Array, high: Array) -> t
         return np.where(high < 0, -high, np.where(low <= 0, -np.inf, low)), high
     slack = _slack(sample, form.error) * (low <= high)
     low, high = low - slack, high + slack
-    curved = np.flatnonzero(low < _STRAIGHT_FROM)
-    targets, truth = np.array([low[curved], high[curved]]), sample.truth[curved]
+    curved = np.flatnonzero(low < _STRAIGHT_FROM * sample.shrink)
+    table = np.array([low, high, sample.truth])[:, curved] / sample.shrink
+    targets, truth = table[:2], table[2]
     rising = np.where(targets < _STRAIGHT_FROM, _invert(form.name, targets, 1), targets)
     falling = np.where(targets < 0, _invert(form.name, targets, -1), -np.inf)[::-1]
     lowest = float(activate(form.name, torch.tensor(_LOWEST_AT, dtype=torch.float64)))
@@ -74,6 +75,8 @@ def arguments_of(sample: Sample, form: Activation, low: Array, high: Array) -> t
     below_dip = np.maximum(lowest - targets[1], 0)
     low[curved] = np.where(on_left | in_dip, falling[0], rising[0]) + below_dip
     high[curved] = np.where(on_left & ~in_dip, falling[1], rising[1]) - below_dip
+    low[curved] *= sample.shrink
+    high[curved] *= sample.shrink
     return low, high
 
 
@@ -96,16 +99,18 @@ def _in_order(bits: torch.Tensor) -> torch.Tensor:
 def unactivated(product: Product, result: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A stand-in for the result before its activation, and where that is flat.
 
-    The stand-in is the true argument plus the result's error, less its last roundings. No slope is
+    The stand-in is the true argument plus the result's error, less its own roundings. No slope is
     much over 1, so the scan finds no more error in it than the sums had.
     """
     stand_in, flat = torch.empty_like(result), torch.empty_like(result, dtype=torch.bool)
 
-    unit = product.out_dtype.unit_roundoff
+    accumulator = product.arithmetic.accumulator
+    share = _ROUNDINGS * product.out_dtype.unit_roundoff
+    share += _CAREFUL * accumulator.unit_roundoff * (product.activation != "relu")
 
     def add(block: ExactBlock) -> None:
         given, right, argument = result[block.part].double(), block.rounded.double(), block.argument
-        errors, roundings = given - block.value, _ROUNDINGS * unit * argument.abs()
+        errors, roundings = given - block.value, share * argument.abs()
         values = argument + errors - errors.clamp(-roundings, roundings)
         # NaN and infinity pass through for the scan to judge, unless they are as they should be.
         values = torch.where(values.isfinite(), values, given)
@@ -113,7 +118,7 @@ def unactivated(product: Product, result: torch.Tensor) -> tuple[torch.Tensor, t
             values.masked_fill_(given.isnan() & argument.isfinite(), -math.inf)
         else:  # and 0 for its ReLU
             magnitude = term_sizes(block.wide, product.dtype).magnitude
-            may_overflow = magnitude - argument >= 2 * product.arithmetic.accumulator.largest
+            may_overflow = magnitude - argument >= 2 * accumulator.largest
             values.masked_fill_(may_overflow & (given == 0), -math.inf)
         is_right = (given == right) | (given.isnan() & right.isnan())
         stand_in[block.part] = round_once(

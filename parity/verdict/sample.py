@@ -66,7 +66,7 @@ class Sample:
 
     def __init__(self, product: Product, result: torch.Tensor, population: int) -> None:
         """The result was chosen from `population` elements."""
-        self.product, shrink = _away_from_overflow(product)
+        self.product, self.shrink = _away_from_overflow(product)
         self.population, self.k, self.alpha = population, product.k, product.alpha or 1.0
         self.format, self.accumulator = product.out_dtype, product.arithmetic.accumulator
         wide = widen(self.product)
@@ -80,7 +80,9 @@ class Sample:
         if self.format == FP64:
             sums = reference(replace(self.product, c=None, activation=""))
         table = (
-            torch.stack([result.double() * shrink, sums, addend, sizes.spread]).flatten(1).numpy()
+            torch.stack([result.double() * self.shrink, sums, addend, sizes.spread])
+            .flatten(1)
+            .numpy()
         )
         self.kept = np.flatnonzero(np.isfinite(table).all(0))
         self.size = len(self.kept)

@@ -354,3 +354,16 @@ def test_a_scale_is_blamed_only_if_that_gives_the_result_at_its_own_size(device)
     assert said(given, result, device) == "misapplied scale: B's was inverted"
     assert said(given, torch.zeros_like(result), device).endswith("the product is zero")
     assert said(given, result.flip(1), device).startswith(("large errors", "dropped terms"))
+
+
+@pytest.mark.parametrize("format", [FP64, FP32], ids=str)
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_a_gelu_of_single_products_may_err_by_more_than_they_do(device, format, activation):
+    case = Matmul(48, 48, 1, format, format, "linear", addend=(48,), activation=activation)
+    product = product_of(case, "wide")
+    product = replace(product, c=torch.zeros_like(product.c))
+    product.a[0, 0], product.b[0, 0, 0] = (
+        2.0 ** (format.max_exponent // 2 - 1),
+        2.0 ** (format.max_exponent // 2),
+    )
+    assert judged(product, applied(activation, product), device).verdict in ("exact", "rounding")
