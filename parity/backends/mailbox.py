@@ -26,6 +26,7 @@ class Mailbox:
             with tempfile.TemporaryFile() as file:
                 self.file = os.dup(file.fileno())
 
+    @torch.inference_mode(False)  # the buffer outlives the caller, and others write to it
     def reserve(self, size: int) -> None:
         capacity = len(self.bytes)
         if capacity and size <= capacity <= max(2 * size, _KEPT):
