@@ -91,7 +91,7 @@ def judge(
                 scan.worst and (scan.worst[0] * m + scan.worst[1]) * n + scan.worst[2],
                 scan.worst_value,
                 scan.worst_exact,
-                "probed" if passed else _evidence(read, verdict, scan, sampled),
+                "probed" if passed else _evidence(read, result, verdict, scan, sampled),
                 locate(find_bad(read, judged, truth)) if verdict == "wrong" else Place(),
             )
         )
@@ -246,12 +246,16 @@ def _unexplained(scan: Scan) -> Detail:
     return Detail(Label.LARGE_ERRORS, f"{kept}, and no known loss fits")
 
 
-def _evidence(product: Product, verdict: str, scan: Scan, sampled: int) -> str:
+def _evidence(
+    product: Product, result: torch.Tensor, verdict: str, scan: Scan, sampled: int
+) -> str:
     """`weak` if every sum could lack one typical term, or be zero or NaN, without showing."""
     if verdict == "wrong" or not product.k or 0 in product.shape:
         return "statistical"
     needed = max(min(_SENSITIVE_COUNT, scan.polled), _SENSITIVE_SHARE * scan.polled)
     if not scan.sensitive or scan.sensitive < needed:
+        return "weak"
+    if verdict == "reduced" and not result.any():  # a loss may wipe out what little is left
         return "weak"
     blur_squared = scan.excess_by_term / scan.sensitive
     # A named loss may err by more than a term. But in a large sample the term would be found.

@@ -177,7 +177,7 @@ def test_paddles_out_dtype_calls_are_recorded_and_its_legacy_ops_counted(tmp_pat
     with theirs:
         command = [warm.python("paddle"), "-c", PADDLE, str(theirs.fileno())]
         subprocess.run(command, pass_fds=[theirs.fileno()], env=environment(), check=True)
-    with Collector(tmp_path, "doubles") as collector:
+    with Collector(tmp_path, "doubles", judge=True) as collector:
         collector.collect(ours)
         run = collector.finish()
     assert [name.partition("/operands")[0] for name in run.results["case"]] == [

@@ -5,6 +5,7 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+import torch
 from trials.data import Trial, make_product
 from trials.gross import EDITS, noise, planted, typical
 from trials.healthy import ORDERS, finish, simulate, split, torch_gemm
@@ -208,3 +209,10 @@ def test_a_shifted_output_is_not_said_to_lack_terms(device, axis):
 def test_a_few_tipped_elements_do_not_suggest_a_large_bias(device, slices):
     product = made(8, 100, 45_600, (BF16, BF16), "centred arange")
     assert verdict(product, on_a_tensor_core(product, slices=slices), device) == "rounding"
+
+
+def test_zeros_that_flushing_could_give_are_weak_evidence(device):
+    _, product = residual_of(Random(0), "null space", (1, 16, 24, 64), (FP16, FP16))
+    product = replace(product, a=product.a.sign() / 2**10, b=product.b.sign() / 2**11)
+    judgement = Trial("", "", product, torch.zeros_like(reference(product))).judge(device)
+    assert (judgement.verdict, judgement.evidence) == ("reduced", "weak")
