@@ -51,17 +51,12 @@ class Auditor:
         """Small cases that follow each other, or one case that is not small."""
         # A user's kernel may write out of bounds, which in a group would spoil other cases.
         most = 1 if any(spec.function for spec in self.config.backends) else _GROUP
-        group: list[Case] = []
-        held = 0
-        for case in cases:
-            size = self._memory(case) if self._is_small(case) else _SMALL + 1
-            if group and (held + size > min(self.memory_budget, _SMALL) or len(group) == most):
-                yield group
-                group, held = [], 0
-            group.append(case)
-            held += size
-        if group:
-            yield group
+        return budget.batched(
+            cases,
+            lambda case: self._memory(case) if self._is_small(case) else _SMALL + 1,
+            min(self.memory_budget, _SMALL),
+            most,
+        )
 
     def audit(self, case: Case) -> Rows:
         try:

@@ -1,10 +1,14 @@
 """What a case costs, and whether this machine should try it."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail
 from parity.core.sizes import show_size
+
+T = TypeVar("T")
 
 _ELEMENT_WORK = 16  # making, moving and judging an element, in multiply-adds
 SAMPLE_SIDE = 64  # the most rows or columns in a sample, which has a quarter of their outputs
@@ -61,3 +65,20 @@ def past_cpu_work(case: Case, budget: int) -> Detail:
     if work <= budget:
         return NO_DETAIL
     return Detail("past cpu_budget", f"it costs as much as {work:,} multiply-adds, of {budget:,}")
+
+
+def batched(
+    items: Iterable[T], bytes_of: Callable[[T], int], most_bytes: int, most_items: int
+) -> Iterator[list[T]]:
+    """Runs of items, in order. One that is past `most_bytes` stands alone."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        size = bytes_of(item)
+        if batch and (total + size > most_bytes or len(batch) == most_items):
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch

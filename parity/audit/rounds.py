@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from parity.audit.budget import batched
 from parity.backends import Answers, Batch, Job, Outcome, Pool
 from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail
@@ -149,17 +150,7 @@ def run_rounds(
 
 
 def in_batches(rounds: Sequence[Round], most_bytes: int) -> Iterator[list[Round]]:
-    batch: list[Round] = []
-    total = 0
-    for round in rounds:
-        size = round.probe.bytes
-        if batch and (total + size > most_bytes or len(batch) == MOST_ROUNDS):
-            yield batch
-            batch, total = [], 0
-        batch.append(round)
-        total += size
-    if batch:
-        yield batch
+    return batched(rounds, lambda round: round.probe.bytes, most_bytes, MOST_ROUNDS)
 
 
 def state_of(outcome: Outcome) -> str:
