@@ -4,6 +4,7 @@
 of 1, and of cases that the shipped profiles hold. Run it once for each `--workspace`.
 `vectors FILE...` and `fresh FILE... --profile NAME` then replay those on any machine.
 `whole --profile NAME` needs the profile's GPU, and compares every element of the same cases there.
+With `--models`, both draw only from the layers of the shipped models.
 """
 
 # ruff: noqa: E402
@@ -46,7 +47,7 @@ from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.lowering import make_part
 from parity.studies.explain.plans import reproduce
 from parity.studies.profile import calls
-from parity.studies.profile.study import TOKENS, WIDTHS, standard_cases
+from parity.studies.profile.study import TOKENS, WIDTHS, grid_cases, model_cases, standard_cases
 from parity.studies.profile.trials import is_plain
 from parity.worker.torch_adapter import TorchAdapter
 
@@ -77,9 +78,14 @@ def draw_layer(draw):
     return Matmul(*sides, BF16, BF16, "linear", layout, grad=grad)
 
 
-def draw_cases(seed, workspace, vectors):
+def draw_cases(seed, workspace, vectors, models):
     """Half of each class, for one of the two sizes."""
     draw = random.Random(f"{seed} {workspace}")
+    if models:
+        grid = set(grid_cases())
+        return {
+            "drawn from the profile": draw.sample([x for x in model_cases() if x not in grid], 150)
+        }
     held = list(dict.fromkeys(map(recorded_as, standard_cases())))
     configs = [case for case in held if case.dtype != BF16 or case.k not in (*TOKENS, *WIDTHS)]
     return {
@@ -106,10 +112,10 @@ def real_call(case, seed, adapter):
     return job, result.view(job.whole), last_gemm(cublas.read_log(LOG), gradient=bool(case.grad))
 
 
-def record(path, workspace, seed, vectors):
+def record(path, workspace, seed, vectors, models):
     arch, adapter = find_target(None, "cuda").arch, start_gpu(workspace)
     with path.open("w") as file:
-        for title, cases in draw_cases(seed, workspace, vectors).items():
+        for title, cases in draw_cases(seed, workspace, vectors, models).items():
             rows = []
             for case in sorted(cases, key=lambda case: -case.cost):
                 job, result, line = real_call(case, seed, adapter)
@@ -127,11 +133,11 @@ def record(path, workspace, seed, vectors):
                 print(json.dumps(row), file=file, flush=True)
 
 
-def whole(workspace, seed, profile):
+def whole(workspace, seed, profile, models):
     adapter, outcomes = start_gpu(workspace), Counter()
     spec = BackendSpec("cublas", "cublas", workspace=workspace, profile=profile)
     backend = RecordedBackend(spec, find_target(None, "cuda"))
-    cases = draw_cases(seed, workspace, 0)["drawn from the profile"]
+    cases = draw_cases(seed, workspace, 0, models)["drawn from the profile"]
     for case in sorted(cases, key=lambda case: -case.cost):
         job, result, line = real_call(case, seed, adapter)
         outcome = compared(backend, job, line, tensor_hash(result))
@@ -215,13 +221,14 @@ def main():
     parser.add_argument("--workspace", type=parse_size, default="32MiB")
     parser.add_argument("--seed", type=int, default=1, help="of the cases and their operands")
     parser.add_argument("--vectors", type=int, default=150, help="products with M or N of 1")
+    parser.add_argument("--models", action="store_true")
     parser.add_argument("--profile", default="h100")
     parser.add_argument("--jobs", type=int, help="processes for `vectors`; default: every core")
     given = parser.parse_args()
     if given.stage == "record":
-        return record(given.files[0], given.workspace, given.seed, given.vectors)
+        return record(given.files[0], given.workspace, given.seed, given.vectors, given.models)
     if given.stage == "whole":
-        return whole(given.workspace, given.seed, find_profile(given.profile))
+        return whole(given.workspace, given.seed, find_profile(given.profile), given.models)
     rows = [json.loads(line) for path in given.files for line in path.read_text().splitlines()]
     if given.stage == "vectors":
         return vectors([row for row in rows if row["class"] == "vectors"], given.jobs)

@@ -61,6 +61,15 @@ class Known:
     label: str | None = None  # the kind of finding, as in the `label` column; None accepts any
 
 
+@dataclass(frozen=True, slots=True)
+class LayerUse:
+    """Where a model makes a case's call."""
+
+    layer: str
+    tokens: int
+    grad: str  # as in the layer's own case: "" for the forward pass
+
+
 KNOWN_FINDINGS = ("wrong", "reduced", "error", "crash", "timeout", "different")
 DEFAULT_BACKENDS = tuple(BackendSpec(kind, kind) for kind in ("kernel", "torch", "paddle"))
 
@@ -82,6 +91,7 @@ class Config:
     operand_files: dict[str, Path] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()  # lines of case lists that give no case: "file:line: reason"
     notes: tuple[str, ...] = ()  # what was guessed or left out in reading a model
+    layers: dict[Case, list[LayerUse]] = field(default_factory=dict)  # of the cases from models
     unrecorded: dict[str, int] = field(default_factory=dict)  # calls a capture missed, by reason
     named: tuple[str, ...] = ()  # the backends that --backends named
 

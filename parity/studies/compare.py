@@ -4,17 +4,18 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE, Arch
 from parity.core.case import Case
-from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
+from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config, LayerUse
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import BF16, FP16, FP32, Format
 from parity.cublas.profile import recorded_as, shipped_profiles
 from parity.ops.matmul.case import Matmul
 from parity.sweep import load_config
 from parity.sweep.files import read_bytes
-from parity.sweep.model import MAX_BYTES
+from parity.sweep.model import MAX_BYTES, shipped_model
 
 _Lineup = tuple[list[BackendSpec], list[tuple[str, str]]]  # backends, and the pairs among them
 _KINDS = (*(spec.kind for spec in DEFAULT_BACKENDS), "cublas")
@@ -54,18 +55,24 @@ def compare_cases(
     return tuple(dict.fromkeys(cases))
 
 
-def read_cases(source: str) -> Config:
-    """A config, or a model's config.json, whose layers become the products that cuBLAS is given."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on `~typo`)
-    if not _is_model(path):
+def read_cases(source: str, dtypes: Sequence[Format] = ()) -> Config:
+    """A config, or a model, whose layers become the products that cuBLAS is given."""
+    if not is_model(source):
         return load_config(source)
-    config = load_config({"sweeps": [{"model": str(path), "tokens": list(MODEL_TOKENS)}]})
-    # A bias's gradient is a plain sum, which cuBLAS never sees.
-    cases = (recorded_as(case) for case in config.cases if case.grad != "c")
-    return replace(config, cases=tuple(dict.fromkeys(cases)))
+    sweep: dict[str, Any] = {"model": source, "tokens": list(MODEL_TOKENS)}
+    sweep |= {"dtype": [dtype.name for dtype in dtypes]} if dtypes else {}
+    config = load_config({"sweeps": [sweep]})
+    layers: dict[Case, list[LayerUse]] = {}
+    for case, uses in config.layers.items():
+        if case.grad != "c":  # a bias's gradient is a plain sum, which cuBLAS never sees
+            layers.setdefault(recorded_as(case), []).extend(uses)
+    return replace(config, cases=tuple(layers), layers=layers)
 
 
-def _is_model(path: Path) -> bool:
+def is_model(source: str) -> bool:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on `~typo`)
+    if not os.path.lexists(path):
+        return bool(shipped_model(source))
     if os.path.isdir(path):  # noqa: PTH112 (it never raises)
         return (path / "config.json").exists() and not (path / "config.yaml").exists()
     if path.suffix.lower() != ".json" or not os.path.isfile(path):  # noqa: PTH113

@@ -99,5 +99,6 @@ def _read(root: Node, name: str, folder: Path, needs_cases: bool) -> Config:
         operand_files=sweeps.operand_files,
         left_out=tuple(sweeps.left_out),
         notes=tuple(sweeps.notes),
+        layers=sweeps.layers,
         **settings,
     )

@@ -2,9 +2,14 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from parity.core.errors import InputError
 from parity.core.formats import Format, parse_format
@@ -23,10 +28,22 @@ _LIMITS = {
 _SIZE = re.compile(r"^(n|num|d)_|(size|dim|rank|heads?|layers?|experts|embeddings|window)$")
 
 
+@cache
+def shipped_models() -> dict[str, dict[str, Any]]:
+    return dict(yaml.safe_load(Path(__file__).with_name("models.yaml").read_text()))
+
+
+def shipped_model(text: str) -> str | None:
+    """The name as it is listed, or None."""
+    names = {name.lower(): name for name in shipped_models()}
+    return names.get(text.strip().lower())
+
+
 class Model:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.outer = _read_json(path)
+    def __init__(self, source: Path | str) -> None:
+        """From a config.json, or by the name of a shipped model."""
+        self.path = Path(source)
+        self.outer = _read_json(source) if isinstance(source, Path) else shipped_models()[source]
         self._check_limits()
         nested = self.outer.get("text_config")
         self.keys: dict[str, Any] = nested if isinstance(nested, dict) else self.outer
@@ -53,7 +70,7 @@ class Model:
             layers, notes = read_layers(build(self._candidates()))
         except CannotBuild as why:
             layers, notes = self._guess(str(why))
-        return list(dict.fromkeys(layers)), [f"{self.path}: {note}" for note in notes]
+        return _distinct(layers), [f"{self.path}: {note}" for note in notes]
 
     def _candidates(self) -> Iterator[dict[str, Any]]:
         yield self.outer
@@ -85,6 +102,24 @@ class Model:
                         raise InputError(
                             f"{self.path}: `{key[:40]}` is past the limit of {limit:,}. Lower it."
                         )
+
+
+def _distinct(layers: list[Layer]) -> list[Layer]:
+    """Layers that are alike become one, named by the shortest ends that tell their paths apart."""
+    paths: dict[Layer, dict[str, None]] = defaultdict(dict)
+    for layer in layers:
+        paths[layer][layer.name] = None
+
+    def shortest(path: str, own: Layer) -> str:
+        others = [f".{each}" for layer in paths if layer != own for each in paths[layer]]
+        parts = path.split(".")
+        ends = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+        return next((x for x in ends if not any(y.endswith(f".{x}") for y in others)), path)
+
+    return [
+        replace(layer, name=", ".join(dict.fromkeys(shortest(path, layer) for path in own)))
+        for layer, own in paths.items()
+    ]
 
 
 def _tidied(keys: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class GeneralKeys:
     def layers(self) -> list[Layer]:
         layers = [*self._attention(), *self._feed_forward()]
         if vocabulary := self._optional("vocab_size"):
-            layers.append(Layer(self.hidden, vocabulary))
+            layers.append(Layer(self.hidden, vocabulary, name="lm_head"))
         return layers
 
     def _attention(self) -> Iterator[Layer]:
@@ -46,20 +46,20 @@ class GeneralKeys:
             kv_heads = 1
         queries, keys = heads * head, kv_heads * head
         bias = self._bias("attention_bias")
-        for outputs in (queries, keys):
-            yield Layer(self.hidden, outputs, bias)
-        yield Layer(queries, self.hidden, bias)
+        for name, outputs in {"q_proj": queries, "k_proj": keys, "v_proj": keys}.items():
+            yield Layer(self.hidden, outputs, bias, name=name)
+        yield Layer(queries, self.hidden, bias, name="o_proj")
 
     def _latent_attention(self, heads: int) -> Iterator[Layer]:
         """DeepSeek's: queries, keys and values pass through narrow layers."""
         plain, rotary = self._size("qk_nope_head_dim"), self._size("qk_rope_head_dim")
         value, rank = self._size("v_head_dim"), self._size("kv_lora_rank")
         if query_rank := self._optional("q_lora_rank"):
-            yield Layer(self.hidden, query_rank)
-        yield Layer(query_rank or self.hidden, heads * (plain + rotary))
-        yield Layer(self.hidden, rank + rotary)
-        yield Layer(rank, heads * (plain + value))
-        yield Layer(heads * value, self.hidden)
+            yield Layer(self.hidden, query_rank, name="q_a_proj")
+        yield Layer(query_rank or self.hidden, heads * (plain + rotary), name="q_proj")
+        yield Layer(self.hidden, rank + rotary, name="kv_a_proj")
+        yield Layer(rank, heads * (plain + value), name="kv_b_proj")
+        yield Layer(heads * value, self.hidden, name="o_proj")
 
     def _feed_forward(self) -> Iterator[Layer]:
         experts = self._optional(*_EXPERTS)
@@ -67,21 +67,24 @@ class GeneralKeys:
             yield from self._mlp(self._width())
             return
         width = self._optional("moe_intermediate_size") or self._width()
-        yield Layer(self.hidden, experts)  # the router
-        yield from self._mlp(width, share=(self._size("num_experts_per_tok", "moe_k"), experts))
+        yield Layer(self.hidden, experts, name="router")
+        chosen = self._size("num_experts_per_tok", "moe_k")
+        yield from self._mlp(width, "experts", (chosen, experts))
         if shared := self._optional("shared_expert_intermediate_size"):
-            yield from self._mlp(shared)
-            yield Layer(self.hidden, 1)  # its gate
+            yield from self._mlp(shared, "shared_expert")
+            yield Layer(self.hidden, 1, name="shared_expert_gate")
         if shared := self._optional("n_shared_experts", "moe_num_shared_experts"):
-            yield from self._mlp(shared * width)
+            yield from self._mlp(shared * width, "shared_experts")
         dense_layers = ("first_k_dense_replace", "mlp_only_layers", "moe_layer_start_index")
         if any(map(self.keys.get, dense_layers)) or self._optional("decoder_sparse_step") > 1:
             yield from self._mlp(self._width())
 
-    def _mlp(self, width: int, share: tuple[int, int] = (1, 1)) -> Iterator[Layer]:
+    def _mlp(
+        self, width: int, owner: str = "mlp", share: tuple[int, int] = (1, 1)
+    ) -> Iterator[Layer]:
         bias = self._bias("mlp_bias")
-        yield Layer(self.hidden, width, bias, share=share)
-        yield Layer(width, self.hidden, bias, share=share)
+        yield Layer(self.hidden, width, bias, share=share, name=f"{owner}.up_proj")
+        yield Layer(width, self.hidden, bias, share=share, name=f"{owner}.down_proj")
 
     def _width(self) -> int:
         return self._size(*_WIDTH, "encoder_ffn_dim")

@@ -27,8 +27,11 @@ def read_layers(built: Built) -> tuple[list[Layer], list[str]]:
         if not matrices or isinstance(module, _NOT_MATMULS):
             continue
         found = list(_layers(module, matrices, built.config))
-        share = _share(built, path)
-        layers += [replace(layer, share=share) for layer in found if layer.inputs * layer.outputs]
+        share, parts = _share(built, path), [x for x in path.split(".") if not x.isdigit()]
+        for layer in (each for each in found if each.inputs * each.outputs):
+            layers.append(
+                replace(layer, share=share, name=".".join([*parts, layer.name]).strip("."))
+            )
         if not found:
             unread |= {f"{path.rpartition('.')[2]}.{name}".lstrip("."): None for name in matrices}
     if not layers:
@@ -90,7 +93,8 @@ def _layers(module: Any, matrices: dict[str, Any], config: Any) -> Iterator[Laye
         outputs, inputs = module.weight.shape
         yield Layer(inputs, outputs, has_bias)
     elif isinstance(module, nn.MultiheadAttention):
-        yield from (Layer(k, n, module.in_proj_bias is not None) for n, k in shapes)
+        for name, (n, k) in matrices.items():
+            yield Layer(k, n, module.in_proj_bias is not None, name=name)
     elif all(len(shape) == 3 and shape[0] == getattr(module, "num_experts", 0) for shape in shapes):
         # Where the module does not say which side is the input, the hidden size shows it: that
         # goes into the first weight, and comes out of the last.
@@ -99,12 +103,13 @@ def _layers(module: Any, matrices: dict[str, Any], config: Any) -> Iterator[Laye
         inputs_first = getattr(module, "is_transposed", inputs_first)
         for name, (_, rows, columns) in matrices.items():
             bias = isinstance(getattr(module, f"{name}_bias", None), nn.Parameter)
-            yield Layer(rows, columns, bias, "nn") if inputs_first else Layer(columns, rows, bias)
+            sides = (rows, columns) if inputs_first else (columns, rows)
+            yield Layer(*sides, bias, "nn" if inputs_first else "nt", name=name)
     elif experts := getattr(module, "moe_num_experts", 0):
         # The experts lie one below another, each as width x hidden, in the last weight too.
         rows, columns = shapes[0]
-        yield Layer(columns, rows // experts)
-        yield Layer(rows // experts, columns, layout="nn")
+        yield Layer(columns, rows // experts, name="up")
+        yield Layer(rows // experts, columns, layout="nn", name="down")
 
 
 def _is_router(module: Any) -> bool:

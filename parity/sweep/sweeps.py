@@ -5,12 +5,13 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from parity.core.case import Case, spell_option
+from parity.core.config import LayerUse
 from parity.core.errors import InputError
 from parity.core.limits import check_shape
 from parity.core.values import choice, parse_count, parse_positive, parse_shape
@@ -19,7 +20,7 @@ from parity.ops.matmul import MATMUL
 from parity.ops.matmul.case import FORM_KEYS
 from parity.ops.op import Op, Settings
 from parity.sweep.files import existing_file, locate, refuse_inflated
-from parity.sweep.model import Model
+from parity.sweep.model import Model, shipped_model
 from parity.sweep.node import Node
 from parity.sweep.paddle_api import read_case_list
 from parity.sweep.random_shapes import draw_shapes
@@ -52,10 +53,19 @@ class _Line(NamedTuple):
     base: Settings | str  # or why it has none
 
 
+class _Layer(NamedTuple):
+    """A model's layer at one number of tokens."""
+
+    name: str
+    tokens: int
+    base: Settings
+
+
 @dataclass(frozen=True, slots=True)
 class _Sweep:
     node: Node
-    bases: Iterable[Settings | _Line]  # lazy, so that a huge sweep is refused before it is made
+    # Lazy, so that a huge sweep is refused before it is made.
+    bases: Iterable[Settings | _Line | _Layer]
     base_count: int
     axes: dict[str, list[Any]]
     op: Op[Any] = MATMUL
@@ -79,6 +89,7 @@ class Sweeps:
         self.operand_files: dict[str, Path] = {}
         self.left_out: dict[str, None] = {}  # a set that keeps its order
         self.notes: dict[str, None] = {}
+        self.layers: dict[Case, list[LayerUse]] = {}
         self._lists: dict[str, tuple[list[_Line], int]] = {}
 
     def expand(self, node: Node) -> tuple[Case, ...]:
@@ -125,20 +136,25 @@ class Sweeps:
         tokens = given["tokens"].axis(parse_positive)
         if max(tokens) > MAX_TOKENS:
             raise given["tokens"].error(f"this is past the limit of {MAX_TOKENS:,}. Lower it.")
-        layers = []
-        for item in given["model"].items():
-            path = item.read(self._model_file)
+        layers, items = [], list(given["model"].items())
+        for item in items:
+            source = item.read(self._model_source)
             with item.blamed():
-                model = Model(path)
+                model = Model(source)
                 formats = {} if "dtype" in axes else {"dtype": model.dtype()}
                 found, notes = model.layers()
-            layers += [(layer, formats) for layer in found]
+            owner = f"{item.value}: " if len(items) > 1 else ""
+            layers += [(replace(layer, name=owner + layer.name), formats) for layer in found]
             self.notes |= dict.fromkeys(notes)
         dtypes = axes.get("dtype") or [formats["dtype"] for _, formats in layers]
         # Autograd works with neither out_dtype nor the one-byte formats.
         if "out_dtype" not in axes and all(dtype.size > 1 for dtype in dtypes):
             axes.setdefault("grad", ["", "all"])
-        bases = ({**layer.settings(m), **formats} for m in tokens for layer, formats in layers)
+        bases = (
+            _Layer(layer.name, m, {**layer.settings(m), **formats})
+            for m in tokens
+            for layer, formats in layers
+        )
         return _Sweep(node, bases, len(tokens) * len(layers), axes)
 
     def _lines(self, text: str) -> tuple[list[_Line], int]:
@@ -153,12 +169,13 @@ class Sweeps:
         for base in sweep.bases:
             if isinstance(base, _Line):
                 yield from self._line_cases(base, sweep)
-                continue
-            for settings in sweep.combinations(base):
-                try:
-                    yield from sweep.op.make_cases(settings)
-                except InputError as error:
-                    raise sweep.node.error(f"at {_describe(settings, sweep)}: {error}") from None
+            elif isinstance(base, _Layer):
+                for case in _cases_of(base.base, sweep):
+                    use = LayerUse(base.name, base.tokens, case.grad)
+                    self.layers.setdefault(case, []).append(use)
+                    yield case
+            else:
+                yield from _cases_of(base, sweep)
 
     def _line_cases(self, line: _Line, sweep: _Sweep) -> Iterator[Case]:
         if isinstance(line.base, str):
@@ -171,8 +188,11 @@ class Sweeps:
                 problem = str(error).partition(". ")[0].rstrip(".")  # the fix is for YAML
                 self.left_out[f"{line.place}: impossible call: {problem}"] = None
 
-    def _model_file(self, text: str) -> Path:
-        is_folder = os.path.isdir(locate(text, self.folder))  # noqa: PTH112 (it never raises)
+    def _model_source(self, text: str) -> Path | str:
+        path = locate(text, self.folder)
+        if not os.path.lexists(path) and (name := shipped_model(text)):
+            return name
+        is_folder = os.path.isdir(path)  # noqa: PTH112 (it never raises)
         return existing_file(f"{text}/config.json" if is_folder else text, self.folder)
 
     def _operand_label(self, text: str) -> str:
@@ -184,6 +204,14 @@ class Sweeps:
             label += "-" + hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
             self.operand_files[label] = path
         return label
+
+
+def _cases_of(base: Settings, sweep: _Sweep) -> Iterator[Case]:
+    for settings in sweep.combinations(base):
+        try:
+            yield from sweep.op.make_cases(settings)
+        except InputError as error:
+            raise sweep.node.error(f"at {_describe(settings, sweep)}: {error}") from None
 
 
 def _too_many(node: Node, count: int) -> InputError:

@@ -204,3 +204,12 @@ def test_a_file_that_an_editor_respelt_keeps_its_fused_layers(cases, notes, edit
     phi = LLAMA | {"model_type": "phi3", "pad_token_id": 0, "rope_theta": 10000.0}
     assert cases(phi | edit) == cases(phi) and not notes(phi | edit)
     assert 3 * 64 in {case.n for case in cases(phi)}
+
+
+def test_a_shipped_model_is_found_by_its_name_and_its_cases_name_their_layers():
+    config = load_config({"sweeps": [{"model": "deepseek-v2-lite", "tokens": 64, "grad": "none"}]})
+    layers = {use.layer: case.named_shape for case, uses in config.layers.items() for use in uses}
+    assert layers["lm_head"] == (64, 102400, 2048)
+    assert layers["mlp.gate_proj, mlp.up_proj"] == (64, 10944, 2048)
+    assert layers["experts.down_proj"] == (6, 2048, 1408)
+    assert layers["shared_experts.down_proj"] == (64, 2048, 2816)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -28,10 +28,11 @@ from parity.cublas.profile import (
 from parity.ops import parse_case
 from parity.ops.matmul.case import Matmul, is_plain_matmul
 from parity.store.files import replace_file, writing
-from parity.studies.compare import compare_cases
+from parity.studies.compare import compare_cases, read_cases
 from parity.studies.profile.checks import check_hash
 from parity.studies.profile.processes import real_choices
 from parity.sweep import load_config, shipped_configs
+from parity.sweep.model import shipped_models
 
 # The hidden, head and MLP widths that open models most often have.
 WIDTHS = (
@@ -46,14 +47,21 @@ def standard_cases() -> list[Case]:
     """What the shipped profiles hold: the shipped configs, `compare`'s cases, and bf16 layers."""
     cases = [case for path in shipped_configs().values() for case in load_config(path).cases]
     cases += compare_cases((), (), None)
-    for tokens in TOKENS:
-        for fan_in, fan_out in itertools.product(WIDTHS, repeat=2):
-            cases += [
-                Matmul(tokens, fan_out, fan_in, BF16, BF16, layout="nt"),
-                Matmul(tokens, fan_out, fan_in, BF16, BF16, layout="nn"),
-                Matmul(fan_out, fan_in, tokens, BF16, BF16, layout="tn"),
-            ]
-    return [case for case in cases if is_plain_matmul(case)]
+    return [case for case in (*cases, *grid_cases()) if is_plain_matmul(case)]
+
+
+def grid_cases() -> Iterator[Case]:
+    """A bf16 linear layer with no bias, and its two gradients, at the usual widths."""
+    for tokens, fan_in, fan_out in itertools.product(TOKENS, WIDTHS, WIDTHS):
+        yield Matmul(tokens, fan_out, fan_in, BF16, BF16, layout="nt")
+        yield Matmul(tokens, fan_out, fan_in, BF16, BF16, layout="nn")
+        yield Matmul(fan_out, fan_in, tokens, BF16, BF16, layout="tn")
+
+
+def model_cases() -> list[Case]:
+    """What `compare` asks about each shipped model, in its own format and in bf16."""
+    found = (read_cases(name, dtypes).cases for name in shipped_models() for dtypes in ((), [BF16]))
+    return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
 
 def record_profile(cases: Iterable[Case], out: Path, track: Track = iter) -> tuple[Profile, int]:
