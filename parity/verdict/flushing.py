@@ -8,7 +8,7 @@ import torch
 
 from parity.numerics.tensors import format_of
 from parity.verdict.fit import Fit
-from parity.verdict.models import FLUSHED, Operands, Scalars, Summation
+from parity.verdict.models import FLUSHED, Operands, Replay, Scalars, Summation
 from parity.verdict.sample import Sample
 
 
@@ -41,8 +41,8 @@ def flushed_sum_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
     """Each product and partial sum may lose up to the smallest normal number."""
     least = sample.accumulator.smallest_normal * max(1.0, abs(sample.alpha))
     lost = np.minimum((sample.terms + 1) * least, sample.magnitude + np.abs(sample.addend))
-    if ((size := sample.scaled(lost) / 2) > fit.test.envelope.deviation).any():
-        yield Summation(detail=FLUSHED, usual=True, size=size, least=0)
+    if (sample.scaled(lost) / 2 > fit.test.envelope.deviation).any():
+        yield Summation(detail=FLUSHED, usual=True, replay=Replay(-lost, 0 * lost, lost))
 
 
 def _flushed(sample: Sample, *factors: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -363,3 +363,16 @@ def test_flushing_most_of_a_short_sum_is_no_dropped_term(device, k):
 def test_a_loss_that_changes_no_operand_is_not_named(device):
     product = made(16, 12, 685, (BF16, BF16), "integers", 10, addend=(16, 12), alpha=-1.7)
     assert judged(product, simulate(product), device).verdict == "rounding"
+
+
+@pytest.mark.parametrize("k", [12, 28, 200])
+def test_flushing_each_partial_sum_is_reduced_but_excuses_no_lost_term(device, k):
+    """As AMX does in bf16."""
+    product = made(33, 64, k, (BF16, BF16), "subnormal")
+    flushed, sums = flush(product), torch.zeros(product.shape, dtype=torch.float64)
+    for index in range(k):
+        last = sums
+        sums = sums + flushed.a[..., index, None].double() * flushed.b[:, None, index].double()
+        sums = sums * (sums.abs() >= FP32.smallest_normal)
+    assert outcome(product, sums.bfloat16(), device) == ("reduced", "flushed subnormals")
+    assert outcome(product, last.bfloat16(), device)[0] == "wrong"
