@@ -33,6 +33,7 @@ class Label(str, Enum):
     TRUNCATED_OUTPUT = "truncated output", "reduced"
     STOCHASTIC_ROUNDING = "stochastic rounding", "reduced"
     FAST_ACCUMULATION = "fast accumulation", "reduced"
+    FAST_CONVOLUTION = "fast convolution", "reduced"
     APPROXIMATE_GELU = "approximate GELU", "reduced"
     OTHER_GELU = "other GELU", "reduced"
 

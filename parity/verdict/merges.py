@@ -31,6 +31,7 @@ _TOO_QUIET = 1 / 16  # of the format's unit roundoff; the mildest merge gives ab
 _WORST, _OTHERS = 24, 40  # elements that choose a split; a fault shows in the first, a loss in both
 _FINALISTS = 3  # splits that are replayed on every element
 _AT_ONCE = 2**19  # terms
+_TRANSFORM = 1024  # unit roundoffs: about 100 times the typical error of Winograd's 4x4 tiles
 
 Splits = NDArray[np.int64]  # a row for each: `Split` in csrc/sums.cpp
 
@@ -56,6 +57,8 @@ def merge_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
         detail = Detail(Label.NARROW_SUMS, "the accumulator was fp32")
         most = (4 * narrow.deviation + narrow.capacity / 8) * sample.scale
         yield Summation(detail=detail, usual=True, replay=Replay(-most, 0 * most, most))
+    if product.is_convolution:
+        yield _transformed(sample)
     noise = sample.rms(fit.errors + fit.bias)
     # A wide sum of narrow slices is coarse, unless an epilogue or too few elements hide that.
     may_be_coarse = product.has_epilogue or sample.weights.sum() < MIN_FOR_STATISTICS
@@ -70,6 +73,17 @@ def merge_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
             yield from replayer.rows(_splits(sample.k, stage), format, usual=format in own)
     for format in {BF16, FP16}.intersection(formats):
         yield from _of_this_size(sample, format, usual=format in own)
+
+
+def _transformed(sample: Sample) -> Summation:
+    """FFT and Winograd mix the sums of a row, so each errs in step with the largest."""
+    largest = np.zeros(sample.rows.max() + 1)
+    np.maximum.at(largest, sample.rows, sample.scale)
+    most = _TRANSFORM * sample.accumulator.unit_roundoff * largest[sample.rows]
+    detail = Detail(Label.FAST_CONVOLUTION, "errors spread between outputs, as by FFT or Winograd")
+    return Summation(
+        detail=detail, usual=True, replay=Replay(-most, 0 * most, most), is_slight=True
+    )
 
 
 @lru_cache(64)

@@ -58,6 +58,7 @@ class Summation(Row):
     """How the products were added: at full width, by a replay, or known by the errors' size."""
 
     replay: Replay | None = None
+    is_slight: bool = False  # the replay's range is too narrow to hold a gross error
     size: Array | None = None  # the largest standard deviation of each error, in units of scale
     least: float = 0.3  # the share of that size below which this row is not the cause
     evidence: float = 0.0  # for it in the result's last bits, as a logarithm of odds

@@ -175,7 +175,8 @@ class Search:
         if not all(row.usual for row in losses):
             return self._lead(fit) > 0
         # A replay's range may be so wide that it holds the exact value, and any fault near it.
-        return not (losses and summation.replay) or self._lead(fit) + fit.overhead > -THRESHOLD
+        may_hide = losses and summation.replay and not summation.is_slight
+        return not may_hide or self._lead(fit) + fit.overhead > -THRESHOLD
 
     def _lead(self, fit: Fit) -> float:
         """The logarithm of its odds against mere noise. A merge gets no credit for other rows."""
@@ -196,7 +197,9 @@ class Search:
         costs = [x.cost + misfit for x in faults if x.fits]
         if excuse.model.summation.size is not None:
             bare = self._try(self._with(excuse.model, "summation"))
-            costs += [bare.cost_as_noise, bare.cost_as_damage + misfit]
+            # Noise may choose its shape, and so edge out a true size. The probe sees real noise.
+            allowance = misfit if self.probed else 0
+            costs += [bare.cost_as_noise + allowance, bare.cost_as_damage + misfit]
             # A replay that is only near leaves small errors, or noise all over. That is no fault.
             is_large = np.abs(best.gaps).max() > self.sample.rms(excuse.gaps)
             if is_large and best.cost_as_damage < best.cost_as_noise - THRESHOLD:

@@ -1,6 +1,7 @@
 """Convolution, from its lowering to each command that takes it."""
 
 import json
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import warm
 from program import call
+from trials.convolutions import transformed_trial
 
 import parity
 from parity.audit.rounds import probe_of
@@ -24,6 +26,7 @@ from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.space import Space
 from parity.sweep import load_config
 from parity.sweep.writing import sweep_of
+from parity.verdict.decision import judge
 
 SMALL = {"op": "conv", "input": "2x4x7x6", "weight": "6x2x3x2", "groups": 2}
 
@@ -99,6 +102,31 @@ def test_the_probe_makes_every_term_live_and_few_at_once(grad):
 def test_an_impossible_convolution_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         load_config({"sweeps": [SMALL | change]})
+
+
+def test_a_transform_is_reduced_only_in_a_convolution_and_excuses_no_lost_term():
+    named = 0
+    for trial in map(transformed_trial, range(200, 230)):
+        product, judgement = trial.product, trial.judge("cpu")
+        assert judgement.verdict != "wrong", trial.name
+        if judgement.detail.label == "fast convolution":
+            named += 1
+            as_matmul = judge(replace(product, is_convolution=False), [trial.result])[0]
+            assert as_matmul.detail.label != "fast convolution"
+            middle = product.k // 2
+            lost = trial.result - product.a[..., middle, None] * product.b[:, None, middle]
+            assert judge(product, [lost])[0].verdict == "wrong", trial.name
+    assert named >= 5
+
+
+def test_a_probed_tree_of_16_bit_sums_is_reduced():
+    """As in PyTorch's weight gradient of a depthwise 3-D convolution."""
+    name = "conv/7x32x3x4x19/fp16/nn/weight=64x1x3x3x3/stride=4x2x2/groups=32/inputs=uniform/grad=b"
+    product = to_product(parse_case(name), make_operands(parse_case(name), 98, "cpu"))
+    sums = F.pad(product.a[..., None] * product.b[:, None], (0, 0, 0, 1))
+    while sums.shape[2] > 1:
+        sums = torch.add(*sums.chunk(2, 2))
+    assert judge(product, [sums[:, :, 0]], [True])[0].detail.label == "narrow sums"
 
 
 def unflipped(a, b, c=None, stride=1, padding=0, groups=1):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -12,6 +13,11 @@ from parity.ops.conv.case import Conv, Window
 
 
 def lower(case: Conv, operands: Operands) -> Product:
+    has_taps = math.prod(case.kernel) > 1 and case.grad != "c"
+    return replace(_product(case, operands), is_convolution=has_taps)
+
+
+def _product(case: Conv, operands: Operands) -> Product:
     samples, groups, m, n, k = *case.batch, case.m, case.n, case.k
     if case.operands and case.multiplies_zeros and not operands[case.factors[0]].isfinite().all():
         raise InputError("NaN or infinity times a padding zero has no one right answer")
