@@ -39,7 +39,9 @@ class Auditor:
             jobs = [make_job(case, self.config, self.target.device) for case in group if small]
             collect = self.pool.submit_many(jobs) if jobs else list
             yield from (self._rows(*each) for each in unjudged)
-            computed = zip(jobs, collect(), strict=True)
+            computed = list(zip(jobs, collect(), strict=True))
+            if self.config.probe:
+                self.prober.probe_together((job.case, _that_ran(each)) for job, each in computed)
             unjudged = [
                 (job, *self._probed(job, outcomes, kept=True)) for job, outcomes in computed
             ]
@@ -116,7 +118,7 @@ class Auditor:
         outcomes = self._mark_refusal(outcomes)
         if not self.config.probe or isinstance(job, Partial):
             return outcomes, {}
-        ran = [name for name, each in outcomes.items() if each.output is not None]
+        ran = _that_ran(outcomes)
         if not kept and not self.prober.has_done(job.case, ran):
             outcomes = _kept(outcomes)
         probes = self.prober.probe(job.case, ran)
@@ -146,6 +148,10 @@ class Auditor:
         label = "both frameworks refuse this call"
         details = {name: Detail(label, str(each.detail)) for name, each in frameworks.items()}
         return outcomes | {name: Outcome("unsupported", why) for name, why in details.items()}
+
+
+def _that_ran(outcomes: Outcomes) -> list[str]:
+    return [name for name, each in outcomes.items() if each.output is not None]
 
 
 def _kept(outcomes: Outcomes) -> Outcomes:

@@ -1,14 +1,15 @@
 """Puts the probe to backends: the case's own call, on operands that have one right answer."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
 from parity.audit.rounds import Sighting, Witness, probe_of, run_rounds
 from parity.backends import Outcome, Pool
 from parity.core.case import Case
-from parity.core.labels import NO_DETAIL, Detail, Label
+from parity.core.labels import NO_DETAIL, STRAY_WRITES, Detail, Label
 from parity.ops.probe import MOST_ROUNDS, Round
 from parity.verdict.region import Place
 from parity.verdict.terms import diagnose
@@ -41,12 +42,21 @@ class Prober:
         if not (names := [name for name in names if self._computes(name)]):
             return {}
         case = case.without_values()
-        if new := [name for name in names if (case, name) not in self._known]:
-            self._known |= {(case, name): each for name, each in self._run(case, new).items()}
+        if new := self._unknown(case, names):
+            self._run([case], new)
         found = {name: self._known[case, name] for name in names}
         while len(self._known) > _REMEMBERED:
             del self._known[next(iter(self._known))]
         return found
+
+    def probe_together(self, wanted: Iterable[tuple[Case, Iterable[str]]]) -> None:
+        """Small cases share their round trips. `probe` then has most of its answers at hand."""
+        groups: dict[tuple[str, ...], dict[Case, None]] = defaultdict(dict)
+        for case, names in wanted:
+            if new := self._unknown(case.without_values(), names):
+                groups[new][case.without_values()] = None
+        for names, cases in groups.items():
+            self._run(list(cases), names)
 
     def glance(self, round: Round, name: str) -> Detail:
         """What this one round shows the backend to get wrong, if anything."""
@@ -58,8 +68,7 @@ class Prober:
 
     def has_done(self, case: Case, names: Iterable[str]) -> bool:
         """Whether `probe` would answer without using any backend."""
-        computing = filter(self._computes, names)
-        return all((case.without_values(), name) in self._known for name in computing)
+        return not self._unknown(case.without_values(), names)
 
     def rounds(self, case: Case, random: Random) -> tuple[list[Round], bool]:
         """The rounds for a case, and whether they make every term live."""
@@ -71,31 +80,45 @@ class Prober:
         traits = self.pool.specs[name].traits
         return traits.in_worker or traits.follows_plans
 
-    def _run(self, case: Case, names: list[str]) -> dict[str, Probed]:
-        random = Random(f"{self.seed} {case.name}")
-        rounds, covered = self.rounds(case, random)
-        can_diagnose = rounds[0].probe.bytes <= 4 * _DIAGNOSIS_BYTES[self.device]
+    def _unknown(self, case: Case, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(x for x in names if self._computes(x) and (case, x) not in self._known)
+
+    def _run(self, cases: Sequence[Case], names: Sequence[str]) -> None:
+        """Among several cases, those that a crash cut short stay unknown."""
+        alone = len(cases) == 1
+        randoms = {case: Random(f"{self.seed} {case.name}") for case in cases}
+        planned = {case: self.rounds(case, random) for case, random in randoms.items()}
         seen = run_rounds(
             self.pool,
             names,
-            rounds,
-            until=lambda each: each.state != "right",
-            keep=lambda each: each.failed and can_diagnose,
+            [round for rounds, _ in planned.values() for round in rounds],
+            until=lambda each: each.state != "right" if alone else each.is_costly,
+            keep=lambda x: x.failed and x.round.probe.bytes <= 4 * _DIAGNOSIS_BYTES[self.device],
         )
-        found = dict.fromkeys(names, Probed(passed=covered))
-        for name, own in seen.items():
-            if stop := next((each for each in own if not each.has_values), None):
-                found[name] = _stopped(stop)
-            elif wrong := next((each for each in own if each.failed), None):
-                found[name] = Probed(defect=_UNDIAGNOSED)
-                if wrong.witness:
-                    found[name] = self._diagnose(name, wrong.round, wrong.witness, random)
-        return {name: self._with_cause(case, name, each) for name, each in found.items()}
+        for name, sightings in seen.items():
+            by_case = defaultdict(list)
+            for each in sightings:
+                by_case[each.case].append(each)
+            # A stray write may have spoilt any case in its batch.
+            has_strayed = any(each.detail.label in STRAY_WRITES for each in sightings)
+            for case, (rounds, covered) in planned.items():
+                if alone or (len(by_case[case]) == len(rounds) and not has_strayed):
+                    probed = self._conclude(name, by_case[case], covered, randoms[case])
+                    self._known[case, name] = self._with_cause(case, name, probed)
+
+    def _conclude(self, name: str, seen: list[Sighting], covered: bool, random: Random) -> Probed:
+        if stop := next((each for each in seen if not each.has_values), None):
+            return _stopped(stop)
+        if not (wrong := next((each for each in seen if each.failed), None)):
+            return Probed(passed=covered)
+        if not wrong.witness:
+            return Probed(defect=_UNDIAGNOSED)
+        return self._diagnose(name, wrong.round, wrong.witness, random)
 
     def _with_cause(self, case: Case, name: str, probed: Probed) -> Probed:
         """A fault of state is named if the same call is right without that state."""
         defect = probed.defect
-        if not defect or defect.label in (Label.OPERAND_CHANGED, Label.OUT_OF_BOUNDS):
+        if not defect or defect.label in STRAY_WRITES:
             return probed
         if case.reuse and self._passes(case.changed(reuse=False), name):
             where = ", on a stream that is not the default one" * (self.device == "cuda")

@@ -19,7 +19,7 @@ from parity.backends.supplied import SuppliedBackend
 from parity.backends.target import Target
 from parity.core.config import BackendSpec
 from parity.core.errors import SetupError
-from parity.core.labels import Label
+from parity.core.labels import STRAY_WRITES
 from parity.numerics import passes
 from parity.worker.driver import DriverError
 
@@ -124,8 +124,7 @@ class Pool:
 
 def _with_outputs(batch: Batch, jobs: Sequence[Job], answers: Answers) -> dict[int, Outcome]:
     """By the job's index. Those that are missing must be run alone."""
-    strays = Label.OPERAND_CHANGED, Label.OUT_OF_BOUNDS
-    if any(each.defect.label in strays for each in answers.outcomes.values()):
+    if any(each.defect.label in STRAY_WRITES for each in answers.outcomes.values()):
         return {}
     memory = answers.memory[: len(batch.memory)].clone()
     outcomes = {}

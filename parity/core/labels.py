@@ -74,3 +74,4 @@ class Detail(NamedTuple):
 
 
 NO_DETAIL = Detail()
+STRAY_WRITES = Label.OPERAND_CHANGED, Label.OUT_OF_BOUNDS
