@@ -12,7 +12,7 @@ from parity.core.config import Config
 from parity.core.errors import InputError
 from parity.core.labels import Detail
 from parity.numerics.operands import Operands, make_operand
-from parity.numerics.product import as_part, spread
+from parity.numerics.product import Product, as_part, spread
 from parity.numerics.tensors import format_of
 from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.lowering import make_part
@@ -41,7 +41,8 @@ def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
         return None
     if budget.outputs(case) > config.cpu_budget and case.grad:
         return None
-    product = make_job(case, config, "cpu").product
+    if not isinstance(product := make_job(case, config, "cpu").problem, Product):
+        return None
     chosen = spread(product.shape, *budget.sample_size(product.k, config.cpu_budget))
     return Partial(case, product.select(as_part(chosen, product)), product.shape, chosen, why)
 

@@ -11,8 +11,8 @@ from parity.backends import Outcome, Pool
 from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, STRAY_WRITES, Detail, Label
 from parity.ops.probe import MOST_ROUNDS, Round
+from parity.verdict.problems import diagnose
 from parity.verdict.region import Place
-from parity.verdict.terms import diagnose
 
 # The most bytes in all covering rounds of a case. Only a tiny output with K past a million needs
 # more, and its row then does not say `probed`.

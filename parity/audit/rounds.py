@@ -14,11 +14,11 @@ from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail
 from parity.core.rows import FAULTS
 from parity.cublas.choice import Choice, read_choice
-from parity.numerics.product import Product
 from parity.ops import op_of
 from parity.ops.probe import MOST_ROUNDS, Probe, Round
+from parity.verdict.problems import AnyProblem
 
-Witness = tuple[Product, torch.Tensor]  # a round's operands, and the result that a backend gave
+Witness = tuple[AnyProblem, torch.Tensor]  # a round's operands, and the result that a backend gave
 _BATCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
 
 
@@ -93,7 +93,10 @@ class Volley:
             for index, outcome in answers.outcomes.items()
         }
         for kind, indices in self._by_op([i for i, x in seen.items() if x.state == "right"]):
-            results = [(self.rounds[i], self.batch.result_start(i)) for i in indices]
+            results = [
+                (self.rounds[i], self.batch.result_start(i), self.batch.operand_starts(i))
+                for i in indices
+            ]
             for index, wrong in zip(
                 indices, kind.count_wrong(answers.memory, results), strict=True
             ):
@@ -113,7 +116,7 @@ class Volley:
         job = self.batch.job(index)
         if len(self.rounds) > 1:
             job = Job.in_buffers(job.case, {role: x.clone() for role, x in job.buffers.items()})
-        return job.product, self.batch.result(index, answers.memory).clone().view(job.whole)
+        return job.problem, self.batch.result(index, answers.memory).clone().view(job.whole)
 
 
 def run_rounds(

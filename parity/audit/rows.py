@@ -13,7 +13,8 @@ from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.rows import Metrics, Pair, Result
 from parity.numerics.metrics import measure, tensor_hash
-from parity.verdict.decision import Judgement, judge
+from parity.verdict.decision import Judgement
+from parity.verdict.problems import judge
 
 Rows = tuple[list[Result], list[Pair]]
 Outcomes = dict[str, Outcome]
@@ -36,11 +37,11 @@ def make_rows(
     keys = {name: (hashes[name], name in probes and probes[name].passed) for name in outputs}
     asked = list(dict.fromkeys(keys.values()))
     tensors, passed = [distinct[each] for each, _ in asked], [each for _, each in asked]
-    judgements = dict(zip(asked, judge(job.product, tensors, passed) if asked else [], strict=True))
+    judgements = dict(zip(asked, judge(job.problem, tensors, passed) if asked else [], strict=True))
 
     results = {}
     for name, outcome in outcomes.items():
-        row = _row(pool, job.case, name, outcome, input_hash, job.product.k)
+        row = _row(pool, job.case, name, outcome, input_hash, job.product.k if outcome.plans else 0)
         if name in outputs:
             row = _judged(row, judgements[keys[name]], hashes[name], job)
             if name in probes and not outcome.defect:
@@ -73,7 +74,7 @@ def _row(pool: Pool, case: Case, name: str, outcome: Outcome, input_hash: str, k
         workspace_bytes=info["settings"].get("workspace"),
         splits=seen.splits if seen else counts.pop() if len(counts) == 1 else None,
         plan=" | ".join(map(str, outcome.plans)),
-        algorithm=seen.algorithm if seen else "",
+        algorithm=outcome.kernel or (seen.algorithm if seen else ""),
         tile=seen.tile if seen else "",
         merge=seen.merge if seen else "",
         compute_type=seen.compute_type if seen else "",

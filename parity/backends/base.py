@@ -13,7 +13,8 @@ from parity.cublas.log import Observed
 from parity.numerics import forms
 from parity.numerics.operands import Operands
 from parity.numerics.product import Product
-from parity.ops import to_product
+from parity.ops import to_problem
+from parity.ops.problem import Problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Job:
 
     case: Case
     buffers: dict[str, torch.Tensor]  # flat, by role
-    product: Product
+    problem: Product | Problem[Any]
 
     @staticmethod
     def of(case: Case, values: Operands) -> "Job":
@@ -32,11 +33,16 @@ class Job:
     @staticmethod
     def in_buffers(case: Case, buffers: dict[str, torch.Tensor]) -> "Job":
         views = {role: forms.view(each, buffers[role]) for role, each in case.roles.items()}
-        return Job(case, buffers, to_product(case, views))
+        return Job(case, buffers, to_problem(case, views))
+
+    @property
+    def product(self) -> Product:
+        assert isinstance(self.problem, Product)
+        return self.problem
 
     @property
     def whole(self) -> tuple[int, int, int]:
-        return self.product.shape
+        return self.problem.shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +54,10 @@ class Partial:
     whole: tuple[int, int, int]  # the shape of the whole output, which decides the plan
     chosen: list[list[int]]  # matrices, rows and columns
     why: Detail  # the whole is not computed
+
+    @property
+    def problem(self) -> Product:
+        return self.product
 
     def index_in_whole(self, flat: int) -> int:
         within = np.unravel_index(flat, self.product.shape)
@@ -65,6 +75,7 @@ class Outcome:
     observed: Observed | None = None
     defect: Detail = NO_DETAIL  # why a call that ran is wrong, whatever its values
     log: str = ""  # cuBLAS's, which `observed` sums up; a batch leaves it unread
+    kernel: str = ""  # the one that ran, where the framework names it
     refused: bool = False  # the error came from the framework's call, not from our code around it
     seconds: float = 0.0  # that the call took on the host
 

@@ -189,6 +189,8 @@ class FrameworkBackend:
 
 
 def with_observed(case: Case, outcome: Outcome) -> Outcome:
+    if outcome.kernel:  # cuBLAS did only a part of that
+        return outcome
     # A gradient's product is the second in the log, and an addend's gradient has none.
     gemms = cublas_log.read_gemms(outcome.log)[bool(case.grad) :]
     return replace(outcome, observed=gemms[-1]) if gemms else outcome
@@ -209,4 +211,4 @@ def _outcome(case: Case, reply: Message) -> Outcome:
     if role := reply.get("reshaped"):
         return Outcome("ok", defect=Detail(Label.OPERAND_CHANGED, f"the call reshaped {role}"))
     defect = misfit(case, reply["shape"], reply["dtype"])
-    return Outcome("ok", defect=defect, log=reply["log"], seconds=seconds)
+    return Outcome("ok", defect=defect, log=reply["log"], kernel=reply["kernel"], seconds=seconds)

@@ -41,8 +41,10 @@ class KernelBackend:
         self._job = job
 
     def collect(self) -> Outcome:
-        case, product, whole = self._job.case, self._job.product, self._job.whole
+        case, product, whole = self._job.case, self._job.problem, self._job.whole
         del self._job
+        if not isinstance(product, Product):
+            return Outcome("unsupported", Detail(f"our kernel has no {case.op}"))
         if case.reuse:
             return Outcome("unsupported", Detail("our kernel is called once on its tensors"))
         dtype, arch = product.dtype, self.target.arch

@@ -52,7 +52,7 @@ class RecordedBackend:
         self._job = job
 
     def collect(self) -> Outcome:
-        product, case = self._job.product, recorded_as(self._job.case)
+        job, case = self._job, recorded_as(self._job.case)
         del self._job
         if self.workspace not in (sizes := self.profile.sizes):
             choices = f"choose {' or '.join(map(show_size, sizes))}"
@@ -63,6 +63,7 @@ class RecordedBackend:
             command = shlex.join(["parity", "profile", "--case", case.name, "--out", self._file])
             return Outcome("unsupported", Detail(NOT_RECORDED, f"on its GPU, run `{command}`"))
         choice = self.profile.cases[case.name][sizes.index(self.workspace)]
+        product = job.product
         plan, seen = choice.check.plan, choice.observed(case)
         if plan is None:
             return Outcome("unsupported", choice.check.why_not, observed=seen)

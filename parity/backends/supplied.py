@@ -22,7 +22,7 @@ class SuppliedBackend:
         dtype = str(self.result.dtype).removeprefix("torch.")
         if why := misfit(self._job.case, list(self.result.shape), dtype):
             return Outcome("ok", defect=why)
-        return Outcome("ok", output=self.result.reshape(self._job.product.shape))
+        return Outcome("ok", output=self.result.reshape(self._job.problem.shape))
 
     def close(self) -> None:
         """There is nothing to stop."""

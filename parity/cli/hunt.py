@@ -31,7 +31,7 @@ def hunt(
     ] = None,
     op: Annotated[
         list[str] | None,
-        typer.Option("--op", metavar="OP", help="matmul (default) or conv. Repeatable."),
+        typer.Option("--op", metavar="OP", help="matmul (default), conv or attention. Repeatable."),
     ] = None,
     shape: Annotated[
         list[str] | None,

@@ -126,6 +126,10 @@ class Case(ABC):
     @abstractmethod
     def _describe_roles(self) -> dict[str, Operand]: ...
 
+    def own_operand(self, seed: int, device: str, role: str) -> Any:
+        """Its values, if the op does not draw them as a product's."""
+        return None
+
     @property
     @abstractmethod
     def out_shape(self) -> Shape: ...

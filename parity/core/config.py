@@ -9,6 +9,13 @@ from parity.core.kinds import BackendKind, kind_of
 from parity.core.plan import Plan
 
 BLAS_LIBRARIES = ("cublas", "cublaslt")
+# PyTorch's, each with its number and its name in `SDPBackend`.
+ATTENTION_KERNELS = {
+    "flash": (1, "FLASH_ATTENTION"),
+    "efficient": (2, "EFFICIENT_ATTENTION"),
+    "cudnn": (3, "CUDNN_ATTENTION"),
+    "math": (0, "MATH"),
+}
 IN_MEMORY = "<in memory>"  # begins the `function` of a callable that was given from Python
 
 
@@ -23,6 +30,7 @@ class BackendSpec:
     tf32: bool | None = None
     reduced_reduction: bool | None = None
     blas: str | None = None
+    attention: str | None = None  # auto, or one of ATTENTION_KERNELS
     transpose: str | None = None  # for cases that do not say
     threads: int | None = None
     flags: dict[str, str] = field(default_factory=dict)  # Paddle's FLAGS_*, by their full names

@@ -47,7 +47,7 @@ KINDS = {
         BackendKind(
             "torch",
             "PyTorch",
-            _TORCH_SETTINGS,
+            (*_TORCH_SETTINGS, "attention"),
             in_worker=True,
             is_framework=True,
             how_to_mend="Install PyTorch for that interpreter, or leave it out with --backends",

@@ -12,6 +12,7 @@ from parity.numerics.tensors import torch_dtype
 
 Operands = dict[str, torch.Tensor]  # by role, in the shapes of `Case.roles`
 _ROLES = {"a": 0, "g": 0, "b": 1, "c": 2, "scale_a": 3, "scale_b": 3}  # `Role` in csrc/generate.h
+_ROLES |= dict.fromkeys(("q", "k", "v", "mask"), 0)
 
 
 def make_operands(case: Case, seed: int, device: str) -> Operands:
@@ -19,6 +20,8 @@ def make_operands(case: Case, seed: int, device: str) -> Operands:
 
 
 def make_operand(case: Case, seed: int, device: str, role: str) -> torch.Tensor:
+    if isinstance(values := case.own_operand(seed, device, role), torch.Tensor):
+        return values
     shape, own = case.roles[role].shape, case.roles[role].distinct_shape
     length, stride = case.summed_axis(role)
     return generate(case, seed, role, own, device, stride, length).expand(shape)

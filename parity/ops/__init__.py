@@ -1,11 +1,12 @@
 """The ops. To add one, write its folder and list its record here."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from parity.core.case import Case
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import parse_format
 from parity.core.operand import read_shape
+from parity.ops.attention import ATTENTION
 from parity.ops.conv import CONV
 from parity.ops.matmul import MATMUL
 from parity.ops.op import Op
@@ -13,8 +14,9 @@ from parity.ops.op import Op
 if TYPE_CHECKING:
     from parity.numerics.operands import Operands
     from parity.numerics.product import Product
+    from parity.ops.problem import Problem
 
-_ALL: tuple[Op[Any], ...] = (MATMUL, CONV)
+_ALL: tuple[Op[Any], ...] = (MATMUL, CONV, ATTENTION)
 OPS = {op.name: op for op in _ALL}
 FUNCTIONS = {function: op for op in _ALL for function in op.functions}
 
@@ -29,8 +31,13 @@ def op_of(case: Case) -> Op[Case]:
     return FUNCTIONS[case.op]
 
 
-def to_product(case: Case, operands: "Operands") -> "Product":
+def to_problem(case: Case, operands: "Operands") -> "Product | Problem[Any]":
     return op_of(case).lower(case, operands)
+
+
+def to_product(case: Case, operands: "Operands") -> "Product":
+    """For an op that lowers to one."""
+    return cast("Product", to_problem(case, operands))
 
 
 def parse_case(name: str) -> Case:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from parity.numerics.operands import Operands
     from parity.numerics.product import Product
     from parity.ops.probe import Probe
+    from parity.ops.problem import Problem
 
 Settings = Mapping[str, Any]
 Traits = dict[str, Any]  # one value of each trait of a hunt; a case is drawn from these
@@ -82,7 +83,8 @@ class Op(Generic[C]):
     case_of: Callable[[Mapping[str, Tensor], Settings], tuple[C, bool]]
 
     # The right answer
-    lower: Callable[[C, "Operands"], "Product"]  # its result is in `result_shape`'s element order
+    # Its result is in `result_shape`'s element order. A `Problem` has its own reference and models.
+    lower: Callable[[C, "Operands"], "Product | Problem[Any]"]
     probe: Callable[[C], "Probe"]
 
     # Hunts and other experiments

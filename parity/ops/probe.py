@@ -30,6 +30,9 @@ class Round(NamedTuple):
     key: int  # decides the signs
 
 
+Answered = tuple[Round, int, Mapping[str, int]]  # the bytes at which its result and operands start
+
+
 class Probe(ABC):
     """The rounds for one case. Each op makes their operands, and checks their results."""
 
@@ -72,5 +75,5 @@ class Probe(ABC):
 
     @staticmethod
     @abstractmethod
-    def count_wrong(memory: torch.Tensor, rounds: Sequence[tuple[Round, int]]) -> list[int]:
-        """For each round, how many elements are off in the result that starts at that byte."""
+    def count_wrong(memory: torch.Tensor, rounds: Sequence[Answered]) -> list[int]:
+        """For each round, how many elements of its result are off."""

@@ -1,6 +1,6 @@
 """The source lines that all ops share: gradients, `out=`, reuse, and a user's function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -67,7 +67,7 @@ def paddle_reordered(order: Shape) -> str:
 
 
 def function_source(
-    case: Case, before: list[str], arguments: str, keywords: Mapping[str, object]
+    case: Case, before: list[str], arguments: Sequence[str], keywords: Mapping[str, object]
 ) -> Source:
     """A user's function takes PyTorch's tensors, and only the keywords that have a value here."""
     given = {name: value for name, value in keywords.items() if value}

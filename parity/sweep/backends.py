@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.core.choices import TRANSPOSES
-from parity.core.config import BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Known
+from parity.core.config import ATTENTION_KERNELS, BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Known
 from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind
 from parity.core.labels import Label
@@ -123,6 +123,7 @@ def _setting(key: str, node: Node, kind: BackendKind, folder: Path) -> Any:
         "tf32": parse_switch,
         "reduced_reduction": parse_switch,
         "blas": choice("BLAS library", BLAS_LIBRARIES),
+        "attention": choice("attention kernel", ("auto", *ATTENTION_KERNELS)),
         "transpose": partial(_transpose, kind=kind),
         "threads": _threads,
         "python": partial(_interpreter, folder=folder),

@@ -8,6 +8,7 @@ distance between the two. Two numbers come of the gaps:
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -149,10 +150,17 @@ class Fit:
                 deviation = np.hypot(deviation, test.unseen)
         # The first deviation is not counted, since sums that are alike may all drift by it.
         deviations = np.maximum(np.abs(gaps) / deviation - 1, 0)
-        limit = THRESHOLD + math.log(len(sample.lines) * sample.population)
-        if not 0 < deviations.max() ** 2 / 2 <= limit + math.log(sample.size) + 1:
-            return not deviations.any()  # no need to sort them, and NaN does not pass
-        return all(_outlying(deviations, *each) <= limit for each in sample.lines)
+        return within_chance(deviations, sample.lines, sample.population)
+
+
+def within_chance(
+    deviations: Array, lines: Sequence[tuple[Indices, Array]], population: float
+) -> bool:
+    """`lines` are the ways to group the elements: each one's line, and its weight there."""
+    limit = THRESHOLD + math.log(len(lines) * population)
+    if not 0 < deviations.max() ** 2 / 2 <= limit + math.log(len(deviations)) + 1:
+        return not deviations.any()  # no need to sort them, and NaN does not pass
+    return all(_outlying(deviations, *each) <= limit for each in lines)
 
 
 class Test:

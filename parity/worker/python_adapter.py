@@ -84,7 +84,9 @@ def _signature(function: Function, ways: list[list[list[str]]]) -> inspect.Signa
     try:
         signature = inspect.signature(function)
     except ValueError:  # a compiled function, which does not list its keywords
-        return inspect.signature(lambda a, b: None)
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            return inspect.signature(lambda q, k, v, **keywords: None)
+        return inspect.signature(lambda a, b, third=None, /: None)
     needed = [name for name, each in signature.parameters.items() if each.default is each.empty]
     errors = []
     for arguments, keywords in ways:

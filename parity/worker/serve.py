@@ -109,7 +109,8 @@ class Worker:
         reply: Message
         result, began = None, time.monotonic()
         try:
-            result, reply = self.adapter.compute(call, buffers), {"status": "ok"}
+            result = self.adapter.compute(call, buffers)
+            reply = {"status": "ok", "kernel": call.get("kernel", "")}
         except Unsupported as error:
             reply = _reply("unsupported", *error.args)
         except ChangedOperand as role:

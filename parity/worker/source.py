@@ -35,6 +35,7 @@ class Source(NamedTuple):
     keywords: Sequence[str] = ()  # and any function these
     own_kernel: str = ""  # the part of the call that cuBLAS alone cannot do
     refusals: Sequence[Refusal] = ()
+    kernel: str = ""  # an expression, after the call, for the name of the kernel that ran
 
     @staticmethod
     def of(call: Message) -> Source:

@@ -55,6 +55,9 @@ class TorchAdapter:
         if source.function and not hasattr(torch, source.function):
             raise Unsupported(f"this build has no {source.function}")
         source.run(names)
+        if source.kernel:
+            execute([f"kernel = {source.kernel}"], names)
+            call["kernel"] = names["kernel"]
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()

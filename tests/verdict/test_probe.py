@@ -62,7 +62,7 @@ def answered(case, device, most=4096):
 
 def count_wrong(rounds, batch):
     return Sums.count_wrong(
-        batch.memory, [(r, batch.result_start(i)) for i, r in enumerate(rounds)]
+        batch.memory, [(r, batch.result_start(i), {}) for i, r in enumerate(rounds)]
     )
 
 

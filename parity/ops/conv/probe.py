@@ -11,7 +11,7 @@ from parity.numerics.operands import Operands
 from parity.numerics.tensors import torch_dtype
 from parity.ops.conv.case import Conv
 from parity.ops.conv.lowering import lower
-from parity.ops.probe import LIVE_TERMS, Probe, Round
+from parity.ops.probe import LIVE_TERMS, Answered, Probe, Round
 
 
 class ConvProbe(Probe):
@@ -58,9 +58,9 @@ class ConvProbe(Probe):
                 forms.view(probe.case.roles[role], flat).copy_(values)
 
     @staticmethod
-    def count_wrong(memory: torch.Tensor, rounds: Sequence[tuple[Round, int]]) -> list[int]:
+    def count_wrong(memory: torch.Tensor, rounds: Sequence[Answered]) -> list[int]:
         counts = []
-        for round, start in rounds:
+        for round, start, _ in rounds:
             probe = cast(ConvProbe, round.probe)
             product = lower(probe.case, probe.operands(round, memory.device))
             right = product.a.double() @ product.b.double()  # exact, for such small integers

@@ -12,7 +12,7 @@ import torch
 
 from parity.numerics.passes import launch
 from parity.ops.matmul.case import FACTORS, Matmul
-from parity.ops.probe import LIVE_TERMS, MOST_ROUNDS, Probe, Round
+from parity.ops.probe import LIVE_TERMS, MOST_ROUNDS, Answered, Probe, Round
 
 _LARGEST_SCALING = 4  # each scale is 1 or 2, so a scaled sum gets fewer live terms
 # With this added to the addend, and a sum of at most half as much, an activation changes nothing.
@@ -129,10 +129,10 @@ class Sums(Probe):
         _run("fill_probe", memory, records)
 
     @staticmethod
-    def count_wrong(memory: torch.Tensor, rounds: Sequence[tuple[Round, int]]) -> list[int]:
+    def count_wrong(memory: torch.Tensor, rounds: Sequence[Answered]) -> list[int]:
         assert len(rounds) <= MOST_ROUNDS
         records = []
-        for round, at in rounds:
+        for round, at, _ in rounds:
             sums = cast(Sums, round.probe)
             case = sums.case
             dense = case.factors.replace(round.sparse, "")

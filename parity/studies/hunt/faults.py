@@ -19,7 +19,7 @@ from parity.studies.hunt.rules import inside
 from parity.studies.hunt.search import Hunter
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.values import has_own_values
-from parity.verdict.terms import diagnose
+from parity.verdict.problems import diagnose
 
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails

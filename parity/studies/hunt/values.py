@@ -16,8 +16,8 @@ from parity.core.case import Case
 from parity.core.labels import Label
 from parity.cublas.choice import read_choice
 from parity.numerics.operands import make_operands
-from parity.ops.probe import Probe, Round
-from parity.verdict.decision import judge
+from parity.ops.probe import Answered, Probe, Round
+from parity.verdict.problems import judge
 
 SMALL_BATCH = 2**19  # bytes
 _NEW_OPERANDS = 3  # a statistical finding must come back on one of so many
@@ -38,7 +38,7 @@ class OwnValues(Probe):
         raise TypeError("these rounds are for `run_values`")
 
     @staticmethod
-    def count_wrong(memory: torch.Tensor, rounds: Sequence[tuple[Round, int]]) -> list[int]:
+    def count_wrong(memory: torch.Tensor, rounds: Sequence[Answered]) -> list[int]:
         raise TypeError("these rounds are for `run_values`")
 
 
@@ -88,7 +88,7 @@ def _judged(pool: Pool, name: str, rounds: Sequence[Round], deadline: float) -> 
         state, detail = state_of(outcome), outcome.defect or outcome.detail
         if state == "right":
             result = batch.result(index, memory).view(jobs[index].whole)
-            (found,) = judge(jobs[index].product, [result], [True])  # `Bench` asks the probe
+            (found,) = judge(jobs[index].problem, [result], [True])  # `Bench` asks the probe
             if found.verdict in ("wrong", "reduced"):
                 state, detail = found.verdict, found.detail
         choice = read_choice(outcome.log) if outcome.log else None

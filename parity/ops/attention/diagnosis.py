@@ -1,0 +1,75 @@
+"""The faults that would give one row of a failed probe: which keys counted, and how often."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from parity.core.labels import Detail, Label
+from parity.ops.attention.block import HEADS, QUERIES, SAMPLES, Block, result_of
+from parity.ops.attention.probe import answer
+
+_LOST = Detail(Label.LOST_KEYS, "the probe's result lacks {}")
+_REPEATED = Detail(Label.REPEATED_KEYS, "the probe's result counts {} twice")
+_LEAKED = Detail(Label.LEAKED_KEYS, "the mask let {} through in the probe")
+_PADDING = Detail(Label.PADDING_KEY, "a key of zeros counts in the probe, beyond the last one")
+_OTHER_HEAD = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another head")
+_OTHER_SAMPLE = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another batch")
+_TIED = 1.0  # scores that are nearer count as equal
+_MOST_SUSPECTS = 32
+
+
+def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
+    """A key's gradient mixes all queries, so only the output and dQ get a cause."""
+    if whole.by_keys:
+        return {}
+    case = whole.case
+    sample, head, query = row // case.m // case.heads, row // case.m % case.heads, row % case.m
+    block = whole
+    for axis, index in ((SAMPLES, sample), (HEADS, head // case.group), (QUERIES, query)):
+        block = block.select(axis, slice(index, index + 1))
+    within = head % case.group
+    right, limit = answer(block)
+    limit = limit.expand_as(right)[0, within, 0]
+    given = {role: block.folded(role, torch.float32) for role in case.factors}
+    unmasked = given["q"].bmm(given["k"].mT) * case.factor
+    scores = block.masked(unmasked.clone())[0, within]
+    mask, unmasked = scores - unmasked[0, within], unmasked[0, within]
+    given |= {role: given[role][:, within, None] for role in "qg" if role in given}
+
+    def gives_values(scores: Tensor, given: dict[str, Tensor]) -> bool:
+        result = result_of(case, scores.softmax(-1).nan_to_num(0).view(1, 1, -1), given)
+        return bool(((result - values).abs() <= limit).all())
+
+    if scores.max() < 0 and (values.abs() <= limit).all():
+        return {_PADDING: []}
+    found: dict[Detail, list[int]] = {}
+    for detail, keys, other in _other_scores(scores, unmasked):
+        if detail not in found and gives_values(other, given):
+            found[detail] = keys
+    others = [(_OTHER_HEAD, sample, each) for each in range(case.kv_heads)]
+    others += [(_OTHER_SAMPLE, each, head // case.group) for each in range(case.samples)]
+    for detail, *place in others if not found else ():
+        k, v = (each[place[0], place[1], None].float() for each in (whole.k, whole.v))
+        if gives_values(given["q"].bmm(k.mT) * case.factor + mask, given | {"k": k, "v": v}):
+            return {detail: []}
+    return found
+
+
+def _other_scores(scores: Tensor, unmasked: Tensor) -> Iterator[tuple[Detail, list[int], Tensor]]:
+    """With one key changed, and then with all from that key on, or up to it."""
+    keys, floor = torch.arange(len(scores), device=scores.device), scores.max() - _TIED
+    best, decoys = scores > floor, (unmasked > floor) & (scores < unmasked)
+    for reach in (torch.eq, torch.ge, torch.le):
+        for detail, suspects, changed in (
+            (_LOST, best, scores - math.inf),
+            (_REPEATED, best, scores + math.log(2)),
+            (_LEAKED, decoys, unmasked),
+        ):
+            listed = keys[suspects].tolist()
+            for key in dict.fromkeys(
+                listed[: _MOST_SUSPECTS // 2] + listed[-_MOST_SUSPECTS // 2 :]
+            ):
+                chosen = reach(keys, key)
+                yield detail, keys[chosen & suspects].tolist(), changed.where(chosen, scores)

@@ -1,0 +1,213 @@
+"""Attention, from its reference to each command that takes it."""
+
+import math
+import sys
+from random import Random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from program import ROOT
+
+import parity
+from parity.audit.rounds import Volley, probe_of
+from parity.backends import Job
+from parity.backends.calls import source_of
+from parity.core.config import BackendSpec
+from parity.core.errors import InputError
+from parity.numerics.operands import make_operands
+from parity.ops import parse_case, to_problem
+from parity.ops.attention import ATTENTION, block, problem
+from parity.ops.op import Tensor
+from parity.studies.hunt.guide import Guide
+from parity.studies.hunt.space import Space
+from parity.sweep import load_config
+from parity.sweep.writing import sweep_of
+from parity.verdict.problems import diagnose, judge, off_limits
+
+sys.path.append(str(ROOT / "benchmarks"))
+import attention_faults as planted
+
+USUAL = {"op": "attention", "batch": 2, "heads": 4, "queries": 200, "keys": 200, "head_dim": 64}
+SDPA = F.scaled_dot_product_attention
+
+
+def case_with(**changes):
+    (case,) = load_config({"sweeps": [{**USUAL, "dtype": "bf16", **changes}]}).cases
+    return case
+
+
+def drawn(count):
+    guide = Guide(Space((), (), "cpu", every_call=True, ops=[ATTENTION]), Random(0))
+    guide.most_work = 2**13
+    return list(dict.fromkeys(each.case for each in guide.fresh(count)))
+
+
+def called(function, job, widen=False):
+    """Runs the lines that a worker would."""
+    names = {"torch": torch, "function": function}
+    for role, operand in job.case.roles.items():
+        flat = job.buffers[role]
+        flat = flat.double() if widen and flat.is_floating_point() else flat
+        names[role] = flat.as_strided(*operand.stored, flat.storage_offset() + operand.offset)
+    source_of(job.case, BackendSpec("f", "python"), "cpu").run(names)
+    return names["result"].reshape(job.whole)
+
+
+def job_of(case):
+    return Job.of(case, make_operands(case, 0, "cpu"))
+
+
+def judged(function, case):
+    job = job_of(case)
+    return judge(job.problem, [called(function, job)])[0]
+
+
+def probed(function, case):
+    rounds = probe_of(case).all_rounds(Random(0), 16)
+    jobs = [Volley([each], "cpu").batch.job(0) for each in rounds]
+    return [(job.problem, called(function, job)) for job in jobs]
+
+
+def test_the_reference_is_what_autograd_gives_in_fp64_whatever_its_blocks(monkeypatch):
+    monkeypatch.setitem(block._MOST_ELEMENTS, "cpu", 2**10)
+    cases = drawn(150)
+    assert len({(case.mask[:6], case.grad) for case in cases}) > 15
+    for case in cases:
+        job = job_of(case)
+        right = called(SDPA, job, widen=True).flatten(0, 1)
+        assert torch.allclose(job.problem.expect().values, right, 1e-9, 1e-11), case.name
+
+
+def test_a_name_a_sweep_and_the_tensors_give_the_case_back():
+    cases = drawn(150)
+    assert [parse_case(case.name) for case in cases] == cases
+    assert list(load_config({"sweeps": list(map(sweep_of, cases))}).cases) == cases
+    for case in (case_with(kv_heads=2, form="fused"), case_with(layout="tn", v_dim=8)):
+        tensors = {role: Tensor(x.shape, "bfloat16", x.strides) for role, x in case.roles.items()}
+        assert ATTENTION.case_of(tensors, {}) == (case, False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kv_heads": 3}, "3 heads of K and V do not divide 4"),
+        ({"mask": "random", "mask_shape": "1x1x200x7"}, "does not fit scores of 2x4x200x200"),
+        ({"mask": "window=0"}, "causal_end"),
+        ({"dtype": "fp64"}, "bf16, fp16 and fp32"),
+        ({"form": "expanded", "kv_heads": 2}, "kv_heads: 1"),
+        ({"dropout": 0.1}, "dropout"),
+    ],
+)
+def test_an_impossible_sweep_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        case_with(**changes)
+
+
+@pytest.mark.parametrize("function", [SDPA, planted.attention])
+def test_healthy_kernels_pass_the_verdict_and_the_probe(function):
+    for case in drawn(120):
+        assert judged(function, case).verdict in ("exact", "rounding"), case.name
+        assert not any(off_limits(*each).any() for each in probed(function, case)), case.name
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("short_tail_lost", "lost keys: the probe's result lacks keys 192-194"),
+        ("padding_counts", "padding key"),
+        ("diagonal_leaks", "leaked keys: the mask let key 63 and every 64 on, to 191 through"),
+        ("heads_interleaved", "wrong head"),
+        ("splits_overlap", "repeated keys"),
+        ("masked_first_tile", "NaN or infinity"),
+    ],
+)
+def test_the_probe_names_a_fault(fault, said):
+    case = case_with(**planted.FAULTS[fault])
+    assert str(diagnose(probed(getattr(planted, fault), case))[0]).startswith(said)
+
+
+def eager(q, k, v):
+    return (q @ k.mT * q.shape[3] ** -0.5).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+
+def narrow_sums(q, k, v):
+    weights = (q.float() @ k.float().mT / 8).softmax(-1)
+    out = torch.zeros_like(q)
+    for some, values in zip(weights.split(16, 3), v.split(16, 2), strict=True):
+        out = (out + some @ values.float()).to(q.dtype)
+    return out
+
+
+def in_tf32(q, k, v):
+    return SDPA(*((x.view(torch.int32) & ~0x1FFF).view(torch.float32) for x in (q, k, v)))
+
+
+@pytest.mark.parametrize(
+    ("function", "changes", "label"),
+    [
+        (eager, {}, "narrow scores"),
+        (eager, {"grad": "k", "dtype": "fp16"}, "narrow scores"),
+        (narrow_sums, {"keys": 2048, "queries": 32}, "narrow sums"),
+        (in_tf32, {"dtype": "fp32"}, "TF32"),
+        (lambda *x: SDPA(*(y.bfloat16() for y in x)).float(), {"dtype": "fp32"}, "bf16 operands"),
+        (lambda *x: SDPA(*x, scale=0.125 * 1.02), {}, "misapplied scale"),
+        (planted.padding_counts, {"keys": 223}, "padding key"),
+    ],
+)
+def test_the_verdict_names_a_loss_or_a_fault(function, changes, label):
+    assert judged(function, case_with(**changes)).detail.label == label
+
+
+def test_a_loss_does_not_excuse_a_fault_in_another_head():
+    def both(q, k, v):
+        out = eager(q, k, v)
+        out[1, 2, 64:96] *= 1.2
+        return out
+
+    found = judged(both, case_with())
+    assert (found.verdict, found.place.region) == ("wrong", "batch 1, head 2, queries 64-95")
+
+
+def test_a_sample_holds_the_first_and_the_last_row_and_says_so(monkeypatch):
+    case = case_with()
+    monkeypatch.setitem(problem.MOST_WORK, "cpu", case.multiply_adds // 10)
+    job = job_of(case)
+    right = called(SDPA, job)
+    (found,) = judge(job.problem, [right])
+    assert str(found.detail) == "partly judged: a sample of 160 of 1,600 queries was judged"
+    for place, value in (((0, 0), 1.0), ((7, 199), 1.0), ((3, 101), math.nan)):
+        spoilt = right.clone()
+        spoilt[place] = value
+        assert judge(job.problem, [spoilt])[0].verdict == "wrong"
+
+
+def test_queries_with_no_one_right_answer_are_counted_and_not_judged():
+    case = case_with(batch=1, heads=1, queries=12, keys=8, mask="causal_end")
+    operands = make_operands(case, 0, "cpu")
+    result = called(SDPA, Job.of(case, operands))
+    result[:, :4] = math.nan
+    (found,) = judge(to_problem(case, operands), [result])
+    assert str(found.detail) == "partly judged: 4 of 12 queries have no one right answer"
+    operands["v"][0, 0, 7, 3] = math.nan  # which only the last query may see
+    assert judge(to_problem(case, operands), [result])[0].detail.label == "NaN or infinity"
+    result[:, :, 3] = math.nan
+    assert "11 of 12 queries" in judge(to_problem(case, operands), [result])[0].detail.text
+
+
+def test_a_run_records_the_kernel_that_ran():
+    sweep = {**USUAL, "queries": [1, 20], "keys": 20, "kv_heads": 2, "layout": ["nn", "tt"]}
+    sweep |= {"mask": ["causal", "window=4", "padding", "bias"], "grad": ["none", "k"]}
+    backends = {"auto": {"kind": "torch"}, "math": {"kind": "torch", "attention": "math"}}
+    backends |= {"cudnn": {"kind": "torch", "attention": "cudnn"}, "paddle": {}, "kernel": {}}
+    run = parity.run({"backends": backends, "sweeps": [sweep]}, device="cpu")
+    rows = run.results.fillna({"algorithm": ""})
+    assert set(zip(rows["backend"], rows["status"], rows["algorithm"], strict=True)) == {
+        ("auto", "ok", "flash"),
+        ("math", "ok", "math"),
+        ("paddle", "ok", ""),
+        ("cudnn", "unsupported", ""),
+        ("kernel", "unsupported", ""),
+    }
+    ran = rows[rows["status"] == "ok"]
+    assert set(ran["verdict"]) <= {"exact", "rounding"} and set(ran["evidence"]) == {"probed"}
