@@ -102,8 +102,8 @@ def test_without_the_probe_the_evidence_is_statistical(tmp_path):
 
 
 def test_a_function_that_fits_no_call_is_a_broken_set_up():
-    config = {"backends": {"mine": lambda x, y, scale: x}, "sweeps": [{"shapes": "1x1x1"}]}
-    with pytest.raises(RuntimeError, match=r"called as f\(a, b\).*takes \(x, y, scale\)"):
+    config = {"backends": {"mine": lambda x, y, z, gain: x}, "sweeps": [{"shapes": "1x1x1"}]}
+    with pytest.raises(RuntimeError, match=r"called as f\(a, b\).*takes \(x, y, z, gain\)"):
         parity.run(config, device="cpu")
 
 
