@@ -1,9 +1,12 @@
 """The command line. Each command imports what it needs when it runs, so that it starts quickly."""
 
+import functools
+import inspect
 import os
 import sys
 import traceback
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +25,24 @@ from parity.cli import (
     trace,
 )
 from parity.core.errors import ParityError, SetupError
+from parity.core.verbosity import VERBOSE
 from parity.core.version import __version__
+
+_Verbose = Annotated[bool, typer.Option("--verbose", help="Print everything, not one screen.")]
+
+
+def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def wrapped(*, verbose: bool, **given: Any) -> None:
+        VERBOSE.set(verbose)
+        command(**given)
+
+    own = inspect.signature(command)
+    flag = inspect.Parameter("verbose", inspect.Parameter.KEYWORD_ONLY, default=False)
+    flags = [*own.parameters.values(), flag.replace(annotation=_Verbose)]
+    wrapped.__signature__ = own.replace(parameters=flags)  # type: ignore[attr-defined]
+    return wrapped
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -44,7 +64,8 @@ for command in (
     report.report,
     doctor.doctor,
 ):
-    app.command(context_settings=trace.SETTINGS if command is trace.trace else None)(command)
+    settings = trace.SETTINGS if command is trace.trace else None
+    app.command(context_settings=settings)(_with_verbose(command))
 
 
 def _show_version(asked: bool) -> None:

@@ -108,15 +108,11 @@ def _conclude(finished: "Run", earlier: "Run | None", fail_on: str) -> NoReturn:
     from parity.cli.status import exit_by_findings
     from parity.findings.diff import diff_runs
     from parity.report import write_views
-    from parity.report.terminal import make_console, show_diff, show_run
+    from parity.report.terminal import make_console, show_run
 
     news = diff_runs(earlier, finished) if earlier else None
     write_views(finished, diff=news, fail_on=fail_on)
-    console = make_console()
-    if news:
-        show_diff(news, console)
-        console.print()
-    show_run(finished, console, news, fail_on)
+    show_run(finished, make_console(), news, fail_on)
     if news:
         raise typer.Exit(news.exit_status(fail_on))
     exit_by_findings(finished, fail_on)

@@ -133,7 +133,7 @@ def _wrong_section(info: RunInfo, finding: Finding, remedy: Remedy | None) -> Se
     entries += ways_out(remedy) if remedy else [step("Not tested", "no way out was sought.")]
     cases = counted(finding.count, "case")
     title = f"{name_of(info, finding.who)} is {finding.kind} on {cases}: {finding.label}"
-    return Section(title, entries, len(entries))
+    return Section(title, entries, len(entries), whole=True)
 
 
 def write_table(explanation: Explanation) -> None:
@@ -177,7 +177,8 @@ def _section(info: RunInfo, cause: Cause) -> Section:
         steps += _experiments(cause.study, cause.example.has_wrong_side)
     for tag, text in steps:
         entries.append(step(tag, text, _TONES.get(tag, "plain")))
-    return Section(f"{name_of(info, cause.example.pair)}: {listed(counts)}", entries, len(entries))
+    title = f"{name_of(info, cause.example.pair)}: {listed(counts)}"
+    return Section(title, entries, len(entries), whole=True)
 
 
 def _verdicts(a: dict[str, Any], b: dict[str, Any]) -> str:

@@ -26,7 +26,8 @@ class Table:
     figures: list[str]  # the rest, which are aligned right and never cut
     rows: list[list[str]]
     caption: str = ""
-    brief: int = 12  # rows that the terminal shows
+    brief: int = 12  # the most rows that the terminal shows without --verbose
+    minor: bool = False  # left out, sooner than the other parts be shortened
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,9 @@ class Entry:
 class Section:
     title: str
     entries: list[Entry]
-    brief: int = 6  # entries that the terminal shows
+    brief: int = 6  # the most entries that the terminal shows without --verbose
+    minor: bool = False  # shortened first, where the screen is full
+    whole: bool = False  # it is one finding: the terminal shows all of it, or only its title
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,10 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     context: list[str] = field(default_factory=list)  # lines that qualify the conclusion
     command: str = ""  # the next one worth typing
+
+    @property
+    def parts(self) -> list[Table | Section]:
+        return [*self.tables, *self.sections]
 
 
 def name_of(info: RunInfo, who: Sequence[str]) -> str:

@@ -65,9 +65,9 @@ def summarize(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Sum
     sections = [
         *replay_sections(run),
         Section("Findings", entries_of(run.info, problems), brief=8),
-        Section("Differences", entries_of(run.info, differences), brief=2),
+        Section("Differences", entries_of(run.info, differences), brief=2, minor=True),
         Section("Known, but no longer found", [Entry(_stale(each)) for each in marked.stale]),
-        Section("Did not run", entries_of(run.info, marked.not_run()), brief=4),
+        Section("Did not run", entries_of(run.info, marked.not_run()), brief=4, minor=True),
         Section(
             f"Left out of the case lists: {counted(len(run.info.left_out), 'line')}",
             [Entry(line) for line in run.info.left_out],
@@ -128,9 +128,8 @@ def _error_table(run: Run) -> Table:
     healthy = ran.loc[ran["verdict"] == "rounding", "max_ulp"]
     alarming = (healthy > _ALARMING_ULP).any() and not (ran["verdict"] == "wrong").any()
     caption = _WHY_LARGE_ULP * bool(alarming)
-    return Table(
-        title, ["backend", "format"], [*_MAXIMA.values()], rows, brief=brief, caption=caption
-    )
+    labels = ["backend", "format"]
+    return Table(title, labels, [*_MAXIMA.values()], rows, caption, brief, minor=True)
 
 
 def _pair_table(info: RunInfo, pairs: pd.DataFrame) -> Table:

@@ -1,4 +1,5 @@
 import io
+from contextvars import copy_context
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -14,12 +15,13 @@ from stored_runs import (
     write_run,
 )
 
+from parity.core.verbosity import VERBOSE
 from parity.findings.diff import diff_runs
 from parity.findings.marks import exit_status
 from parity.report import write_views
 from parity.report.junit import to_junit
-from parity.report.parts import printable
-from parity.report.terminal import make_console, show_diff, show_run
+from parity.report.parts import Entry, Section, Summary, printable
+from parity.report.terminal import SCREEN, make_console, show_run, show_summary
 from parity.store import Run, read_run
 
 WRONG = {"verdict": "wrong", "detail": "stale tile: 3 elements", "output_hash": "h1"}
@@ -30,6 +32,12 @@ def shown(show, *arguments, width=80, **options):
     console.file, console.width = io.StringIO(), width
     show(*arguments, console, **options)
     return console.file.getvalue()
+
+
+def verbosely(*arguments, **options):
+    context = copy_context()
+    context.run(VERBOSE.set, True)
+    return context.run(shown, *arguments, **options)
 
 
 def test_the_conclusion_comes_first_and_the_next_command_last(tmp_path):
@@ -53,7 +61,8 @@ def test_long_names_fold_and_numbers_stay_whole(width):
     names = ["a" * 70, "b" * 70]
     huge = replace(APART, max_ulp=999_999_999, max_abs=1.7e308)
     edits = {names[0]: {**WRONG, "metrics": huge}, (2, names[1]): {"status": "crash"}}
-    text = shown(show_run, make_run(make_info(names, fidelity="modelled"), edits), width=width)
+    run = make_run(make_info(names, fidelity="modelled"), edits)
+    text = verbosely(show_run, run, width=width)
     assert max(map(len, text.splitlines())) <= 80
     assert "999,999,999  1.7e+308  1.5e-07" in text and "…" not in text
 
@@ -64,6 +73,28 @@ def test_six_backends_fit_one_screen():
     text = shown(show_run, make_run(make_info(names), edits))
     assert len(text.splitlines()) <= 40
     assert text.index("torch-32m vs paddle-32m") < text.index("kernel-8m vs")
+
+
+def test_a_long_summary_is_cut_to_one_screen_from_its_minor_parts():
+    def section(name, **options):
+        return Section(name, [Entry(f"{name}-{i}.") for i in range(30)], brief=30, **options)
+
+    sections = [section("finding"), section("aside", minor=True), replace(section("env"), brief=0)]
+    summary = Summary("title", ["first"], "bad", sections=sections, notes=["caveat"], command="go")
+    text = shown(show_summary, summary)
+    assert len(text.splitlines()) == SCREEN and "--verbose" in text and "caveat" in text
+    assert "finding-20." in text and "aside-0." in text and "aside-1." not in text
+
+    text = verbosely(show_summary, summary)
+    assert all(f"{name}-29." in text for name in ("finding", "aside", "env"))
+
+
+def test_later_findings_keep_their_titles_when_the_screen_is_full():
+    steps = [Entry(f"step {i}") for i in range(12)]
+    sections = [Section(f"fault {i}", steps, len(steps), whole=True) for i in range(6)]
+    text = shown(show_summary, Summary("title", ["first"], "bad", sections=sections))
+    assert len(text.splitlines()) <= SCREEN and text.count("step 11") == text.count("step 0") == 2
+    assert all(f"fault {i}" in text for i in range(6))
 
 
 def test_caveats_reach_every_view(tmp_path):
@@ -90,10 +121,11 @@ def test_a_diff_names_the_news_and_the_setting(tmp_path):
     new = read_run(write_run(tmp_path, info, {"paddle": {"output_hash": "h1"}}))
     diff = diff_runs(make_run(), new)
     write_views(new, diff=diff)
-    for text in (shown(show_diff, diff), (tmp_path / "summary.md").read_text("utf-8")):
+    for text in (shown(show_run, new, diff=diff), (tmp_path / "summary.md").read_text("utf-8")):
         assert "News: 3 pairs that stopped being identical." in text[:80]
         assert "paddle tf32: off -" in text
-    assert shown(show_diff, diff_runs(new, new)).startswith("No news in the 6 results compared.")
+    same = shown(show_run, new, diff=diff_runs(new, new))
+    assert same.startswith("No news in the 6 results compared.")
 
 
 def test_users_text_stays_text(tmp_path):
@@ -102,7 +134,8 @@ def test_users_text_stays_text(tmp_path):
     write_views(run)
     label, _, particulars = printable(HOSTILE_DETAIL.strip()).partition(": ")
 
-    for text in (shown(show_run, run, width=200), shown(show_diff, diff_runs(make_run(), run))):
+    for diff in (None, diff_runs(make_run(), run)):
+        text = shown(show_run, run, width=200, diff=diff)
         assert HOSTILE_NAME in text and ":smile:" in text and "\x1b" not in text
 
     blocks = (

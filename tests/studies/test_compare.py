@@ -79,7 +79,7 @@ def assert_on_the_page(start, output):
 
 
 def test_with_no_gpu_it_names_the_cases_that_differ_on_a_real_h100(sample, tmp_path):
-    output = compare(tmp_path, "--arch", "sm90", "--backends", "cublas")
+    output = compare(tmp_path, "--arch", "sm90", "--backends", "cublas", "--verbose")
     real = sample.pairs.query("a == 'torch-32m' and b == 'paddle-8m' and verdict == 'different'")
     replay = read_replay(read_run(tmp_path / "run"))
     named = {row[0] for row in replay.changed}
