@@ -32,9 +32,9 @@ class Product:
     # With groups, `a` is one matrix, and each matrix of `b` multiplies so many of its rows in turn.
     groups: tuple[int, ...] = ()
     activation: str = ""
-    is_convolution: bool = False  # a library may then compute it through a transform
     fast_accum: bool = False  # the call allowed it, which changes no true value
     unpacked: Format | None = None  # of both operands' values, if tensors of another hold them
+    is_convolution: bool = False  # a library may then compute it through a transform
 
     @property
     def dtype(self) -> Format:
