@@ -43,6 +43,7 @@ def describe_tensors(case: Case) -> Message:
     return {
         "start": 0,
         "bytes": at + _aligned(size),
+        "multiply_adds": case.multiply_adds,
         "grad": case.grad,
         "out": case.out,
         "reuse": case.reuse,

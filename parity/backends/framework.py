@@ -104,6 +104,10 @@ class FrameworkBackend:
                 outcomes[index] = replace(outcome, defect=outcome.defect or defect)
         return Answers(outcomes, self._mailbox.bytes)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unanswered and self._process and not self._process.has_replied)
+
     def _make_room(self, size: int) -> None:
         if self._unanswered:  # an earlier request was abandoned, and its reply is still due
             self._replies()

@@ -105,6 +105,11 @@ class Pool:
             return partial(backend.collect_batch, batch)
         return partial(_one_at_a_time, backend, batch)
 
+    def is_busy(self, name: str) -> bool:
+        """Whether its worker has yet to answer."""
+        backend = self.backends[name]
+        return isinstance(backend, FrameworkBackend) and backend.is_busy
+
     def stop(self, name: str) -> None:
         del self.specs[name]
         self.backends.pop(name).close()

@@ -59,6 +59,10 @@ class WorkerProcess:
         with contextlib.suppress(ConnectionError):  # `receive` reports the death
             self._connection.send_bytes(data)
 
+    @property
+    def has_replied(self) -> bool:
+        return self._connection.poll()
+
     def receive(self, timeout: float) -> Message:
         """The reply to the last message, or a `crash` or `timeout` in its place.
 

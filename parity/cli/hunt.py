@@ -92,7 +92,7 @@ def hunt(
         write_hunt_views(found)
         assert found.run.folder is not None
         show_summary(summarize_hunt(found), make_console(), f"Report: {found.run.folder / HTML}")
-        if repro and not found.repro:
+        if repro and not found.repros:
             typer.echo(
                 f"parity: {repro} was not written: no finding that a script can show.", err=True
             )

@@ -46,6 +46,11 @@ class BackendSpec:
         return kind_of(self.kind)
 
     @property
+    def compiles_each_shape(self) -> bool:
+        """Then a new shape costs as much as a thousand calls."""
+        return self.attention == "cudnn"
+
+    @property
     def is_in_memory(self) -> bool:
         return str(self.function).startswith(IN_MEMORY)
 
@@ -65,8 +70,11 @@ class Known:
     backend: str | None = None
     pair: tuple[str, str] | None = None  # exactly one of backend and pair is set
     finding: str | None = None  # one of KNOWN_FINDINGS; None accepts any
-    cublas: str | None = None  # the cuBLAS version that it holds for; None: every version
+    # The versions that it holds for, as a prefix or a range; None: every version.
+    cublas: str | None = None
     label: str | None = None  # the kind of finding, as in the `label` column; None accepts any
+    cudnn: str | None = None
+    torch: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +86,10 @@ class LayerUse:
     grad: str  # as in the layer's own case: "" for the forward pass
 
 
+LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN", "torch": "PyTorch"}  # that `Known` may name
 KNOWN_FINDINGS = ("wrong", "reduced", "error", "crash", "timeout", "different")
 DEFAULT_BACKENDS = tuple(BackendSpec(kind, kind) for kind in ("kernel", "torch", "paddle"))
+ATTENTION_BACKENDS = tuple(BackendSpec(x, "torch", attention=x) for x in ATTENTION_KERNELS)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,13 @@
 """Which `known` entry of a config accepts a finding."""
 
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from parity.core.config import Known
+from packaging.specifiers import SpecifierSet
+
+from parity.core.config import LIBRARIES, Known
 
 Infos = Mapping[str, Mapping[str, Any]]  # by backend, as in run.json
 
@@ -24,9 +27,10 @@ def is_about(known: Known, infos: Infos, case: str, who: Sequence[str]) -> bool:
     for_pairs = bool(known.pair) or known.finding == "different"
     if for_pairs != (len(who) == 2) or not set(known.pair or [known.backend]) <= set(who):
         return False
-    loaded = [str(infos[name].get("cublas")) for name in who]
-    if known.cublas and not any(_same_release(known.cublas, each) for each in loaded):
-        return False
+    for library in LIBRARIES:
+        loaded = (_version(library, infos[name]) for name in who)
+        if (wanted := getattr(known, library)) and not any(_is_in(wanted, x) for x in loaded):
+            return False
     return fnmatchcase(case, known.case)
 
 
@@ -35,7 +39,16 @@ def accepts(known: Known, finding: str, label: str) -> bool:
     return known.finding in (None, finding) and same_label
 
 
-def _same_release(wanted: str, loaded: str) -> bool:
+def _version(library: str, info: Mapping[str, Any]) -> str:
+    """The numbers of the one that this backend loaded, without a suffix such as +cu130."""
+    has_torch = info.get("kind") in ("torch", "python")
+    version = has_torch and info.get("version") if library == "torch" else info.get(library)
+    return match[0] if (match := re.match(r"\d+(\.\d+)*", str(version))) else ""
+
+
+def _is_in(wanted: str, loaded: str) -> bool:
     """13.1 stands for every 13.1.x, and not for 13.10. cuBLAS reports no fourth number."""
+    if not wanted[0].isdigit():
+        return bool(loaded) and loaded in SpecifierSet(wanted)
     parts = wanted.split(".")[:3]
     return loaded.split(".")[: len(parts)] == parts

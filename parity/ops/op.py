@@ -97,6 +97,14 @@ class Op(Generic[C]):
     # The case with any values of its own options, such as a fractional alpha.
     with_any_scalars: Callable[[C, Random], C | None] = lambda case, random: case
     giants: Callable[[Format], list[C]] = lambda dtype: []  # with a tensor past 2^31 elements
+    # Other calls that a backend which compiles for each shape makes with the same kernel.
+    same_kernel: Callable[[C], list[C]] = lambda case: []
+    backends: Callable[[str], Sequence[BackendSpec]] | None = None  # to hunt on a device by default
+    # With one side made longer, so that the answer is in its result: the filler, and the case.
+    padded: Callable[[C, str, int], tuple[str, C | None]] = lambda case, side, size: (
+        "zeros",
+        case.changed(**{side: size}),
+    )
     # A NumPy expression for the result over `given`, if it has one whose sums run along the last
     # axis of `a`. A repro script then needs no file of operands.
     in_numpy: Callable[[C], str] = lambda case: ""

@@ -49,7 +49,7 @@ def summarize_hunt(found: Hunt) -> Summary:
         conclusion.append("The GPU failed before the hunt was over, so it does not pass.")
     faults = sorted(found.faults, key=lambda fault: (_is_known(fault), fault.is_loss))
     sections = [_fault_section(found, fault) for fault in faults]
-    sections += [script_section(found.repro)] if found.repro else []
+    sections += map(script_section, found.repros)
     covered = [entry for hunter in found.hunters for entry in _coverage(found, hunter)]
     sections.append(Section("Coverage", covered, len(covered)))
     sections += [_tried(found, hunter) for hunter in found.hunters if hunter.tally.checked]
@@ -241,8 +241,8 @@ def _some(names: list[str]) -> str:
 
 def _next_command(found: Hunt, has_news: bool) -> str:
     assert found.run.folder is not None
-    if found.repro and found.repro.shown:
-        return f"python {shlex.quote(str(found.repro.path))}"
+    for repro in (each for each in found.repros if each.shown):
+        return f"python {shlex.quote(str(repro.path))}"
     if has_news or any(x.is_loss and not _is_known(x) for x in found.faults):
         return f"parity run {shlex.quote(str(found.run.folder / CONFIG))}"
     return ""

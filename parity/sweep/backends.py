@@ -2,13 +2,23 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 from parity.core.choices import TRANSPOSES
-from parity.core.config import ATTENTION_KERNELS, BLAS_LIBRARIES, KNOWN_FINDINGS, BackendSpec, Known
+from parity.core.config import (
+    ATTENTION_KERNELS,
+    BLAS_LIBRARIES,
+    KNOWN_FINDINGS,
+    LIBRARIES,
+    BackendSpec,
+    Known,
+)
 from parity.core.errors import InputError, bad_choice
 from parity.core.kinds import KINDS, BackendKind
 from parity.core.labels import Label
@@ -187,7 +197,7 @@ def _pair(node: Node, names: Collection[str]) -> tuple[str, str]:
 
 
 def _known(node: Node, names: Collection[str]) -> Known:
-    keys = "case", "backend", "pair", "finding", "label", "cublas", "reason"
+    keys = "case", "backend", "pair", "finding", "label", *LIBRARIES, "reason"
     given = node.fields(keys, required=("case", "reason"))
     if ("backend" in given) == ("pair" in given):
         raise node.error("a finding belongs to a backend or to a pair. Give one of the two keys.")
@@ -202,7 +212,7 @@ def _known(node: Node, names: Collection[str]) -> Known:
         )
     narrowing: dict[str, Callable[[str], str]] = {
         "label": partial(_parse_label, finding=finding),
-        "cublas": _parse_version,
+        **{key: partial(_parse_version, library=name) for key, name in LIBRARIES.items()},
     }
     limits: dict[str, Any] = {
         key: given[key].read(narrowing[key]) for key in narrowing if key in given
@@ -225,7 +235,11 @@ def _parse_label(text: str, finding: str | None) -> str:
     return labels.get(typed.lower(), typed)
 
 
-def _parse_version(text: str) -> str:
-    if not re.fullmatch(r"\d+(\.\d+){0,3}", text.strip()):
-        raise InputError(f"{text[:80]!r} is not a version of cuBLAS. Write it like 13.1.")
-    return text.strip()
+def _parse_version(text: str, library: str) -> str:
+    version = plain_characters(text)
+    with suppress(InvalidSpecifier):
+        if re.fullmatch(r"\d+(\.\d+){0,3}", version) or len(SpecifierSet(version)):
+            return version
+    raise InputError(
+        f'{text[:80]!r} is not a version of {library}. Write it like 13.1, or as a range: "<=13.1".'
+    )

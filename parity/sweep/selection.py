@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from parity.core.case import Case
-from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
+from parity.core.config import ATTENTION_BACKENDS, DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError, bad_choice
 from parity.sweep.functions import name_of, parse_function
 
@@ -19,6 +19,7 @@ def with_backends(config: Config, names: Sequence[str] | None = None) -> Config:
     """Keeps these backends, and spells out the pairs among them."""
     if names is not None:
         known = {spec.name: spec for spec in (*DEFAULT_BACKENDS, *config.backends)}
+        known |= {spec.name: spec for spec in ATTENTION_BACKENDS if spec.name not in known}
         for name in names:
             if name not in known:
                 raise InputError(f"--backends: {bad_choice('backend', name, known)}")

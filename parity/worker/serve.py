@@ -22,7 +22,8 @@ from .source import CallFailed, Message, Unsupported
 from .sources import sources_of
 
 _PR_SET_PDEATHSIG = 1
-_LARGE_CALL = 2**29  # bytes; after one, the framework's cache is handed back to the others
+# After a call past either, the framework's cache is handed back to the others.
+_LARGE_BYTES, _LARGE_WORK = 2**29, 2**38
 
 Buffers = dict[str, Tensor]  # flat, by role
 
@@ -58,7 +59,7 @@ class Worker:
             with verbose():
                 return {"replies": self._compute(request)}
         finally:
-            if any(call["bytes"] > _LARGE_CALL for call in request["calls"]):
+            if any(_is_large(call) for call in request["calls"]):
                 self.adapter.release_memory()
 
     def _compute(self, request: Message) -> list[Message]:
@@ -154,6 +155,10 @@ class Worker:
             except driver.DriverError as fault:  # every later call in this context would fail too
                 return _reply("crash", "CUDA context lost", fault)
             return _failure(error)
+
+
+def _is_large(call: Message) -> bool:
+    return bool(call["bytes"] > _LARGE_BYTES or call["multiply_adds"] > _LARGE_WORK)
 
 
 def _reply(status: str, label: str, particulars: object = "") -> Message:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +37,12 @@ class TorchAdapter:
                 "blas": str(torch.backends.cuda.preferred_blas_library()).split(".")[-1].lower(),
                 "lt_workspace": int(lt) * 1024 if lt.isdecimal() else None,
             }
-        return {"version": str(torch.__version__), "settings": settings}
+        described = {"version": str(torch.__version__), "settings": settings}
+        with suppress(RuntimeError):  # a cuDNN that does not match the build
+            if self.device == "cuda" and (number := torch.backends.cudnn.version()):
+                major, rest = divmod(number, 10_000 if number >= 90_000 else 1000)
+                described["cudnn"] = f"{major}.{rest // 100}.{rest % 100}"
+        return described
 
     def empty(self, shape: list[int], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)

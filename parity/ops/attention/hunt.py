@@ -1,10 +1,12 @@
 """The attentions that a hunt can draw, what a rule may say of one, and how to simplify it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from random import Random
 from typing import Any
 
+from parity.core.config import ATTENTION_BACKENDS, BackendSpec
 from parity.core.errors import InputError
 from parity.core.formats import Format
 from parity.ops.attention.case import DTYPES, FORMS, HELD_MASKS, Attention
@@ -94,6 +96,15 @@ def giants(dtype: Format) -> list[Attention]:
     ]
 
 
+def backends(device: str) -> list[BackendSpec]:
+    return [x for x in ATTENTION_BACKENDS if device == "cuda" or x.name in ("flash", "math")]
+
+
+def same_kernel(case: Attention) -> list[Attention]:
+    """One backward pass gives all three gradients."""
+    return [replace(case, grad=each) for each in "qkv" if case.grad not in ("", each)]
+
+
 def features(case: Attention) -> dict[str, Any]:
     """M, N and K stand aside for the op's own words."""
     lengths = {"queries": case.m, "keys": case.n}
@@ -159,6 +170,16 @@ def simpler(case: Attention) -> Changes:
         ("the usual scale", {"scale": None}),
         ("the output", {"grad": ""}),
     ]
+
+
+def padded(case: Attention, side: str, size: int) -> tuple[str, Attention | None]:
+    if side == "keys":
+        needs_mask = not case.mask or (case.mask == "causal" and case.m > case.n)
+        mask = ("random" if case.mask else "padding") if needs_mask else case.mask
+        return "masked ones", case.changed(keys=size, mask=mask) if size > case.n else case
+    if side == "head_dim" and size > case.k:
+        return "zeros", case.changed(head_dim=size, scale=case.factor)
+    return "zeros", case.changed(queries=size) if side == "queries" else None
 
 
 def gives_same_answer(case: Attention, other: Attention) -> bool:

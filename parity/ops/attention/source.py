@@ -10,15 +10,16 @@ from parity.ops.spelling import (
     torch_source,
     transposition,
 )
-from parity.worker.source import Refusal, Source
+from parity.worker.source import Source
 
 _NO_KERNEL = "No available kernel", "No viable backend"
-# A kernel that writes out its scores is not at fault if so many do not fit.
-_GIANT, _NO_ROOM = 2**31, Refusal("the scores do not fit in memory", ("OutOfMemoryError",))
+_MOST_SCORES = 2**31  # it holds several copies in fp32, which would leave other backends no room
 _SWAP = [0, 2, 1, 3]
 
 
 def in_torch(case: Attention, spec: BackendSpec, device: str) -> Source:
+    if spec.attention == "math" and case.samples * case.heads * case.m * case.n > _MOST_SCORES:
+        return Source(declined="the math kernel would write out more than 2^31 scores")
     arguments = _listed(_operands(case), _options(case))
     call = [f"result = torch.nn.functional.scaled_dot_product_attention({arguments})"]
     before, name = _before(case, spec), spec.attention or "auto"
@@ -30,7 +31,6 @@ def in_torch(case: Attention, spec: BackendSpec, device: str) -> Source:
         call = [f"with sdpa_kernel(SDPBackend.{ATTENTION_KERNELS[name][1]}):", f"    {call[0]}"]
         kernel = repr(name)
     refusals = [no_kernel(f"{name} kernel", device, phrases=_NO_KERNEL)]
-    refusals += [_NO_ROOM] * (case.samples * case.heads * case.m * case.n >= _GIANT)
     return torch_source(case, before, call, refusals=refusals, kernel=kernel)
 
 

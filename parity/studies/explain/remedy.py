@@ -120,6 +120,9 @@ def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
             *[("lt_workspace", 0)] * uses_lt(case),
             *(("workspace", size) for size in (LARGE_WORKSPACE, SMALL_WORKSPACE, 0)),
         ]
+    if kernels := op_of(case).backends:  # cuBLAS's settings do not reach them
+        options = [("attention", x.attention) for x in kernels(lab.target.device)]
+        own = own | {"attention": spec.attention}
     if "t" in case.layout and not case.transpose and not spec.transpose:
         options.append(("transpose", "copy"))
     for setting, value in options:
@@ -139,8 +142,8 @@ def _reshapings(case: Case) -> Iterator[tuple[str, Case]]:
         for side in (summed, *others):
             size = max(-(-sizes[side] // multiple), 1) * multiple
             name = side.upper() if len(side) == 1 else f"the {side}"
-            phrase = f"padding {name} with zeros to a multiple of {multiple}"
-            options.append((phrase, case.changed(**{side: size})))
+            filler, other = op.padded(case, side, size)
+            options.append((f"padding {name} with {filler} to a multiple of {multiple}", other))
     options += [each for each in op.simplifications(case) if op.gives_same_answer(case, each[1])]
     options += [(f"the layout {layout}", case.changed(layout=layout)) for layout in LAYOUTS]
     for wide in (FP32, FP64) if not case.operands else ():

@@ -21,14 +21,19 @@ from parity.backends.calls import describe_tensors, source_of
 from parity.core.case import Case
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
+from parity.numerics.product import Product
 from parity.numerics.reference import reference
 from parity.numerics.tensors import bits
 from parity.ops import op_of
+from parity.ops.probe import Round
+from parity.ops.problem import Problem
 from parity.store.files import refuse_overwriting, writing
 from parity.studies.explain.lab import Lab, Trial
+from parity.verdict.problems import off_limits
 from parity.worker.setups import SETUPS
 
 _SHRINK_SECONDS = 30
+_DEVIATIONS = 4  # of a healthy kernel, which its errors do not reach
 _TEMPLATE = Path(__file__).with_name("repro.py.jinja")
 
 
@@ -83,7 +88,8 @@ def write_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) 
     elif (
         case.inputs == "normal"
         and not case.operands
-        and case.dtype.size > 1  # NumPy cannot draw the one-byte formats
+        # NumPy cannot draw the one-byte formats.
+        and all(each.format.size > 1 for each in case.roles.values())
         and (repro := write(case, source="normal")).shown
     ):
         return repro
@@ -97,6 +103,8 @@ def write_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) 
 def _wrong_answer(lab: Lab, job: Job, spec: BackendSpec) -> tuple[Job, dict[str, Any]]:
     """Operands that this backend gets wrong, their exact product, and the error that shows it."""
     rounds, _ = lab.auditor.prober.rounds(job.case, Random(0))
+    if not isinstance(job.problem, Product):
+        return _wrong_by_own_answer(lab, job, spec, rounds)
     for round in [*rounds, None]:
         tried = Volley([round], lab.target.device).batch.job(0) if round else job
         exact = reference(tried.product).double()
@@ -109,6 +117,25 @@ def _wrong_answer(lab: Lab, job: Job, spec: BackendSpec) -> tuple[Job, dict[str,
     # On the case's own operands, half of the error that was seen is far beyond rounding.
     limit = 0.5 if round else min(error / 2, float(exact.nan_to_num(0, 0, 0).abs().max()))
     return tried, {"exact": exact.reshape(job.case.result_shape).cpu().numpy(), "limit": limit}
+
+
+def _wrong_by_own_answer(
+    lab: Lab, job: Job, spec: BackendSpec, rounds: Sequence[Round]
+) -> tuple[Job, dict[str, Any]]:
+    """As `_wrong_answer`, for an op that has its own limit for each element."""
+    for round in [*rounds, None]:
+        tried = Volley([round], lab.target.device).batch.job(0) if round else job
+        problem = tried.problem
+        assert isinstance(problem, Problem)
+        output = lab.run(Trial(tried), spec).output
+        if round is None:
+            exact, deviation = problem.expect()
+            limit = _DEVIATIONS * deviation
+        elif output is None or off_limits(problem, output).any():
+            exact, limit = problem.answer()
+            break
+    arrays = (each.reshape(job.case.result_shape).cpu().numpy() for each in (exact, limit))
+    return tried, dict(zip(("exact", "limit"), arrays, strict=True))
 
 
 def _write_and_run(

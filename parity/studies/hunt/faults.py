@@ -79,6 +79,7 @@ def sort_failures(
         share = min(share, _LOSS_SECONDS) if group[0].state == "reduced" else share
         bench = Bench(auditor.pool, hunter.name, hunter.random, on_failure=queue_if_new)
         bench.seed, bench.is_familiar = auditor.config.seed, hunter.is_familiar
+        bench.workers = hunter.workers
         # The verdict has labelled each failure that has its own values.
         has_labels = check_labels and group[0].state == "wrong"
         has_labels &= not has_own_values(group[0].case)
@@ -227,7 +228,10 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     # A quarter of the time is kept for shrinking.
     deadline, now = bench.deadline, time.monotonic()
     bench.deadline = now + (deadline - now) * 0.75
-    fault.rule = generalise(bench, hunter.guide, seed, steady[1:])
+    others = steady[1:]
+    if hunter.compiles and not unsteady:  # each failure was dear, so none is left unused
+        others = list(group[1:])
+    fault.rule = generalise(bench, hunter.guide, seed, others)
     bench.deadline = max(deadline, time.monotonic() + (deadline - now) * 0.25)
     rule = fault.rule.rule if fault.rule.holds else ()
     # Even a rule that is half right sets other faults apart, which are then studied in their turn.
@@ -243,7 +247,8 @@ def _by_steadiness(
     bench: Bench, group: Sequence[Sighting]
 ) -> tuple[list[Sighting], list[Sighting]]:
     """Of the smallest failures: those that fail whenever they are run again, and the others."""
-    retried = group[: _RETRIED // 6 if has_own_values(group[0].case) else _RETRIED]
+    is_slow = has_own_values(group[0].case) or bench.pool.specs[bench.name].compiles_each_shape
+    retried = group[: _RETRIED // 6 if is_slow else _RETRIED]
     rounds = [retried[0].round] * (4 * _RETRIES) + [
         each.round for each in retried[1:] for _ in range(_RETRIES)
     ]

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,7 +113,7 @@ def _features(sighting: Sighting) -> dict[str, Any]:
     }
 
 
-def _conditions(table: Table, own: Mask) -> Iterator[Condition]:
+def _conditions(table: Table, own: Mask, sides: Collection[str]) -> Iterator[Condition]:
     """Candidates, the plainest first. `own` marks the failures that are surely of this kind."""
     for name, column in table.items():
         first = column[0].item()
@@ -130,7 +130,7 @@ def _conditions(table: Table, own: Mask) -> Iterator[Condition]:
             yield from (Condition(name, ">=", low, 3.5), Condition(name, "<=", high, 3.5))
             if name.startswith("K % ") and name != "K % slices":
                 yield from (Condition(name, sign, "slices") for sign in ("<", ">="))
-            if name in (*_SIZES, "slices"):
+            if name in (*_SIZES, "slices", *sides):
                 for power in range(int(column.max()).bit_length() + 1):
                     yield from (
                         Condition(name, sign, 2**power, 2) for sign in (">", ">=", "<=", "<")
@@ -140,7 +140,8 @@ def _conditions(table: Table, own: Mask) -> Iterator[Condition]:
 def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> Rule:
     """The rule with the fewest misjudged cases, among those that hold for the first sighting."""
     table = tabulate(sightings)
-    masks = {each: each.holds(table) for each in _conditions(table, own)}
+    candidates = _conditions(table, own, sightings[0].case.sizes)
+    masks = {each: each.holds(table) for each in candidates}
     conditions = [each for each, mask in masks.items() if mask[0] and not mask.all()]
     if not conditions:
         return ()

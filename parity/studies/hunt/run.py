@@ -13,7 +13,8 @@ import torch
 from parity.audit.auditor import Auditor, auditing
 from parity.audit.record import describe_run
 from parity.backends import Pool, find_target
-from parity.core.config import BackendSpec, Config
+from parity.core.case import Case
+from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.formats import Format
 from parity.core.rows import Rank
@@ -29,11 +30,13 @@ from parity.studies.hunt.folder import hunt_folder
 from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
 from parity.studies.hunt.space import Space
+from parity.sweep.selection import with_backends
 from parity.worker.driver import DriverError
 
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
 # Seconds for sorting a backend's failures, and as many for the ways out. A GPU's cases are larger.
 _LEAST_STUDY = {"cpu": 15, "cuda": 30}
+_COMPILING_STUDY = 3  # times as long, for a backend that compiles for each shape
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
 
 
@@ -56,7 +59,7 @@ class Hunt:
     faults: list[Fault] = field(default_factory=list)
     seconds: float = 0  # that the search took
     interrupted: bool = False
-    repro: Repro | None = None
+    repros: list[Repro] = field(default_factory=list)  # one for each backend that has a fault
 
 
 class Team:
@@ -88,13 +91,14 @@ def hunt(
     _check(config, options)
     team = team or Team()
     target = find_target(config.arch, options.device)
+    config, ops = _with_own_backends(config, options.ops, target.device)
     spaces = {
         spec.name: Space(
             config.cases,
             options.dtypes,
             target.device,
             every_call=not spec.function,
-            ops=options.ops,
+            ops=ops[spec.name],
             shapes=options.shapes,
         )
         for spec in config.backends
@@ -127,6 +131,22 @@ def hunt(
     return found
 
 
+def _with_own_backends(
+    config: Config, ops: Sequence[Op[Any]], device: str
+) -> tuple[Config, dict[str, Sequence[Op[Any]]]]:
+    """Unless backends were chosen, an op that has its own is hunted on those. Also their ops."""
+    by_name = {spec.name: ops for spec in config.backends}
+    if config.backends != DEFAULT_BACKENDS or config.named or not any(op.backends for op in ops):
+        return config, by_name
+    usual = [op for op in ops if not op.backends]
+    specs = list(config.backends if usual else ())
+    by_name = {spec.name: usual for spec in specs}
+    for op in ops:
+        specs += (own := op.backends(device) if op.backends else [])
+        by_name |= {spec.name: [op] for spec in own}
+    return with_backends(replace(config, backends=tuple(specs), pairs=None)), by_name
+
+
 def _find(
     auditor: Auditor,
     hunters: list[Hunter],
@@ -146,15 +166,18 @@ def _find(
             start = time.monotonic()
             search(hunters, search_seconds, watch)
             taken = time.monotonic() - start
-        for hunter in hunters:
-            memory = min(auditor.memory_budget, auditor.target.free_memory())
-            hunter.try_giants(memory // len(hunters))
-        team.pool_failures(auditor, hunters, study_seconds)
-        for hunter in (hunter for hunter in hunters if hunter.failures):
-            announce(f"Shrinking what {hunter.name} got wrong")
-            for fault in sort_failures(auditor, hunter, study_seconds):
-                faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
-            join_unstable(hunter, faults)
+            for hunter in (each for each in hunters if not (each.compiles and each.failures)):
+                hunter.dismiss_workers()
+            for hunter in hunters:
+                memory = min(auditor.memory_budget, auditor.target.free_memory())
+                hunter.try_giants(memory, len(hunters))
+            team.pool_failures(auditor, hunters, study_seconds)
+            for hunter in (hunter for hunter in hunters if hunter.failures):
+                announce(f"Shrinking what {hunter.name} got wrong")
+                seconds = study_seconds * (_COMPILING_STUDY if hunter.compiles else 1)
+                for fault in sort_failures(auditor, hunter, seconds):
+                    faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
+                join_unstable(hunter, faults)
         team.merge(auditor, hunters, faults, study_seconds)
         return Hunt(_as_run(auditor, hunters, faults, [], cut_short=False), hunters, faults, taken)
     except KeyboardInterrupt:
@@ -235,7 +258,11 @@ def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
             fault.remedy = find_remedy(lab, specs[fault.backend], cases, began + left)
             spent[fault.backend] += time.monotonic() - began
     scriptable = [x for x in steady if specs[x.backend].can_be_scripted and not x.is_loss]
-    if repro and scriptable:
-        first = next((each for each in scriptable if each.smallest.state != "timeout"), None)
-        if first:
-            found.repro = write_repro(lab, first.smallest.case, [specs[first.backend]], repro)
+    firsts: dict[str, Case] = {}
+    for fault in (each for each in scriptable if each.smallest.state != "timeout"):
+        firsts.setdefault(fault.backend, fault.smallest.case)
+    for number, (name, case) in enumerate(firsts.items(), 1) if repro else ():
+        assert repro is not None
+        path = repro.with_stem(f"{repro.stem}-{number}") if number > 1 else repro
+        if number == 1 or not (path.exists() or path.with_suffix(".npz").exists()):
+            found.repros.append(write_repro(lab, case, [specs[name]], path))

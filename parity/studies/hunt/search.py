@@ -45,7 +45,7 @@ _VALUES_SHARE, _VALUES_AT_ONCE = 0.3, 32  # of the time, which comes last; and c
 Watch = Callable[[Sequence["Hunter"], float], None]  # told of the hunters and the seconds so far
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Pending:
     draws: dict[int, Draw]  # by the id of each one's probe
     volley: Volley
@@ -107,6 +107,7 @@ class Hunter:
         # What some wrong rounds really gave, by their keys: a fault may never show itself again.
         self.witnesses: dict[int, Witness] = {}
         self._size, self._long_batches = 8, 0
+        self.compiles = self.pool.specs[name].compiles_each_shape
         self.workers = [name]  # in the pool, all set up alike
         self._running: deque[_Pending] = deque()
         self._drawn: dict[int, Draw] = {}
@@ -115,6 +116,12 @@ class Hunter:
     @property
     def choices(self) -> list[Choice]:
         return [kind for kind in self.guide.kinds if isinstance(kind, Choice)]
+
+    @property
+    def must_wait(self) -> bool:
+        """Only for a backend that compiles. The others answer too soon for that to matter."""
+        is_full = self.compiles and len(self._running) == len(self.workers)
+        return is_full and all(self.pool.is_busy(each.worker) for each in self._running)
 
     def step(self) -> None:
         following = self._prepare()
@@ -132,12 +139,18 @@ class Hunter:
         for _ in self.workers:
             self.step()
         self.finish()
-        if len(self.workers) > 1:
+        if len(self.workers) > 1 and not self.compiles:
             self._size, self._long_batches = _LARGEST_BATCH, len(self.workers)
 
     def finish(self) -> None:
         while self._running:
             self._note(self._collect())
+
+    def dismiss_workers(self) -> None:
+        """All but the first."""
+        while len(self.workers) > 1:
+            if (name := self.workers.pop()) in self.pool.backends:
+                self.pool.stop(name)
 
     def try_values(self, deadline: float) -> None:
         """The workers must be idle."""
@@ -158,10 +171,10 @@ class Hunter:
                 self.tally.refusals[each.detail] += 1
         self.add_failures(failures)
 
-    def try_giants(self, memory: int) -> None:
+    def try_giants(self, memory: int, hunters: int) -> None:
         """Each takes as long as a thousand other cases, so they are tried once, at the end."""
         bench = Bench(self.pool, self.name, self.random)
-        for case in self.guide.space.giants(memory):
+        for case in self.guide.space.giants(memory, hunters):
             seen = bench.run(probe_of(case).covering_rounds(self.random, 1)[:1])
             self._note([(Draw(case, {}), each) for each in seen], steer=False)
 
@@ -193,7 +206,8 @@ class Hunter:
 
     def _prepare(self) -> _Pending | None:
         if len(self._waiting) < self._size:
-            for draw in self.guide.draws(self._size):
+            fresh = self.guide.draws(self._size)
+            for draw in _with_same_kernels(fresh) if self.compiles else fresh:
                 probe = probe_of(draw.case)
                 self._drawn[id(probe)] = draw
                 self._waiting += probe.covering_rounds(self.random, _ROUNDS)
@@ -210,12 +224,14 @@ class Hunter:
         draws = {
             key: self._drawn.pop(key) for key in dict.fromkeys(id(each.probe) for each in rounds)
         }
-        seconds = _FIRST_BATCH_SECONDS if self._long_batches > 0 else _BATCH_SECONDS
+        is_long = self._long_batches > 0 or self.compiles
+        seconds = _FIRST_BATCH_SECONDS if is_long else _BATCH_SECONDS
         self._long_batches -= 1
         return _Pending(draws, Volley(rounds, device, seconds))
 
     def _collect(self) -> list[tuple[Draw, Sighting]]:
-        pending = self._running.popleft()
+        done = (x for x in self._running if self.compiles and not self.pool.is_busy(x.worker))
+        self._running.remove(pending := next(done, self._running[0]))
         assert pending.wait is not None
         answers = pending.wait()
         by_case: dict[int, Sighting] = {}
@@ -261,27 +277,36 @@ class Hunter:
             tally.largest[name] = max(tally.largest.get(name, 0), *sizes, 0)
 
 
+def _with_same_kernels(draws: Sequence[Draw]) -> Iterator[Draw]:
+    for draw in draws:
+        yield draw
+        yield from (Draw(case, draw.traits) for case in op_of(draw.case).same_kernel(draw.case))
+
+
 @contextmanager
 def more_workers(pool: Pool, hunters: Sequence[Hunter]) -> Iterator[None]:
-    """On a GPU, cuBLAS takes longer to choose a kernel than to run it. So several workers ask."""
+    """On a GPU, cuBLAS takes longer to choose a kernel than to run it. So several workers ask.
+
+    A backend that compiles gets all the room that the others can spare.
+    """
     remote = [each for each in hunters if pool.specs[each.name].traits.in_worker]
     extra = []
     if pool.target.gpu and remote:
         room = min(len(os.sched_getaffinity(0)) - 2, pool.target.free_memory() // _WORKER_BYTES)
+        slow, share = sum(x.compiles for x in remote), min(room, _MOST_WORKERS) // len(remote)
+        share = min(share, max(room // _MOST_WORKERS, 1)) if slow else share
+        spare = (room - share * (len(remote) - slow)) // max(slow, 1)
         for hunter in remote:
-            names = [
-                f"{hunter.name} ({i})"
-                for i in range(2, min(room, _MOST_WORKERS) // len(remote) + 1)
-            ]
+            count = min(spare, _MOST_WORKERS) if hunter.compiles else share
+            names = [f"{hunter.name} ({i})" for i in range(2, count + 1)]
             hunter.workers += names
             extra += [replace(pool.specs[hunter.name], name=name) for name in names]
     try:
         pool.start(extra)
         yield
     finally:
-        for spec in extra:
-            if spec.name in pool.backends:
-                pool.stop(spec.name)
+        for hunter in hunters:
+            hunter.dismiss_workers()
 
 
 def search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
@@ -300,7 +325,7 @@ def _search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
     # A backend in this process takes its time from the others, so each gets an equal share.
     spent = dict.fromkeys(hunters, 0.0)
     while (now := time.monotonic()) - start < seconds * (1 - _VALUES_SHARE):
-        hunter = min(spent, key=spent.__getitem__)
+        hunter = min(spent, key=lambda each: (each.must_wait, spent[each]))
         hunter.step()
         spent[hunter] += time.monotonic() - now
         count, curve = len(hunter.choices), hunter.tally.choices

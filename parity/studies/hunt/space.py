@@ -6,6 +6,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
+from parity.audit.budget import operand_elements, outputs
 from parity.core.arithmetic import arithmetic_of
 from parity.core.case import Case, Extent, Sizes
 from parity.core.errors import InputError
@@ -74,8 +75,9 @@ class Space:
             raise InputError("no backend multiplies e2m1, so it cannot be hunted. Use e4m3.")
         else:
             self._follow_menus(ops or [MATMUL], dtypes or [*FORMATS.values()], device, every_call)
+        self.plain_calls_only &= "extra" in self.priors  # an op may draw its gradients anyway
         if shapes and self.bounds.keys() - set("mnk"):
-            raise InputError("--shape is for matmuls. Fix a convolution's sizes in a config.")
+            raise InputError("--shape is for matmuls. Fix another op's sizes in a config.")
         if shapes and "form" in self.priors:
             self.priors["form"]["dense"] /= _DENSE_WITH_SHAPES
 
@@ -130,14 +132,21 @@ class Space:
     def work(self, m: int, n: int, k: int, batch: int) -> int:
         return batch * ((m + n) * k + m * n + m * n * k // self.limits.multiply_adds_per_element)
 
-    def giants(self, memory: int) -> list[Case]:
-        """A case for each tensor in which it has more than 2^31 elements, if memory allows."""
+    def giants(self, memory: int, hunters: int) -> list[Case]:
+        """A case for each tensor in which it has more than 2^31 elements, if memory allows.
+
+        Each of the hunters keeps the room that its operands took.
+        """
         formats = [dtype for dtype, out in self.priors.get("formats", ()) if dtype == out]
         if not (self.limits.has_giants and formats) or self.shapes:
             return []
         dtype = min(formats, key=lambda each: each.size)
-        fits = _GIANT_COPIES * 2**31 * dtype.size <= memory
-        return [case for op in self._unused for case in op.giants(dtype) if fits]
+
+        def needs(case: Case) -> int:
+            held = operand_elements(case) + outputs(case)
+            return _GIANT_COPIES * int(held * dtype.size * hunters + case.copied_elements)
+
+        return [case for op in self._unused for case in op.giants(dtype) if needs(case) <= memory]
 
     def allows(self, side: str, size: int) -> bool:
         return not self.examples or self.bounds[side][0] <= size <= self.bounds[side][1]

@@ -4,14 +4,16 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from random import Random
 
-from parity.audit.rounds import Sighting, Test, in_batches, never, probe_of, run_rounds
-from parity.backends import Pool
+from parity.audit.rounds import Sighting, Test, Volley, in_batches, never, probe_of, run_rounds
+from parity.backends import Answers, Pool
 from parity.core.case import Case
 from parity.ops.probe import Round
 from parity.studies.hunt.values import SMALL_BATCH, OwnValues, has_own_values, run_values
 
+_SPREAD_BYTES = 2**27  # of a round; the workers have no room for larger ones at once
 _MOST_COVERING_ROUNDS = 12  # a case that needs more is tried at the end of K and at random places
 
 
@@ -27,6 +29,7 @@ class Bench:
     on_failure: Callable[[Sighting], None] = lambda failure: None  # so does this, before it
     seed: int = 0  # of the cases that have their own values
     is_familiar: Test = never
+    workers: Sequence[str] = ()  # if there are several, the probe's cases are dealt out to them
 
     @property
     def has_time(self) -> bool:
@@ -47,6 +50,8 @@ class Bench:
         return seen
 
     def _run_signs(self, rounds: Sequence[Round], until_failure: bool) -> list[Sighting]:
+        if len(self.workers) > 1 and all(x.probe.bytes < _SPREAD_BYTES for x in rounds):
+            return self._run_spread(rounds, until_failure)
         seen = run_rounds(
             self.pool,
             [self.name],
@@ -56,6 +61,22 @@ class Bench:
             choices=True,
         )
         return seen[self.name]
+
+    def _run_spread(self, rounds: Sequence[Round], until_failure: bool) -> list[Sighting]:
+        """Each worker takes the next case when it is free. The sightings keep the cases' order."""
+        cases = enumerate(list(own) for _, own in groupby(rounds, lambda each: each.probe))
+        running: dict[str, tuple[int, Volley, Callable[[], Answers]]] = {}
+        seen: dict[int, list[Sighting]] = {}
+        while True:
+            is_over = until_failure and any(x.failed for each in seen.values() for x in each)
+            for name in (x for x in self.workers if x not in running):
+                if self.has_time and not is_over and (case := next(cases, None)):
+                    volley = Volley(case[1], self.pool.target.device)
+                    running[name] = case[0], volley, self.pool.submit_batch(volley.batch, name)
+            if not running:
+                return [each for place in sorted(seen) for each in seen[place]]
+            place, volley, wait = running.pop(min(running, key=self.pool.is_busy))
+            seen[place] = list(volley.sightings(wait()).values())
 
     def try_cases(self, cases: Iterable[Case], *, until_failure: bool = False) -> list[Sighting]:
         """One sighting for each case that failed, or that got through all its rounds."""
