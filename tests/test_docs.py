@@ -205,14 +205,13 @@ def test_the_page_on_accepting_a_gpu_runs(tmp_path):
 
 
 def test_the_page_on_a_missing_gpu_runs(tmp_path):
-    on_gpu, replaying, for_blackwell = typed_on("compare.md")
+    replaying, for_blackwell, on_gpu = typed_on("compare.md")
     # studies/test_compare.py checks the page's output of the replay.
     assert on_gpu == replaying and replaying in typed_on("README.md")
-    measured, _, session = code_blocks("compare.md", "")
+    _, session, measured = code_blocks("compare.md", "")
     sample = call("report", ROOT / "reports/sample", "--out", tmp_path / "sample")
     assert_shown(measured.split("\n", 1)[1], sample)
     written = (tmp_path / "sample/summary.md").read_text().replace(str(tmp_path), "reports")
     assert written == (ROOT / "reports/sample/summary.md").read_text()
     output = call(*for_blackwell, cwd=tmp_path, env=NO_GPU)
-    # The lines before these depend on the installed releases.
-    assert_shown(session[session.index("No GPU and no profile") :], output)
+    assert_shown(session.split("\n", 1)[1], output)

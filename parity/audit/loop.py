@@ -3,8 +3,9 @@
 import fnmatch
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from parity.audit.auditor import Auditor, auditing
 from parity.audit.record import describe_run
@@ -30,6 +31,7 @@ class Options:
     resume: bool = False
     only: str | None = None  # the glob that chose the cases, for the record
     shard: tuple[int, int] = (1, 1)
+    scope: dict[str, Any] = field(default_factory=dict)  # more for the record: fields of `Scope`
 
 
 def run_config(config: Config, options: Options, track: Track = iter) -> Run:
@@ -65,9 +67,10 @@ def begun(config: Config, options: Options) -> Iterator[tuple[Auditor, RunInfo, 
     with auditing(config, find_target(config.arch, options.device)) as auditor:
         info = describe_run(options.command, config, auditor.pool)
         scope = {"only": options.only, "positions": positions if options.shard[1] > 1 else None}
+        given = {key: value for key, value in scope.items() if value is not None}
         info = replace(
             info,
-            config=info.config | {key: value for key, value in scope.items() if value is not None},
+            config=info.config | given | options.scope,
             case_count=len(cases),
             shard=list(options.shard),
             sources=backend_digests(auditor.pool) | operands,

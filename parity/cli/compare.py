@@ -28,7 +28,7 @@ def compare(
     config: Annotated[
         str | None,
         typer.Option(
-            "--config", metavar="CONFIG", help="Take the cases of a config, or of a config.json."
+            "--config", metavar="CONFIG", help="A config, a config.json, or a name like Qwen3-8B."
         ),
     ] = None,
     profile: Annotated[
@@ -49,18 +49,19 @@ def compare(
     from parity.core.formats import parse_format
     from parity.core.values import parse_positive
     from parity.cublas.profile import find_profile
-    from parity.studies.compare import compare_cases, compare_config, read_cases, usual_profile
+    from parity.studies import compare as study
     from parity.sweep import parse_shape
 
     wanted = parse_arch(arch)
-    if config and (shape or dtype or out_dtype):
-        raise InputError("--config gives the cases. Leave out --shape, --dtype and --out-dtype.")
-    cases = compare_cases(
-        [parse_shape(text) for text in shape or ()],
-        [parse_format(name) for text in dtype or () for name in text.split(",")],
-        parse_format(out_dtype) if out_dtype else None,
-    )
-    base = read_cases(config) if config else Config("compare", cases)
+    if config and (shape or out_dtype or (dtype and not study.is_model(config))):
+        raise InputError(
+            "--config gives the cases. Leave out --shape and --out-dtype, and --dtype unless it "
+            "is a model."
+        )
+    dtypes = [parse_format(name) for text in dtype or () for name in text.split(",")]
+    shapes = [parse_shape(text) for text in shape or ()]
+    cases = study.compare_cases(shapes, dtypes, parse_format(out_dtype) if out_dtype else None)
+    base = study.read_cases(config, dtypes) if config else Config("compare", cases)
     if cpu_budget is not None:
         try:
             base = replace(base, cpu_budget=parse_positive(cpu_budget))
@@ -80,14 +81,15 @@ def compare(
     from parity.store.files import HTML
 
     on_gpu = bool(find_target(wanted, device).gpu)
-    profile = profile or (None if on_gpu else usual_profile(wanted, arch))
-    chosen = compare_config(base, wanted, split_names(backends), profile, on_gpu=on_gpu)
-    finished = run_config(chosen, Options("compare", device, out=out), track)
+    profile = profile or (None if on_gpu else study.usual_profile(wanted, arch))
+    chosen = study.compare_config(base, wanted, split_names(backends), profile, on_gpu=on_gpu)
+    options = Options("compare", device, out=out, scope=study.scope_of(chosen, profile))
+    finished = run_config(chosen, options, track)
     write_views(finished, fail_on=fail_on)
     given = {"--shape": shape, "--dtype": dtype, "--out-dtype": [out_dtype], "--config": [config]}
     flags = [x for flag, each in given.items() for text in each or () if text for x in (flag, text)]
     summary = summarize(finished, fail_on=fail_on)
     if not (exit_status(finished, fail_on) == 1 and summary.command):  # a failure comes first
-        summary = replace(summary, command=next_command(finished, flags, config) or summary.command)
+        summary = replace(summary, command=next_command(finished, flags) or summary.command)
     show_summary(summary, make_console(), f"Report: {finished.folder}/{HTML}")
     exit_by_findings(finished, fail_on)

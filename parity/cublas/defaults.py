@@ -23,6 +23,11 @@ def paddle_allows_tf32(version: str) -> bool:
     return (1,) <= _release(version) < (3, 3)
 
 
+def paddle_bias_workspace(version: str) -> int | None:
+    """The fixed size that its `linear` with a bias gives cuBLASLt, in releases that have one."""
+    return None if (1,) <= _release(version) < (3, 3, 1) else 2**20
+
+
 def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 

@@ -16,12 +16,19 @@ def replayed_pair(info: RunInfo) -> tuple[str, str] | None:
     return next((x for x in pairs if all(info.traits(name).replays_profile for name in x)), None)
 
 
-def undecided(run: Run, pair: tuple[str, str]) -> dict[str, str]:
-    """Each such case of the replayed pair, with the reason."""
+def changed_and_undecided(run: Run, pair: tuple[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Of one backend at the large and the small size: the cases whose bits change, and those that
+    are undecided, with the reason. What a profile saw on the real GPU outweighs a sample here."""
     large, small = (rows_by_case(run, name) for name in pair)
+    on_gpu = scope(run.info).changed_on_gpu if pair == replayed_pair(run.info) else {}
     pairs = run.pairs[(run.pairs["a"] == pair[0]) & (run.pairs["b"] == pair[1])]
-    alike = pairs.loc[pairs["verdict"] != "different", "case"].tolist()
-    return {case: why for case in alike if (why := _why_undecided(small[case], large[case]))}
+    changed, undecided = [], {}
+    for case, verdict in zip(pairs["case"].tolist(), pairs["verdict"].tolist(), strict=True):
+        if verdict == "different" or on_gpu.get(case):
+            changed.append(case)
+        elif case not in on_gpu and (why := _why_undecided(small[case], large[case])):
+            undecided[case] = why
+    return changed, undecided
 
 
 def decided_nothing(run: Run) -> bool:
@@ -29,7 +36,7 @@ def decided_nothing(run: Run) -> bool:
     info = run.info
     if pair := replayed_pair(info):
         is_own = info.backends[pair[0]].get("arch") == info.arch
-        return is_own and len(undecided(run, pair)) == len(run.cases)
+        return is_own and len(changed_and_undecided(run, pair)[1]) == len(run.cases)
     if info.command != "compare" or info.device != "cuda":
         return False
     frameworks = [name for name in info.backends if info.traits(name).is_framework]

@@ -1,61 +1,98 @@
-"""The headline of `parity compare`, worked out from the stored run alone."""
+"""The answer of `parity compare`, worked out from the stored run alone."""
 
 import json
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from parity.core.arch import SMALL_WORKSPACE, Arch, parse_arch
-from parity.core.kinds import KINDS
 from parity.core.sizes import show_size
-from parity.cublas.defaults import default_workspace, paddle_allows_tf32
 from parity.cublas.profile import NOT_RECORDED, file_to_extend
-from parity.report.parts import counted
-from parity.report.replay import SIZES, Replay, read_replay
+from parity.findings.marks import Marked, exit_status
+from parity.findings.undecided import decided_nothing
+from parity.report.changes import SIZES, Changes, change_tables, read_changes
+from parity.report.conclusion import conclude, doubts, unfinished
+from parity.report.defaults import FRAMEWORKS, about_builds, about_defaults
+from parity.report.parts import Entry, Section, Summary, counted
 from parity.store import Run
+from parity.store.info import scope
 from parity.studies.compare import sized_name
 
 # `measurement` of the run in reports/sample. A test keeps the two alike.
 HOPPER_MEASUREMENT = Path(__file__).with_name("hopper.json")
-_NAMES = {kind.name: kind.title for kind in KINDS.values() if kind.is_framework}
+
+
+def summarize_compare(run: Run, marked: Marked, audit: Summary, fail_on: str) -> Summary:
+    """The answer and its table. Of the run's own summary, only what fails stays on the screen."""
+    changes, on_gpu = read_changes(run), run.info.device == "cuda"
+    answer, *context = headline(run)
+    said, tone = conclude(run, marked)
+    # With no GPU, the answer does not rest on the frameworks, which skip the large cases.
+    caveats = doubts(run) if on_gpu else scope(run.info).source_notes
+    summary = replace(
+        audit,
+        conclusion=[*unfinished(run), answer, *said[:1] * (tone == "bad")],
+        context=[*context, *caveats],
+        tone="warn" if tone == "good" and decided_nothing(run) else tone,
+    )
+    if changes is None:
+        return replace(summary, context=list(dict.fromkeys([*context, said[0], *doubts(run)])))
+    aside = [*said, *([] if on_gpu else [*audit.notes, _shipped_measurement()])]
+    reasons = [Entry(f"{case}: {why}") for case, why in changes.undecided.items()]
+    fails = tone == "bad" or exit_status(run, fail_on) == 1
+    shown = ("Findings", *["Differences"] * (fail_on == "different")) if fails else ()
+    sections = [
+        *[Section("Undecided", reasons, brief=3, minor=True)] * bool(reasons),
+        Section("The backends", [Entry(line) for line in aside if line not in caveats], brief=0),
+        *(each if each.title in shown else replace(each, brief=0) for each in audit.sections),
+    ]
+    tables = change_tables(run, changes)
+    return replace(
+        summary,
+        tables=[*tables, *(replace(table, brief=0) for table in audit.tables)],
+        sections=sections,
+        notes=audit.notes * on_gpu,
+        leads_with_table=bool(tables),
+    )
 
 
 def headline(run: Run) -> list[str]:
     """The conclusion first, then what qualifies it."""
-    arch = parse_arch(run.info.arch)
+    arch, changes = parse_arch(run.info.arch), read_changes(run)
     once = f"Both sizes are {show_size(arch.workspace)} on {arch}: compared once."
     sizes = [once] if arch.workspace == SMALL_WORKSPACE else []
+    builds, defaults = about_builds(run.info), about_defaults(run.info, arch)
     if run.info.device == "cuda":
-        return [*_on_gpu(run, arch), *sizes, *_defaults(run, arch)]
-    replay = read_replay(run)
-    if replay and replay.arch == arch.name:
-        return [*_replayed(replay), *_defaults(run, arch), _shipped_measurement()]
-    defaults = _defaults(run, arch, f" (0 of {counted(len(run.cases), 'case')} measured)")
+        answer, measured = _on_gpu(run, arch)
+        return [" ".join([*builds, answer]), measured, *sizes, *defaults]
+    if changes and changes.arch == arch.name:
+        return [*_replayed(changes), *builds, *defaults]
     unmeasured = f"No GPU and no profile of {arch}, so nothing is measured on it."
-    if not replay and arch.workspace != SMALL_WORKSPACE:  # it would have had a profile
+    if not changes and arch.workspace != SMALL_WORKSPACE:  # it would have had a profile
         unmeasured = "No GPU, and --backends leaves out cublas, so no case is decided."
-    guide = _judging_by(replay) if replay else sizes
-    return [*defaults, unmeasured, *guide, _shipped_measurement()]
+    lines = [_judging_by(changes), unmeasured] if changes else [unmeasured, *sizes]
+    return [*lines, *builds, *defaults]
 
 
-def next_command(run: Run, flags: Sequence[str], config: str | None) -> str:
+def next_command(run: Run, flags: Sequence[str]) -> str:
     """What to run on the missing GPU, if anything. `flags` are those that chose the cases."""
     if run.info.device == "cuda":
         return ""
-    replay, arch = read_replay(run), run.info.arch
-    if not replay or replay.arch != arch:
+    changes, arch = read_changes(run), run.info.arch
+    if not changes or changes.arch != arch or NOT_RECORDED not in changes.undecided.values():
         return f"parity compare {shlex.join(['--arch', arch, *flags])}  # on an {arch} GPU"
-    if not replay.unrecorded:
-        return ""
-    named = [word for name in run.cases for word in ("--case", name)] if flags else []
-    words = [*([config] if config else named), "--out", file_to_extend(replay.profile)]
-    return f"parity profile {shlex.join(words)}  # on an {replay.gpu}"
+    words = [word for word in flags if word != "--config"]
+    if flags and "--config" not in flags:
+        words = [word for name in run.cases for word in ("--case", name)]
+    words += ["--out", file_to_extend(changes.profile)]
+    return f"parity profile {shlex.join(words)}  # on an {changes.gpu}"
 
 
 def measurement(run: Run) -> dict[str, str | int]:
     large = parse_arch(run.info.arch).workspace
-    torch, paddle = (sized_name(kind, large) for kind in _NAMES)
+    torch, paddle = (sized_name(kind, large) for kind in FRAMEWORKS)
     at_small, cases = _count(run, torch, sized_name("paddle", SMALL_WORKSPACE))
     backends = run.info.backends
     return {
@@ -107,15 +144,15 @@ def _against(run: Run, arch: Arch, kind: str, called: str, sizes: list[int]) -> 
     )
 
 
-def _replayed(replay: Replay) -> list[str]:
-    name = Path(replay.profile).name
+def _replayed(changes: Changes) -> list[str]:
+    name = Path(changes.profile).name
     origin = f"There is no GPU here: this replays the profile {name}, with TF32 off."
-    if not replay.decided:
-        cases = counted(len(replay.undecided), "case")
-        reasons = Counter(replay.undecided.values()).most_common(1)
+    if not changes.decided:
+        cases = counted(len(changes.undecided), "case")
+        reasons = Counter(changes.undecided.values()).most_common(1)
         why = [f"{counted(count, 'case')}: {_remedied(reason)}." for reason, count in reasons]
-        return [f"No answer: 0 of {cases} decided for {replay.source}.", *why, origin]
-    return [f"On {replay.source}, the workspace changes the bits of {_counts(replay)}.", origin]
+        return [f"No answer: 0 of {cases} decided for {changes.source}.", *why, origin]
+    return [f"On {changes.source}, the workspace changes the bits of {_counts(changes)}.", origin]
 
 
 def _remedied(reason: str) -> str:
@@ -123,43 +160,16 @@ def _remedied(reason: str) -> str:
     return reason + remedy * (reason == NOT_RECORDED)
 
 
-def _judging_by(replay: Replay) -> list[str]:
-    lines = [f"At risk, judging by {replay.source} ({replay.arch}): {_counts(replay)}."]
-    lines = lines if replay.decided else []
-    if replay.unrecorded:
-        lines.append(
-            "For cases that are not recorded, a rule of thumb from Hopper: most fp32 cases change, "
-            "and so do some 16-bit ones with unaligned sides, or with M x N from 2^16 to 2^22 and "
-            "K from 4,096."
-        )
-    return lines
+def _judging_by(changes: Changes) -> str:
+    guide = f"{changes.source} ({changes.arch})"
+    if not changes.decided:
+        return f"No answer: 0 of {counted(len(changes.undecided), 'case')} decided by {guide}."
+    return f"At risk, judging by {guide}: {_counts(changes)}."
 
 
-def _counts(replay: Replay) -> str:
-    undecided = f"; {len(replay.undecided):,} more undecided" if replay.undecided else ""
-    return f"{len(replay.changed):,} of {counted(replay.decided, 'case')} ({SIZES}){undecided}"
-
-
-def _defaults(run: Run, arch: Arch, scope: str = "") -> list[str]:
-    """Whether the installed releases agree, and the setting that makes them."""
-    versions = {each.get("kind"): str(each.get("version")) for each in run.info.backends.values()}
-    parts, sizes = [], {}
-    for kind in [kind for kind in _NAMES if kind in versions]:
-        default = default_workspace(kind, versions[kind], arch)
-        caveat = f" ({default.caveat})" if default.caveat else ""
-        parts.append(f"{_NAMES[kind]} {versions[kind]} has {show_size(default.workspace)}{caveat}")
-        sizes[kind] = default.workspace
-    if len(sizes) < 2:
-        return [f"Defaults on {arch}{scope}: {part}." for part in parts]
-    # PyTorch is the one to move: Paddle ignores the variable from 3.3.1.
-    setting = f"CUBLAS_WORKSPACE_CONFIG=:{sizes['paddle'] // 1024}:1"
-    if sizes["torch"] == sizes["paddle"]:
-        verdict, fix = "agree", f"No setting is needed. {setting} keeps them alike."
-    else:
-        verdict, fix = "disagree", f"Fix: export {setting}, which moves PyTorch to Paddle's size."
-    if paddle_allows_tf32(versions["paddle"]):
-        fix += " For fp32, this Paddle also needs NVIDIA_TF32_OVERRIDE=0."
-    return [f"Defaults on {arch} {verdict}{scope}: {', '.join(parts)}.", fix]
+def _counts(changes: Changes) -> str:
+    undecided = f"; {len(changes.undecided):,} more undecided" if changes.undecided else ""
+    return f"{len(changes.changed):,} of {counted(changes.decided, 'case')} ({SIZES}){undecided}"
 
 
 def _shipped_measurement() -> str:

@@ -29,18 +29,24 @@ def _code(text: str) -> str:
 
 def _blocks(summary: Summary) -> Iterator[str]:
     yield f"# {_text(summary.title)}"
+    leading = summary.tables[: summary.leads_with_table]
+    yield from _tables(leading)
     yield from (f"**{_text(line)}**" for line in summary.conclusion if line.strip())
     yield from map(_text, summary.context)
     yield from map(_text, summary.notes)
-    for table in summary.tables:
-        yield f"## {_text(table.title)}"
-        yield "\n".join(_table(table))
-        yield from map(_text, table.caption.splitlines())
+    yield from _tables(summary.tables[len(leading) :])
     for section in summary.sections:
         yield f"## {_text(section.title)}"
         yield "\n".join(_section(section))
     if summary.command:
         yield f"Next: {_code(summary.command)}"
+
+
+def _tables(tables: Sequence[Table]) -> Iterator[str]:
+    for table in tables:
+        yield f"## {_text(table.title)}"
+        yield "\n".join(_table(table))
+        yield from map(_text, table.caption.splitlines())
 
 
 def _table(table: Table) -> Iterator[str]:

@@ -58,6 +58,7 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     context: list[str] = field(default_factory=list)  # lines that qualify the conclusion
     command: str = ""  # the next one worth typing
+    leads_with_table: bool = False  # in Markdown, so that it can be pasted
 
     @property
     def parts(self) -> list[Table | Section]:

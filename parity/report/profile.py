@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from parity.core.case import Case
+from parity.core.formats import Format
 from parity.core.labels import Detail
 from parity.core.sizes import show_size
+from parity.core.verbosity import VERBOSE
 from parity.cublas.profile import Profile
 from parity.ops.matmul.case import Matmul
 
@@ -24,20 +26,27 @@ def profile_lines(profile: Profile, path: Path, left_out: int) -> list[str]:
     checked = total - sum(map(len, missed.values()))
     lines = _wrap(f"{path} holds {total:,} cases from {profile.source}, at {sizes}.")
     lines.append(f"  {checked:,} are reproduced by the twin")
-    for why, names in sorted(missed.items(), key=lambda item: -len(item[1]))[:_MOST_REASONS]:
+    most = len(missed) if VERBOSE.get() else _MOST_REASONS
+    for why, names in sorted(missed.items(), key=lambda item: -len(item[1]))[:most]:
         lines += [*_wrap(f"{len(names):,} {why}", "  "), f"    {min(names, key=len)}"]
-    if len(missed) > _MOST_REASONS:
-        lines.append(f"  and {len(missed) - _MOST_REASONS} other reasons")
+    if len(missed) > most:
+        lines.append(f"  and {len(missed) - most} other reasons")
     if left_out:
         lines.append(f"{left_out:,} did not fit in the GPU's free memory, and are not recorded.")
     return lines
 
 
-def next_line(profile: Profile, path: Path, config: str | None, named: Sequence[Case]) -> str:
+def next_line(
+    profile: Profile,
+    path: Path,
+    config: str | None,
+    named: Sequence[Case],
+    dtypes: Sequence[Format] = (),
+) -> str:
     """The command that replays what was asked for. Empty if `compare`'s flags cannot name it."""
     words = ["--arch", profile.source.arch, "--profile", str(path)]
     if config:
-        words += ["--config", config]
+        words += ["--config", config, *(word for x in dtypes for word in ("--dtype", x.name))]
     elif any(x != Matmul(x.m, x.n, x.k, x.dtype, x.dtype) for x in named):
         return ""
     else:

@@ -8,9 +8,8 @@ from parity.core.config import Known
 from parity.core.rows import FAULTS, VERDICTS, RunInfo
 from parity.findings.diff import Diff
 from parity.findings.marks import Marked, has_kernel, is_sample, mark, was_compared
-from parity.findings.undecided import decided_nothing
-from parity.report.compare import headline
-from parity.report.conclusion import conclude, doubts, gaps, qualified, tally, unfinished
+from parity.report.compare import summarize_compare
+from parity.report.conclusion import conclude, unfinished
 from parity.report.next_step import after_diff, after_run
 from parity.report.parts import (
     Entry,
@@ -24,7 +23,6 @@ from parity.report.parts import (
     name_of,
     pair_order,
 )
-from parity.report.replay import replay_sections, replay_tables
 from parity.store import Run
 from parity.store.info import scope, show_fact
 
@@ -50,20 +48,8 @@ def summarize(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Sum
     differences.sort(key=lambda each: has_kernel(run.info, each.who))
     problems = [each for each in findings if each.kind != "different"]
     conclusion, tone = conclude(run, marked)
-    context: list[str] = []
-    if run.info.command == "compare":
-        answer, *context = headline(run)
-        conclusion = [answer, *(conclusion[:1] if tone == "bad" else [])]
-        if tone != "bad" and (counts := [*tally(marked), *gaps(run, marked)]):
-            given = counted(int((run.results["status"] == "ok").sum()), "result")
-            context.append(qualified(f"The backends gave {given}", counts))
-        # With no GPU, the answer does not rest on the frameworks, which skip the large cases.
-        (conclusion if run.info.device == "cuda" else context).extend(doubts(run))
-        tone = "warn" if tone == "good" and decided_nothing(run) else tone
     tables = [_backend_table(run), _pair_table(run.info, marked.pairs), _error_table(run)]
-    tables = [*replay_tables(run), *tables]
     sections = [
-        *replay_sections(run),
         Section("Findings", entries_of(run.info, problems), brief=8),
         Section("Differences", entries_of(run.info, differences), brief=2, minor=True),
         Section("Known, but no longer found", [Entry(_stale(each)) for each in marked.stale]),
@@ -75,16 +61,18 @@ def summarize(run: Run, diff: Diff | None = None, fail_on: str = "wrong") -> Sum
         ),
         Section("Environment", _environment(run.info), brief=0),
     ]
-    return Summary(
+    summary = Summary(
         title=_title(run),
         conclusion=[*unfinished(run), *conclusion],
-        context=context,
         tone=tone,
         tables=[table for table in tables if table.rows],
         sections=[section for section in sections if section.entries],
         notes=_notes(run, marked),
         command=after_diff(diff) if diff else after_run(run, findings, fail_on),
     )
+    if run.info.command == "compare":
+        return summarize_compare(run, marked, summary, fail_on)
+    return summary
 
 
 def _title(run: Run) -> str:

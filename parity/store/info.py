@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from parity.core.config import Known
+from parity.core.config import Known, LayerUse
 from parity.core.errors import InputError
 from parity.core.rows import Rank, RunInfo
 from parity.core.sizes import show_size
@@ -17,7 +17,8 @@ from parity.store.files import INFO, read_file
 FORMAT_VERSION = 1
 Key = tuple[str, ...]
 # Keys of the config that change no row.
-_NOT_FACTS = ("positions", "named", "idle", "source_notes", "unrecorded", "ranks")
+_NOT_FACTS = {"positions", "named", "idle", "source_notes", "unrecorded", "ranks"}
+_NOT_FACTS |= {"layers", "changed_on_gpu"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,10 @@ class Scope:
     positions: list[int] | None = None
     ranks: list[Rank] = field(default_factory=list)  # of a finished `torchrun` job
     replicas: int = 0  # ranks that each ran every case
+    # In `compare`, by case: where a model makes the call, and whether the workspace changed the
+    # profile's sample of the real output.
+    layers: dict[str, list[LayerUse]] = field(default_factory=dict)
+    changed_on_gpu: dict[str, bool] = field(default_factory=dict)
 
 
 def scope(info: RunInfo) -> Scope:

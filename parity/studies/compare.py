@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config, LayerUse
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import BF16, FP16, FP32, Format
-from parity.cublas.profile import recorded_as, shipped_profiles
+from parity.cublas.profile import read_profile, recorded_as, shipped_profiles
 from parity.ops.matmul.case import Matmul
 from parity.sweep import load_config
 from parity.sweep.files import read_bytes
@@ -109,7 +109,9 @@ def compare_config(
         own = [(replays[1].name, replays[0].name)]
         real = [(sized_name("torch", size), sized_name("cublas", size)) for size in both]
         pairs = [*pairs, *real, *own] if on_gpu else [*own, *pairs]
-    backends = [spec for spec in backends if spec.kind in (kinds or _KINDS)]
+    # Our kernel's twin would double the time for a model, and has no part in the answer.
+    usual = [x for x in _KINDS if x != "kernel" or on_gpu or not (profile and base.layers)]
+    backends = [spec for spec in backends if spec.kind in (kinds or usual)]
     pairs = [pair for pair in pairs if set(pair) <= {spec.name for spec in backends}]
     return replace(
         base,
@@ -119,6 +121,23 @@ def compare_config(
         arch=arch,
         known=(),  # they name the config's own backends
     )
+
+
+def scope_of(config: Config, profile: str | None) -> dict[str, Any]:
+    """What the reports need beyond the rows."""
+    layers = {case.name: [asdict(x) for x in uses] for case, uses in config.layers.items()}
+    changed = {}
+    if profile and {SMALL_WORKSPACE, LARGE_WORKSPACE} <= set((held := read_profile(profile)).sizes):
+        for case in config.cases:
+            choices = dict(
+                zip(held.sizes, held.cases.get(recorded_as(case).name, ()), strict=False)
+            )
+            if choices and all(choice.check.plan for choice in choices.values()):
+                small, large = choices[SMALL_WORKSPACE].check, choices[LARGE_WORKSPACE].check
+                # Another order that left the sample as it was may still change other elements.
+                if small.plan == large.plan or small.sample_hash != large.sample_hash:
+                    changed[case.name] = small.sample_hash != large.sample_hash
+    return {key: each for key, each in (("layers", layers), ("changed_on_gpu", changed)) if each}
 
 
 def _measured(arch: Arch) -> _Lineup:

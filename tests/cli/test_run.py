@@ -143,7 +143,8 @@ def test_compare_without_a_gpu_models_and_says_so(tmp_path):
     shapes = "--shape", "768×768×32768", "--shape", "8x8x8"
     formats = "--dtype", "BF16", "--dtype", "torch.float32"
     output = call("compare", "--arch", "B200", *shapes, *formats, "--out", tmp_path, *CPU)
-    assert "so nothing is measured on it" in output and "Not from this run" in output
+    assert "so nothing is measured on it" in output
+    assert "Not from this run" in (tmp_path / "summary.md").read_text()
     assert "PyTorch at 32 MiB differs" not in output
     run = read_run(tmp_path)
     large = run.results[(run.results["k"] == 32768) & (run.results["dtype"] == "bf16")]

@@ -1,6 +1,7 @@
 """The headline, on the real Hopper sample and on edited copies of it."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,8 +10,8 @@ from program import ROOT, call
 from parity import read_run
 from parity.core.arch import ARCHS, LARGE_WORKSPACE, SMALL_WORKSPACE
 from parity.cublas.defaults import default_workspace
+from parity.report.changes import read_changes
 from parity.report.compare import headline
-from parity.report.replay import read_replay
 
 
 @pytest.fixture
@@ -81,8 +82,8 @@ def assert_on_the_page(start, output):
 def test_with_no_gpu_it_names_the_cases_that_differ_on_a_real_h100(sample, tmp_path):
     output = compare(tmp_path, "--arch", "sm90", "--backends", "cublas", "--verbose")
     real = sample.pairs.query("a == 'torch-32m' and b == 'paddle-8m' and verdict == 'different'")
-    replay = read_replay(read_run(tmp_path / "run"))
-    named = {row[0] for row in replay.changed}
+    replay = read_changes(read_run(tmp_path / "run"))
+    named = set(replay.changed)
     assert named <= set(real["case"]) <= named | replay.undecided.keys()
     assert len(named) >= 26 and all(name in output for name in named)
     assert output.startswith(
@@ -92,34 +93,53 @@ def test_with_no_gpu_it_names_the_cases_that_differ_on_a_real_h100(sample, tmp_p
     assert_on_the_page("--arch sm90\nOn", output)
 
 
-def test_blackwell_leads_with_the_defaults_and_labels_hopper_as_a_guide(tmp_path):
+def test_blackwell_has_one_count_and_labels_hopper_as_a_guide(tmp_path):
     shapes = "--shape", "16x16x1024", "--shape", "3x5x77", "--dtype", "fp32"
     output = compare(tmp_path, "--arch", "B200", *shapes)
-    assert output.startswith("Defaults on sm100 ")
-    assert "At risk, judging by NVIDIA H100 80GB HBM3 with cuBLAS 13.1.0 (sm90): 1 of 1" in output
+    assert output.startswith("At risk, judging by NVIDIA H100 80GB HBM3 with cuBLAS 13.1.0 (sm90)")
+    assert re.findall(r"\d+ of \d+", output) == ["1 of 1"]
+    assert output.index("different cuBLAS builds") < output.index("Defaults on sm100 ")
     assert "matmul/3x5x77/fp32/nn: not in the profile" in output
     assert output.endswith(
         f"Next: parity compare --arch sm100 {' '.join(shapes)} # on an sm100 GPU"
     )
 
 
+def with_facts(run, arch="sm90", **kinds):
+    backends = {name: x | kinds.get(x["kind"], {}) for name, x in run.info.backends.items()}
+    return replace(run, info=replace(run.info, arch=arch, backends=backends))
+
+
 @pytest.mark.parametrize(
-    ("torch", "paddle", "advice"),
+    ("arch", "torch", "paddle", "advice"),
     [
-        ("2.13.0", "3.3.1", "Fix: export CUBLAS_WORKSPACE_CONFIG=:8320:1, which"),
-        ("2.11.0", "3.3.0", "Fix: export CUBLAS_WORKSPACE_CONFIG=:32768:1, which"),
-        ("2.11.0", "3.3.1", "No setting is needed."),
+        ("sm100", "2.13.0", "3.3.1", "Fix: a Paddle that has PR 79373, which gives it 32 MiB, or "),
+        ("sm100", "2.13.0", "3.3.1", "export CUBLAS_WORKSPACE_CONFIG=:8320:1, which"),
+        ("sm120", "2.13.0", "3.3.1", "Fix: export CUBLAS_WORKSPACE_CONFIG=:8320:1, which"),
+        ("sm100", "2.11.0", "3.3.0", "Fix: export CUBLAS_WORKSPACE_CONFIG=:32768:1, which"),
+        ("sm100", "2.11.0", "3.3.1", "No setting is needed without a bias."),
     ],
 )
-def test_the_fix_moves_pytorch_to_paddles_size(sample, torch, paddle, advice):
-    versions = {"torch": torch, "paddle": paddle}
-    backends = {
-        name: each | {"version": versions.get(each["kind"])}
-        for name, each in sample.info.backends.items()
-    }
-    lines = headline(replace(sample, info=replace(sample.info, arch="sm100", backends=backends)))
-    assert lines[-1].startswith(advice) and "TF32" not in lines[-1]
+def test_the_ways_out_give_both_one_size(sample, arch, torch, paddle, advice):
+    run = with_facts(sample, arch, torch={"version": torch}, paddle={"version": paddle})
+    text = " ".join(headline(run))
+    assert advice in text and "NVIDIA_TF32_OVERRIDE" not in text
+    assert ("CUBLASLT_WORKSPACE_SIZE=1024" in text) == (paddle == "3.3.1")
     assert headline(sample)[-1].endswith("NVIDIA_TF32_OVERRIDE=0.")
+
+
+@pytest.mark.parametrize(("paddle", "is_advised"), [(2**20, False), (2**22, True)])
+def test_a_measured_workspace_with_a_bias_decides_the_advice(sample, paddle, is_advised):
+    facts = {"version": "3.3.1", "settings": {"bias_workspace": paddle}}
+    run = with_facts(sample, torch={"settings": {"bias_workspace": 2**20}}, paddle=facts)
+    advice = re.findall(r"CUBLASLT_WORKSPACE_SIZE=(\d+)", " ".join(headline(run)))
+    assert advice == ["4096"] * is_advised
+
+
+def test_different_builds_of_cublas_are_named_before_any_agreement(sample):
+    first = headline(with_facts(sample, paddle={"cublas": "13.0.2"}))[0]
+    assert first.startswith("PyTorch loads cuBLAS 13.1.0 and Paddle 13.0.2, so equal workspaces")
+    assert "need not" not in " ".join(headline(sample))
 
 
 def test_a_models_config_is_answered_from_the_gpu_that_is_named(tmp_path):
@@ -130,9 +150,15 @@ def test_a_models_config_is_answered_from_the_gpu_that_is_named(tmp_path):
     output = compare(tmp_path, *arguments, cwd=tmp_path)
     assert output.startswith("On NVIDIA H200 with cuBLAS")
     assert "Next: parity profile config.json --out my-h200.json.xz" in output
-    replay = read_replay(read_run(tmp_path / "run"))
-    assert "matmul/128x2304x32768/bf16/tn" in [row[0] for row in replay.changed]
+    replay = read_changes(read_run(tmp_path / "run"))
+    assert "matmul/128x2304x32768/bf16/tn" in replay.changed
     assert {"99" in case for case in replay.undecided} == {True}
+    _, _, table = (tmp_path / "run/summary.md").read_text().split("\n\n")[:3]
+    assert table.startswith("| layer | pass | 1 | 16 | 256 | 4,096 | 32,768 |")
+    assert re.search(
+        r"^\| down_proj \| weight grad \|( same \|){4} \d+\+? \|$", table, re.MULTILINE
+    )
+    assert "| lm_head | forward | ? | ? | ? | ? | ? |" in table
 
 
 def test_a_larger_cpu_budget_runs_the_frameworks(tmp_path):
