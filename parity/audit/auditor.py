@@ -1,9 +1,11 @@
 """One case through every backend, and into rows. Every command gets its rows from here."""
 
 import gc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -15,9 +17,12 @@ from parity.backends import Job, Outcome, Partial, Pool, Target
 from parity.core.case import Case
 from parity.core.config import KNOWN_FINDINGS, Config
 from parity.core.errors import InputError
+from parity.core.formats import FP8
 from parity.core.labels import Detail
 from parity.core.rows import Result
 from parity.findings.known import reason_for
+from parity.kernel import gpu
+from parity.verdict import sample
 from parity.worker.driver import DriverError
 
 _SMALL, _GROUP = 2**27, 32  # the most bytes and cases in a group; two groups are held at once
@@ -158,13 +163,25 @@ def _kept(outcomes: Outcomes) -> Outcomes:
     return {name: each.kept() for name, each in outcomes.items()}
 
 
+def _later_libraries(config: Config, target: Target) -> Iterator[Callable[[], object]]:
+    """Those that cases will need. On a first run they are built while the backends start."""
+    yield sample.library
+    may_meet_fp8 = not config.cases or any(case.dtype in FP8 for case in config.cases)
+    if target.gpu and may_meet_fp8 and any(x.traits.follows_plans for x in config.backends):
+        yield partial(gpu.library, fp8=True)
+
+
 @contextmanager
 def auditing(
     config: Config, target: Target, saved: Mapping[str, torch.Tensor] | None = None
 ) -> Iterator[Auditor]:
     """An auditor whose backends are running. `saved` holds the results of supplied ones."""
     with Pool(target, config.timeout, saved) as pool:
-        pool.start(config.backends)
+        with ThreadPoolExecutor() as builder:
+            builds = list(map(builder.submit, _later_libraries(config, target)))
+            pool.start(config.backends)
+        for build in builds:
+            build.result()
         gc.freeze()  # so that collections do not walk PyTorch's many objects
         try:
             yield Auditor(config, pool)

@@ -35,7 +35,7 @@ class KernelBackend:
         }
 
     def wait_until_ready(self) -> None:
-        (gpu if self.target.gpu else twin).library()
+        gpu.library(fp8=False) if self.target.gpu else twin.library()
 
     def submit(self, job: Job | Partial) -> None:
         self._job = job

@@ -18,23 +18,17 @@ from parity.numerics.passes import stream_of
 from parity.numerics.product import Product
 from parity.numerics.tensors import torch_dtype
 
-_FILES = (
-    "wgmma.cu",
-    "wgmma_fp8.cu",
-    "fma.cu",
-    "mma.cu",
-    "merge.cu",
-    "dispatch.cpp",
-    "tensor_maps.cpp",
-)
+_SHARED_FILES = ("fma.cu", "mma.cu", "merge.cu", "dispatch.cpp", "tensor_maps.cpp")
 _FP8_STAGE = 128  # values of k in one stage of wgmma's pipeline
 _FP8_RUN_COLUMNS = 128  # `widest_run` in csrc/wgmma_fp8.cu
 _TILE = struct.Struct("5i")  # `Tile` in csrc/launch.h
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    kernel = build.load("kernel", [SOURCES / name for name in _FILES])
+def library(*, fp8: bool) -> ctypes.CDLL:
+    """FP8's kernels take the longest to compile and few runs need them, so they are built apart."""
+    name, own = ("kernel-fp8", "wgmma_fp8.cu") if fp8 else ("kernel", "wgmma.cu")
+    kernel = build.load(name, [SOURCES / file for file in (own, *_SHARED_FILES)])
     kernel.gpu_suits_wgmma.argtypes = [ctypes.c_char_p]
     kernel.gpu_gemm.argtypes = [*[ctypes.c_char_p] * 2, *[ctypes.c_int] * 5, ctypes.c_void_p]
     kernel.gpu_gemm.restype = ctypes.c_char_p
@@ -76,16 +70,20 @@ def gemm(
     if product.dtype.size == 1:
         product = replace(product, a=_along_k(product.a), b=_along_k(product.b.mT).mT)
     partials = workspace if needed else None
-    if product.activation and not needed:  # the second kernel applies it, to whole sums
+    groups = list(product.by_group())
+    paths = (tile.path if tile else _path_for(group, plan) for _, group in groups)
+    if product.activation and not needed and set(paths) != {"wgmma"}:
+        # The merge kernel applies it, to whole sums.
         partials = torch.empty_like(out, dtype=torch_dtype(product.arithmetic.accumulator))
     # Groups that share no partial sums run side by side, so nothing may be launched between them.
-    groups = list(product.by_group())
     together = len(groups) if overlap and partials is None else 1
     address = 0 if partials is None else partials.data_ptr()
+    kernel = library(fp8=product.dtype in FP8)
     for index, (rows, group) in enumerate(groups):
         descriptor = describe(group, plan, out[:, rows] if product.groups else out, address)
         chosen = tile or tile_for(group, plan, together)
-        if error := _launch(descriptor, chosen, out.device, overlap, beside=0 < index < together):
+        beside = 0 < index < together
+        if error := _launch(kernel, descriptor, chosen, out.device, overlap, beside=beside):
             raise RuntimeError(f"the kernel ({chosen}, {plan}) did not launch: {error.decode()}")
     return out
 
@@ -106,17 +104,21 @@ def _along_k(lines: torch.Tensor) -> torch.Tensor:
 def tile_for(product: Product, plan: Plan, together: int = 1) -> Tile:
     """`together` such products share the GPU."""
     (batch, m, n), k, dtype = product.shape, product.k, product.dtype
-    capability, sm_count = _hardware(product.a.device.index)
-    if not arithmetic_of(dtype, tf32=bool(plan.tf32)).on_tensor_cores:
-        path = "mma" if dtype == FP64 and capability == 90 else "fma"
-    elif dtype in FP8 or (capability == 90 and library().gpu_suits_wgmma(describe(product, plan))):
-        path = "wgmma"
-    else:
-        path = "mma"
+    path, (_, sm_count) = _path_for(product, plan), _hardware(product.a.device.index)
     batch *= together if path == "wgmma" else 1
     return choose_tile(
         path, (batch, m, n), k, dtype, plan.splits(k), sm_count, widest_tile(product, plan)
     )
+
+
+def _path_for(product: Product, plan: Plan) -> str:
+    dtype, is_hopper = product.dtype, _hardware(product.a.device.index)[0] == 90
+    if not arithmetic_of(dtype, tf32=bool(plan.tf32)).on_tensor_cores:
+        return "mma" if dtype == FP64 and is_hopper else "fma"
+    if dtype in FP8:
+        return "wgmma"
+    suits = is_hopper and library(fp8=False).gpu_suits_wgmma(describe(product, plan))
+    return "wgmma" if suits else "mma"
 
 
 def widest_tile(product: Product, plan: Plan) -> int:
@@ -128,11 +130,17 @@ def widest_tile(product: Product, plan: Plan) -> int:
 
 
 def _launch(
-    descriptor: bytes, tile: Tile, device: torch.device, overlap: bool, *, beside: bool
+    kernel: ctypes.CDLL,
+    descriptor: bytes,
+    tile: Tile,
+    device: torch.device,
+    overlap: bool,
+    *,
+    beside: bool,
 ) -> bytes | None:
     """What went wrong, if anything did."""
     with torch.cuda.device(device.index):
-        error: bytes | None = library().gpu_gemm(
+        error: bytes | None = kernel.gpu_gemm(
             descriptor,
             _TILE.pack(PATHS.index(tile.path), tile.m, tile.n, tile.stages, tile.paired),
             device.index,

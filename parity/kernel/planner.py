@@ -62,7 +62,7 @@ def usual_path(dtype: Format, arch: Arch) -> str:
     """The path that aligned operands take when TF32 is off."""
     if not arithmetic_of(dtype).on_tensor_cores:
         return "fma"
-    if dtype.is_integer:
+    if dtype.is_integer:  # on Hopper too, where it takes wgmma, so that stored plans stay
         return "mma"
     return "wgmma" if arch.capability == (9, 0) or dtype in FP8 else "mma"
 

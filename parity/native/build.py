@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 from filelock import FileLock
+from rich.console import Console
 
 from parity.core.errors import SetupError
 from parity.native import toolchain
@@ -44,6 +45,8 @@ def load(name: str, sources: Sequence[Path]) -> ctypes.CDLL:
     try:
         with contextlib.nullcontext() if library.exists() else _taking_turns(library):
             if not library.exists():
+                if (console := Console(stderr=True)).is_terminal:
+                    console.print(f"Building {name}, which is done only once...", highlight=False)
                 for suffix, compiler in compilers.items():
                     flags[suffix].append(toolchain.language_standard(compiler, suffix))
                 _build(library, sources, flags)

@@ -1,9 +1,11 @@
 """The CUDA kernel against its twin, on raw bits. A failure says which cases differ, and where."""
 
+import ctypes
 import itertools
 import math
 import random
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan
 from parity.kernel import gpu, twin
 from parity.kernel.planner import choose_plan, workspace_needed
 from parity.kernel.tiles import Tile, tiles_for
+from parity.native import build
 from parity.numerics.product import Product
 from parity.numerics.scales import Scale
 from parity.numerics.tensors import bits, torch_dtype
@@ -32,6 +35,7 @@ KINDS = {
     "fp8": ("wgmma", FP8),
     "mma": ("mma", (BF16, FP16)),
     "int8": ("mma", (INT8,)),
+    "int8-wgmma": ("wgmma", (INT8,)),
     "tf32": ("mma", (FP32,)),
     "fp32": ("fma", (FP32,)),
     "fp64": ("fma", (FP64,)),
@@ -58,6 +62,7 @@ class Trial:
     storage: str = "aligned"  # or packed, offset, stepped
     expand: str = ""
     c: str = ""  # or full, row, transposed
+    c_storage: str = "offset"
     alpha: float = 1.0
     beta: float = 1.0
     b_dtype: Format | None = None
@@ -70,7 +75,7 @@ class Trial:
             f"{self.shape} k={self.k} {self.dtype}:{self.out_dtype} {self.layout} [{self.plan}] "
             f"{self.tile} {self.family} {self.storage} expand={self.expand} c={self.c} "
             f"{self.alpha},{self.beta} b={self.b_dtype} scales={self.scales} {self.groups} "
-            f"{self.activation}"
+            f"{self.activation} {self.c_storage}"
         )
 
 
@@ -79,7 +84,8 @@ def attached_arch():
 
 
 def runs_here(kind):
-    return kind not in ("wgmma", "fp8", "fp64-mma") or torch.cuda.get_device_capability() == (9, 0)
+    needs_hopper = KINDS[kind][0] == "wgmma" or kind == "fp64-mma"
+    return not needs_hopper or torch.cuda.get_device_capability() == (9, 0)
 
 
 def draw(shape, format, family, generator):
@@ -145,7 +151,7 @@ def products(trial, seed):
     if trial.c:
         shape = (1, 1, n) if trial.c == "row" else trial.shape
         values = draw(shape, trial.out_dtype, trial.family, generator)
-        placed = place(values, trial.c == "transposed", "offset", batch)
+        placed = place(values, trial.c == "transposed", trial.c_storage, batch)
         addends = [each.expand(trial.shape) for each in placed]
     return [
         Product(
@@ -204,11 +210,13 @@ def plain_trial(kind, rng, shape, k, **changes):
     if kind == "fp8":
         trial = replace(trial, b_dtype=rng.choice(FP8), scales=rng.choice(SCALES))
     trial = replace(trial, **{"tile": rng.choice(tiles_for(path, dtype)), **changes})
+    if kind == "int8-wgmma":
+        trial = replace(trial, plan=Plan(-(-trial.plan.width // 128) * 128))
     if kind == "fp8":
         promote = 128 if "256" in trial.scales else rng.choice((128, 128, 0))
         width, scaling = -(-trial.plan.width // 128) * 128, rng.choice(SCALINGS)
         return replace(trial, plan=Plan(width, trial.plan.merge, promote=promote, scaling=scaling))
-    if kind == "int8":
+    if dtype == INT8:
         return replace(trial, c="", alpha=1.0, activation="")
     tf32 = rng.choice(TF32_ROUNDINGS) if kind == "tf32" else ""
     return replace(trial, plan=replace(trial.plan, tf32=tf32))
@@ -283,6 +291,30 @@ def test_groups_and_activations(kind):
     check(trials)
 
 
+@pytest.mark.parametrize(("kind", "tile"), [x for x in FORCED if x.values[0] in ("wgmma", "fp8")])
+def test_each_tile_with_an_epilogue_in_runs(kind, tile):
+    rng, trials = random.Random(str(tile)), []
+    for activation, c in itertools.product(("", *ACTIVATIONS), ("", "row", "full")):
+        family, alpha = rng.choice(("normal", "normal", *FAMILIES)), rng.choice((1.0, -0.3))
+        trial = plain_trial(kind, rng, (2, 137, 328), 72, tile=tile, family=family, alpha=alpha)
+        narrow = trial.dtype if kind == "wgmma" else rng.choice((BF16, FP16))
+        epilogue = {"activation": activation, "c": c, "c_storage": "aligned", "beta": 0.7}
+        trials.append(replace(trial, out_dtype=narrow, **epilogue))
+    check(trials)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
+def test_the_estimate_of_gelu_brackets_every_fp32_value(activation):
+    if not runs_here("wgmma"):
+        pytest.skip("only wgmma's epilogue estimates it")
+    library = build.load("test-gelu", [Path(__file__).with_name("gelu.cu")])
+    misses = torch.zeros(2, dtype=torch.int32, device=DEVICE)
+    library.count_misses(1 + ACTIVATIONS.index(activation), ctypes.c_void_p(misses.data_ptr()))
+    count, example = misses.tolist()
+    assert count == 0, misses[1:].view(torch.float32).item()
+    assert example == 1, "the kernel did not run"
+
+
 @pytest.mark.parametrize("kind", ["wgmma", "fp8"])
 def test_what_follows_groups_waits_for_the_slowest(kind):
     """Groups run side by side, and here the first ends long after the last."""
@@ -338,7 +370,7 @@ def test_shapes_strides_plans_and_epilogues(kind):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "int8"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "int8" not in kind])
 def test_special_values(kind, family):
     rng = random.Random(kind + family)
     plain = [
@@ -452,4 +484,7 @@ def test_every_path_for_the_sanitizer():
             trials.append(plain_trial(kind, rng, shape, k, tile=tile, plan=plan))
         storage = "aligned" if path == "wgmma" else "packed"
         trials.append(plain_trial(kind, rng, (2, 9, 35), 900, c="full", storage=storage))
+        if kind == "wgmma":
+            fused = plain_trial(kind, rng, (2, 70, 136), 72, dtype=BF16, activation="gelu", c="row")
+            trials.append(replace(fused, out_dtype=BF16, c_storage="aligned"))
     check(trials)

@@ -26,7 +26,7 @@ const char* launch_tiles(const Gemm& gemm, const Tile& tile, int capability, con
   WgmmaJob job{};
   job.beside = launch.beside;
   if (auto error = make_wgmma_job(gemm, tile, job)) return error;
-  return text_of((is_fp8(gemm.format) ? launch_wgmma_fp8 : launch_wgmma)(job, tile, launch));
+  return text_of(launch_wgmma(job, tile, launch));
 }
 
 }  // namespace

@@ -32,7 +32,13 @@ HOST_DEVICE uint16_t narrow(float x, Format format) {
 }
 
 HOST_DEVICE float widen(uint16_t bits, Format format) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+  return format == Format::fp16 ? wide : __uint_as_float(uint32_t(bits) << 16);
+#else
   return format == Format::fp16 ? float(Fp16::widen(bits)) : float(Bf16::widen(bits));
+#endif
 }
 
 HOST_DEVICE uint32_t round_to(uint32_t x, Format) { return x; }
@@ -51,12 +57,15 @@ HOST_DEVICE Sum merge(const Gemm& gemm, int64_t split, Sum total, Sum partial) {
   return gemm.merge == Merge::serial ? round_to(total, gemm.out_format) : total;
 }
 
-// Takes a whole sum to its output element. The extras are the scales of the sum and the activation;
-// a kernel that leaves them out keeps its registers for the main loop.
-template <bool Extras, class Sum>
+// What `finish` does beside alpha and the addend. A kernel that leaves a step to the merge kernel
+// keeps its registers for the main loop.
+enum class Extras { none, activation, scales_and_activation };
+
+// Takes a whole sum to its output element.
+template <Extras E, class Sum>
 HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t column, Sum sum) {
   const int64_t index = (batch * gemm.m + row) * gemm.n + column;
-  if (Extras && scales_sum(gemm)) {
+  if (E == Extras::scales_and_activation && scales_sum(gemm)) {
     sum = add_scaled(gemm.scaling, sum, *gemm.scale_a.at(batch, row, 0),
                      *gemm.scale_b.at(batch, column, 0));
   }
@@ -64,7 +73,7 @@ HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t co
   Sum value = Sum(gemm.alpha) * sum;
   if (sizeof(Sum) == 8 || gemm.out_format == Format::fp32) {
     if (gemm.c.data) value = fused(beta, *gemm.c.at<Sum>(batch, row, column), value);
-    if constexpr (Extras) value = activate(gemm.activation, value);
+    if constexpr (E != Extras::none) value = activate(gemm.activation, value);
     // Stored as an integer: a compiler may treat every floating-point NaN as the same value.
     if constexpr (sizeof(Sum) == 8) {
       static_cast<uint64_t*>(gemm.out)[index] = Fp64::canonical(bit_cast<uint64_t>(value));
@@ -76,13 +85,13 @@ HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t co
       const Sum c = widen(*gemm.c.at<uint16_t>(batch, row, column), gemm.out_format);
       value = fused(beta, c, value);
     }
-    if constexpr (Extras) value = activate(gemm.activation, value);
+    if constexpr (E != Extras::none) value = activate(gemm.activation, value);
     static_cast<uint16_t*>(gemm.out)[index] = narrow(float(value), gemm.out_format);
   }
 }
 
 // A product of integers has no epilogue.
-template <bool Extras>
+template <Extras E>
 HOST_DEVICE void finish(const Gemm& gemm, int64_t batch, int64_t row, int64_t column,
                         uint32_t sum) {
   static_cast<uint32_t*>(gemm.out)[(batch * gemm.m + row) * gemm.n + column] = sum;

@@ -59,6 +59,7 @@ struct Gemm {
 static_assert(sizeof(Gemm) == 296, "descriptor.py packs the fields with no padding");
 
 HOST_DEVICE bool is_fp8(Format format) { return format == Format::e4m3 || format == Format::e5m2; }
+HOST_DEVICE bool is_8_bit(Format format) { return is_fp8(format) || format == Format::int8; }
 
 // The values of k over which neither scale changes.
 HOST_DEVICE int64_t scale_depth(const Gemm& gemm) {

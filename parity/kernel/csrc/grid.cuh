@@ -83,11 +83,11 @@ class Grid {
 };
 
 // Takes a sum to the output, or leaves it for the merge kernel.
-template <class Sum>
+template <Extras E = Extras::none, class Sum>
 DEVICE void deliver(const Gemm& gemm, int64_t split, int64_t batch, int64_t row, int64_t column,
                     Sum sum) {
   if (row >= gemm.m || column >= gemm.n) return;
-  if (!gemm.partials) return finish<false>(gemm, batch, row, column, sum);
+  if (!gemm.partials) return finish<E>(gemm, batch, row, column, sum);
   const int64_t layer = split * gemm.batch + batch;
   static_cast<Sum*>(gemm.partials)[(layer * gemm.m + row) * gemm.n + column] = sum;
 }

@@ -169,6 +169,23 @@ DEVICE float2 load_pair(uint32_t place) {
   return pair;
 }
 
+DEVICE void load_quad(uint32_t place, float* into) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(into[0]), "=f"(into[1]), "=f"(into[2]), "=f"(into[3])
+               : "r"(place)
+               : "memory");
+}
+
+DEVICE void prefetch_to_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
+// Within one ULP.
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // `narrow` for two neighbours at once.
 template <Format F>
 DEVICE uint32_t narrow_pair(float first, float second) {

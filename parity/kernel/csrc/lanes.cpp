@@ -109,7 +109,7 @@ void compute(const Gemm& gemm, const Lanes& lanes, int64_t threads) {
       }
       if (lanes.fold == Fold::dot) total = merge_dot(partials.data(), gemm.splits);
       if (lanes.fold == Fold::paired) total = merge_paired(partials.data(), gemm.splits);
-      finish<true>(gemm, batch, row, column, total);
+      finish<Extras::scales_and_activation>(gemm, batch, row, column, total);
     }
   });
 }

@@ -34,7 +34,8 @@ struct TmaOperand {
   int32_t box_rows;  // lines of the tile if `along_k`, else values of k
 };
 
-enum class Store : int32_t { tma_narrow, tma_wide, elements };
+// An addend or an activation takes `runs` of 16 bytes where it can, and `elements` otherwise.
+enum class Store : int32_t { tma_narrow, tma_wide, runs, elements };
 
 struct WgmmaJob {
   TmaOperand a, b;
@@ -51,8 +52,8 @@ bool suits_wgmma(const Gemm& gemm);
 const char* make_wgmma_job(const Gemm& gemm, const Tile& tile, WgmmaJob& job);
 
 // A tile that the kernel is not built for gives cudaErrorInvalidConfiguration.
+// A library has either wgmma.cu's `launch_wgmma` or wgmma_fp8.cu's, since each is slow to compile.
 cudaError_t launch_wgmma(const WgmmaJob& job, const Tile& tile, const Launch& launch);
-cudaError_t launch_wgmma_fp8(const WgmmaJob& job, const Tile& tile, const Launch& launch);
 cudaError_t launch_mma(const Gemm& gemm, const Tile& tile, const Launch& launch);
 cudaError_t launch_fma(const Gemm& gemm, const Tile& tile, const Launch& launch);
 cudaError_t launch_merge(const Gemm& gemm, const Launch& launch);

@@ -1,5 +1,5 @@
-// Adds the slices' partial sums in rising k, and finishes each output element. A product with an
-// activation comes here even if it has one slice.
+// Adds the slices' partial sums in rising k, and finishes each output element. Off the wgmma path,
+// a product with an activation comes here even if it has one slice.
 
 #include "grid.cuh"
 
@@ -9,7 +9,7 @@ namespace {
 constexpr int threads = 128;
 
 // A thread takes `Each` elements, and loads `InFlight` slices of them before it needs the first.
-template <class Sum, bool Extras, int Each, int InFlight>
+template <class Sum, Extras E, int Each, int InFlight>
 __global__ void __launch_bounds__(threads, 4) merge_kernel(const __grid_constant__ Gemm gemm) {
   const int64_t elements = gemm.batch * gemm.m * gemm.n, span = threads * Each;
   follow_previous_kernel();
@@ -41,39 +41,40 @@ __global__ void __launch_bounds__(threads, 4) merge_kernel(const __grid_constant
       });
     }
     // Only c and the scales need an element's coordinates, which cost two long divisions.
-    const bool placed = gemm.c.data || (Extras && scales_sum(gemm));
+    const bool placed = gemm.c.data || (E != Extras::none && scales_sum(gemm));
 #pragma unroll
     for (int e = 0; e < Each; ++e) {
       const int64_t i = first + e * threads;
       const int64_t line = placed ? i / gemm.n : 0, batch = placed ? line / gemm.m : 0;
-      if (e < own) finish<Extras>(gemm, batch, line - batch * gemm.m, i - line * gemm.n, totals[e]);
+      if (e < own) finish<E>(gemm, batch, line - batch * gemm.m, i - line * gemm.n, totals[e]);
     }
   }
 }
 
-template <class Sum, bool Extras, int Each, int InFlight>
+template <class Sum, Extras E, int Each, int InFlight>
 cudaError_t start_merge(const Gemm& gemm, const Launch& launch) {
   const int64_t blocks = ceil_div<int64_t>(gemm.batch * gemm.m * gemm.n, threads * Each);
-  const auto kernel = merge_kernel<Sum, Extras, Each, InFlight>;
+  const auto kernel = merge_kernel<Sum, E, Each, InFlight>;
   return start(kernel, {min(blocks, max_blocks), threads}, launch, gemm);
 }
 
 // The time goes in waiting for memory, so each thread should wait as few times as it can.
-template <bool Extras>
+template <Extras E>
 cudaError_t merge_floats(const Gemm& gemm, const Launch& launch) {
   const int64_t elements = gemm.batch * gemm.m * gemm.n;
-  if (elements > launch.sm_count * 2048) return start_merge<float, Extras, 4, 4>(gemm, launch);
-  if (gemm.splits > 8) return start_merge<float, Extras, 1, 32>(gemm, launch);
-  return start_merge<float, Extras, 1, 8>(gemm, launch);
+  if (elements > launch.sm_count * 2048) return start_merge<float, E, 4, 4>(gemm, launch);
+  if (gemm.splits > 8) return start_merge<float, E, 1, 32>(gemm, launch);
+  return start_merge<float, E, 1, 8>(gemm, launch);
 }
 
 }  // namespace
 
 cudaError_t launch_merge(const Gemm& gemm, const Launch& launch) {
-  if (gemm.format == Format::int8) return start_merge<uint32_t, false, 1, 8>(gemm, launch);
-  if (gemm.format == Format::fp64) return start_merge<double, true, 1, 8>(gemm, launch);
+  constexpr Extras none = Extras::none, all = Extras::scales_and_activation;
+  if (gemm.format == Format::int8) return start_merge<uint32_t, none, 1, 8>(gemm, launch);
+  if (gemm.format == Format::fp64) return start_merge<double, all, 1, 8>(gemm, launch);
   const bool extras = scales_sum(gemm) || gemm.activation != Activation::none;
-  return extras ? merge_floats<true>(gemm, launch) : merge_floats<false>(gemm, launch);
+  return extras ? merge_floats<all>(gemm, launch) : merge_floats<none>(gemm, launch);
 }
 
 }  // namespace parity

@@ -10,9 +10,7 @@
 namespace parity {
 namespace {
 
-constexpr int stages = 4;
-constexpr int block_bytes = 64;               // of k in one stage: two instructions deep
-constexpr int line_bytes = block_bytes + 16;  // padded, so that ldmatrix meets every bank once
+constexpr int step_bytes = 32;  // of k in one instruction
 
 template <Format F>
 struct Element {
@@ -41,10 +39,12 @@ struct alignas(2 * sizeof(T)) Pair {
 };
 
 // An operand keeps its own orientation in shared memory, so that it can be copied unchanged.
-template <class T, int Lines, int Threads>
+template <class T, int Lines, int Threads, int Steps>
 class Operand {
  public:
-  static constexpr int depth = block_bytes / sizeof(T);
+  static constexpr int depth = Steps * step_bytes / sizeof(T);
+  // Padded, so that a warp's read meets every bank once.
+  static constexpr int line_bytes = Steps * step_bytes + (sizeof(T) == 8 ? 32 : 16);
   static constexpr int bytes = Lines * line_bytes;
 
   DEVICE Operand(const Matrix& matrix, int64_t batch, int64_t line, int64_t lines, int64_t k)
@@ -113,10 +113,13 @@ class Operand {
 template <Format F, int Side>
 struct Shape {
   static constexpr int warps_across = Side / 32, threads = 2 * warps_across * 32;
-  static constexpr int stage_bytes = 2 * Side * line_bytes, result_pitch = Side + 8;
+  static constexpr int resident = F == Format::fp64 && Side == 128 ? 1 : 2;
+  // No other block hides a lone one's barriers, so its stages are deep and the barriers few.
+  static constexpr int steps = resident == 1 ? 8 : 2, stages = resident == 1 ? 3 : 4;
+  using Input = Operand<typename Element<F>::Bits, Side, threads, steps>;
+  static constexpr int stage_bytes = 2 * Input::bytes, result_pitch = Side + 8;
   static constexpr int result_bytes = Side * result_pitch * sizeof(typename Element<F>::Sum);
   static constexpr int shared_bytes = std::max(stages * stage_bytes, result_bytes);
-  static constexpr int resident = F == Format::fp64 && Side == 128 ? 1 : 2;
 };
 
 template <Format F, class Sum, int Down, int Across>
@@ -140,7 +143,8 @@ DEVICE void compute_tile(const Gemm& gemm, const Work<int64_t>& work) {
   constexpr int squares_down = Side / 32, squares_across = 2;  // of one warp
   using Sum = typename Element<F>::Sum;
   using Bits = typename Element<F>::Bits;
-  using Input = Operand<Bits, Side, S::threads>;
+  using Input = typename S::Input;
+  constexpr int stages = S::stages;
   // In fp64 the padding's products are -0, the only addend that leaves both zeros as they are.
   constexpr Bits a_zero = Bits(F == Format::fp64 ? Fp64::sign : 0);
   extern __shared__ __align__(16) char shared[];
@@ -174,7 +178,7 @@ DEVICE void compute_tile(const Gemm& gemm, const Work<int64_t>& work) {
 
     const char* stage = shared + unsigned(round + 1) % stages * S::stage_bytes;
 #pragma unroll
-    for (int step = 0; step < Input::depth; step += Input::depth / 2) {
+    for (int step = 0; step < Input::depth; step += Input::depth / S::steps) {
       uint32_t a_squares[squares_down][4], b_squares[squares_across][4];
       a.read(stage, warp_row, step, a_squares);
       b.read(stage + Input::bytes, warp_column, step, b_squares);

@@ -2,23 +2,28 @@
 // thread feeds a ring of stages by TMA, and one warpgroup for each 64 rows multiplies and stores.
 #pragma once
 
+#include <type_traits>
+
 #include "hopper.cuh"
 #include "wgmma.cuh"
 
 namespace parity {
 
-template <int M, int N, int Stages, bool Fp8 = false>
+enum class Operands { halves, fp8, int8 };
+
+template <int M, int N, int Stages, Operands Kind = Operands::halves>
 struct Shape {
-  using Sums = float[N / 2];  // one thread's
-  static constexpr bool fp8 = Fp8;
+  static constexpr bool fp8 = Kind == Operands::fp8, int8 = Kind == Operands::int8;
+  using Sum = std::conditional_t<int8, uint32_t, float>;
+  using Sums = Sum[N / 2];  // one thread's
   static constexpr int m = M, n = N, stages = Stages;
-  static constexpr int depth = Fp8 ? box_bytes : box_elements;  // values of k in a stage
+  static constexpr int depth = fp8 || int8 ? box_bytes : box_elements;  // values of k in a stage
   // FP8's producer is a whole warpgroup, whose other warps load scales.
-  static constexpr int consumer_warps = M / warp_rows, producer_warps = Fp8 ? 4 : 1;
+  static constexpr int consumer_warps = M / warp_rows, producer_warps = fp8 ? 4 : 1;
   static constexpr int threads = 32 * (consumer_warps + producer_warps);
   static constexpr int a_bytes = M * box_bytes, b_bytes = N * box_bytes;
   static constexpr int stage_bytes = a_bytes + b_bytes;
-  static constexpr int scale_bytes = Fp8 ? (M + N) * sizeof(float) : 0;  // of a stage
+  static constexpr int scale_bytes = fp8 ? (M + N) * sizeof(float) : 0;  // of a stage
 
   // Shared memory holds the stages, each warp's outboxes, two barriers a stage, and the scales.
   static constexpr int alignment = 1024;  // the swizzle's period
@@ -105,7 +110,7 @@ DEVICE void produce(const WgmmaJob& job, const Grid<uint32_t>& grid, Ring<S> rin
   for_each_tile<S>(job, grid, [&](const Work<uint32_t>& work, uint32_t begin, uint32_t end) {
     branch(job.paired, [&](auto paired) {
       constexpr bool is_paired = decltype(paired)::value;
-      if constexpr (S::fp8) {
+      if constexpr (S::fp8 || S::int8) {
         feed<S, true, true, is_paired>(job, ring, work, begin, end);
       } else {
         branch(job.a.along_k, [&](auto a) {
@@ -162,7 +167,7 @@ DEVICE Ring<S> open_ring(const WgmmaJob& job, int fillers) {
   if (threadIdx.x == 0) {
     prefetch_map(job.a.map);
     prefetch_map(job.b.map);
-    if (job.store != Store::elements) prefetch_map(job.out);
+    if (job.store <= Store::tma_wide) prefetch_map(job.out);
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {
       init_barrier(each.full(), fillers);
       init_barrier(each.empty(), S::consumer_warps * (job.paired ? 2 : 1));

@@ -35,12 +35,12 @@ std::optional<View> reachable(View view) {
 
 std::optional<View> view_along_k(const Gemm& gemm, const Matrix& x, int64_t lines) {
   if (x.column_stride != 1) return std::nullopt;
-  const int bytes = is_fp8(gemm.format) ? 1 : 2;
+  const int bytes = is_8_bit(gemm.format) ? 1 : 2;
   return reachable({x.data, bytes, gemm.k, lines, gemm.batch, x.row_stride, x.batch_stride});
 }
 
 std::optional<View> view_along_lines(const Gemm& gemm, const Matrix& x, int64_t lines) {
-  if (x.row_stride != 1 || is_fp8(gemm.format)) return std::nullopt;  // wgmma cannot turn FP8
+  if (x.row_stride != 1 || is_8_bit(gemm.format)) return std::nullopt;  // wgmma cannot turn those
   return reachable({x.data, 2, lines, gemm.k, gemm.batch, x.column_stride, x.batch_stride});
 }
 
@@ -88,14 +88,21 @@ const char* encode_operand(TmaOperand& operand, const Gemm& gemm, const Matrix& 
   return encode(operand.map, view, operand.box_rows);
 }
 
+bool lies_in_runs(const Matrix& c) {
+  const bool aligned = reinterpret_cast<uintptr_t>(c.data) % 16 == 0;
+  return !c.data || (aligned && c.column_stride == 1 && (c.row_stride | c.batch_stride) % 8 == 0);
+}
+
 const char* encode_output(WgmmaJob& job) {
   const Gemm& gemm = job.gemm;
-  const bool merged = gemm.partials, wide = merged || gemm.out_format == Format::fp32;
+  const bool merged = gemm.partials;
+  const bool wide = merged || gemm.out_format == Format::fp32 || gemm.format == Format::int8;
   const int bytes = wide ? 4 : 2;
   const auto view = reachable({merged ? gemm.partials : gemm.out, bytes, gemm.n, gemm.m,
                                gemm.splits * gemm.batch, gemm.n, gemm.m * gemm.n});
-  if (!view || gemm.n * bytes % 16 || (gemm.c.data && !merged)) {
-    job.store = Store::elements;
+  const bool aligned = view && gemm.n * bytes % 16 == 0;
+  if (!aligned || (!merged && (gemm.c.data || gemm.activation != Activation::none))) {
+    job.store = aligned && !wide && lies_in_runs(gemm.c) ? Store::runs : Store::elements;
     return nullptr;
   }
   job.store = wide ? Store::tma_wide : Store::tma_narrow;
@@ -108,15 +115,16 @@ bool suits_wgmma(const Gemm& gemm) {
   const auto readable = [&](const Matrix& matrix, int64_t lines) {
     return view_along_k(gemm, matrix, lines) || view_along_lines(gemm, matrix, lines);
   };
-  const bool fp8 = is_fp8(gemm.format);
-  const bool narrow = fp8 || gemm.format == Format::fp16 || gemm.format == Format::bf16;
+  const bool bytes = is_8_bit(gemm.format);
+  const bool narrow = bytes || gemm.format == Format::fp16 || gemm.format == Format::bf16;
   // A leftover of whole steps moves no step's boundary.
   const auto leads = [&](int64_t split) {
     const Slice slice = slice_of(gemm, split);
     return slice.rest != slice.end && (slice.rest - slice.begin) % 16 != 0;
   };
+  const int stage_depth = bytes ? box_bytes : box_elements;
   const bool plain_steps = !gemm.half_step && !leads(0) && !leads(gemm.splits - 1) &&
-                           (gemm.splits == 1 || gemm.width % (fp8 ? box_bytes : box_elements) == 0);
+                           (gemm.splits == 1 || gemm.width % stage_depth == 0);
   const double layers = double(gemm.batch) * gemm.splits;
   const double most_tiles = layers * (gemm.m / 64 + 1) * (gemm.n / 64 + 1);
   return narrow && plain_steps && std::min({gemm.m, gemm.n, gemm.k}) > 0 &&

@@ -227,7 +227,8 @@ void compute_tile(const Gemm& gemm, const TensorCore& core, const Tile& tile, co
   }
   for (int row = 0; row < tile.rows; ++row) {
     for (int j = 0; j < tile.columns; ++j) {
-      finish<true>(gemm, tile.batch, tile.row + row, tile.column + j, totals[row][j]);
+      finish<Extras::scales_and_activation>(gemm, tile.batch, tile.row + row, tile.column + j,
+                                            totals[row][j]);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Hopper's path for fp16 and bf16. The sums stay in the tensor cores for a whole slice.
+// Hopper's path for fp16, bf16 and int8. The sums stay in the tensor cores for a whole slice.
 
 #include "pipeline.cuh"
 #include "writer.cuh"
@@ -17,7 +17,10 @@ class Consumer {
     for_each_tile<S>(job_, grid, [&](const Work<uint32_t>& work, uint32_t begin, uint32_t end) {
       Sums sums = {};
       const int blocks = ceil_div<uint32_t>(end - begin, S::depth);
-      if (job_.gemm.format == Format::fp16) {
+      writer.prefetch_bias(work);
+      if constexpr (S::int8) {
+        multiply<Format::int8, true, true>(sums, blocks);
+      } else if (job_.gemm.format == Format::fp16) {
         multiply<Format::fp16>(sums, blocks);
       } else {
         multiply<Format::bf16>(sums, blocks);
@@ -46,7 +49,7 @@ class Consumer {
   DEVICE void multiply(Sums& sums, int blocks) {
     accumulate(job_, ring_, warp_, lane_, sums, blocks, [&](uint32_t a, uint32_t b) {
 #pragma unroll
-      for (int k = 0; k < S::depth; k += wgmma_k) {
+      for (int k = 0; k < box_elements; k += wgmma_k) {  // in 16-bit values, for int8 too
         wgmma<F, AAlongK, BAlongK>(sums, describe_tile<AAlongK>(a, k),
                                    describe_tile<BAlongK>(b, k));
       }
@@ -79,9 +82,16 @@ struct Kernel {
   static constexpr auto function = wgmma_kernel<S>;
 };
 
+template <int M, int N, int Stages>
+using Int8Shape = Shape<M, N, Stages, Operands::int8>;
+
 }  // namespace
 
 cudaError_t launch_wgmma(const WgmmaJob& job, const Tile& tile, const Launch& launch) {
+  if (job.gemm.format == Format::int8) {
+    return launch_one_of<Kernel, Int8Shape<128, 256, 4>, Int8Shape<128, 128, 6>,
+                         Int8Shape<64, 64, 12>>(job, tile, launch);
+  }
   return launch_one_of<Kernel, Shape<128, 256, 4>, Shape<128, 256, 3>, Shape<128, 192, 4>,
                        Shape<128, 128, 6>, Shape<128, 64, 8>, Shape<64, 256, 5>, Shape<64, 128, 8>,
                        Shape<64, 64, 12>>(job, tile, launch);

@@ -1,5 +1,5 @@
 // PTX for wgmma: a warpgroup multiplies 64 x 16 by 16 x N, both straight from shared memory.
-// With FP8 it is 32 deep, which is the same number of bytes.
+// With 8-bit operands it is 32 deep, which is the same number of bytes.
 #pragma once
 
 #include "grid.cuh"
@@ -35,6 +35,11 @@ DEVICE void pin(float (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
+template <int Count>
+DEVICE void pin(uint32_t (&sums)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
 
 // Inline PTX must name each accumulator register.
 #define PARITY_NAMES_32 \
@@ -50,19 +55,20 @@ DEVICE void pin(float (&sums)[Count]) {
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, " \
   "%107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, " \
   "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define PARITY_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define PARITY_SUMS_16(i) \
-  PARITY_SUMS_4(i), PARITY_SUMS_4(i + 4), PARITY_SUMS_4(i + 8), PARITY_SUMS_4(i + 12)
-#define PARITY_SUMS_32 PARITY_SUMS_16(0), PARITY_SUMS_16(16)
-#define PARITY_SUMS_64 PARITY_SUMS_32, PARITY_SUMS_16(32), PARITY_SUMS_16(48)
-#define PARITY_SUMS_96 PARITY_SUMS_64, PARITY_SUMS_16(64), PARITY_SUMS_16(80)
-#define PARITY_SUMS_128 PARITY_SUMS_96, PARITY_SUMS_16(96), PARITY_SUMS_16(112)
+#define PARITY_SUMS_4(as, i) as(d[i]), as(d[i + 1]), as(d[i + 2]), as(d[i + 3])
+#define PARITY_SUMS_16(as, i)                                              \
+  PARITY_SUMS_4(as, i), PARITY_SUMS_4(as, i + 4), PARITY_SUMS_4(as, i + 8), \
+      PARITY_SUMS_4(as, i + 12)
+#define PARITY_SUMS_32(as) PARITY_SUMS_16(as, 0), PARITY_SUMS_16(as, 16)
+#define PARITY_SUMS_64(as) PARITY_SUMS_32(as), PARITY_SUMS_16(as, 32), PARITY_SUMS_16(as, 48)
+#define PARITY_SUMS_96(as) PARITY_SUMS_64(as), PARITY_SUMS_16(as, 64), PARITY_SUMS_16(as, 80)
+#define PARITY_SUMS_128(as) PARITY_SUMS_96(as), PARITY_SUMS_16(as, 96), PARITY_SUMS_16(as, 112)
 
 // The three 1s keep d, and negate neither a nor b.
 #define PARITY_WGMMA(n, count, type, descriptors, transposes)                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type         \
                " {" PARITY_NAMES_##count "}, " descriptors ", 1, 1, 1, " transposes ";" \
-               : PARITY_SUMS_##count                                                   \
+               : PARITY_SUMS_##count("+f")                                             \
                : "l"(a), "l"(b), "n"(int(!AAlongK)), "n"(int(!BAlongK)))
 #define PARITY_WGMMA_ANY_WIDTH(type)                                                   \
   if constexpr (Count == 32) PARITY_WGMMA(64, 32, type, "%32, %33", "%34, %35");       \
@@ -82,12 +88,28 @@ DEVICE void wgmma(float (&d)[Count], uint64_t a, uint64_t b) {
   }
 }
 
+#define PARITY_WGMMA_INT8(n, count, descriptors)                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8" \
+               " {" PARITY_NAMES_##count "}, " descriptors ", 1;"     \
+               : PARITY_SUMS_##count("+r")                            \
+               : "l"(a), "l"(b))
+
+// The same for int8. The sums wrap.
+template <Format F, bool AAlongK, bool BAlongK, int Count>
+DEVICE void wgmma(uint32_t (&d)[Count], uint64_t a, uint64_t b) {
+  static_assert(F == Format::int8 && AAlongK && BAlongK);
+  static_assert(Count == 32 || Count == 64 || Count == 128);
+  if constexpr (Count == 32) PARITY_WGMMA_INT8(64, 32, "%32, %33");
+  if constexpr (Count == 64) PARITY_WGMMA_INT8(128, 64, "%64, %65");
+  if constexpr (Count == 128) PARITY_WGMMA_INT8(256, 128, "%128, %129");
+}
+
 // `keep` says whether the products are added to d, or start a new sum.
 #define PARITY_WGMMA_FP8(n, count, types, descriptors, keep_name)                    \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep_name ", 0;"              \
                "  wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." types             \
                "  {" PARITY_NAMES_##count "}, " descriptors ", keep, 1, 1; }"        \
-               : PARITY_SUMS_##count                                                 \
+               : PARITY_SUMS_##count("+f")                                           \
                : "l"(a), "l"(b), "r"(int(keep)))
 #define PARITY_WGMMA_FP8_ANY_WIDTH(types)                                            \
   if constexpr (Count == 32) PARITY_WGMMA_FP8(64, 32, types, "%32, %33", "%34");     \

@@ -81,6 +81,7 @@ class Consumer {
       const bool one_factor = has_one_factor(gemm_);
       const float a = one_factor ? *gemm_.scale_a.at(work.batch, 0, 0) : 1;
       const float b = one_factor ? *gemm_.scale_b.at(work.batch, 0, 0) : 1;
+      writer.prefetch_bias(work);
       multiply(sums, ceil_div<uint32_t>(end - begin, S::depth));
       const Ring<S> last = ring_.previous();
       if (scales_at_end(gemm_) && !one_factor) {
@@ -330,11 +331,11 @@ struct Kernel {
 };
 
 template <int M, int N, int Stages>
-using Fp8Shape = Shape<M, N, Stages, true>;
+using Fp8Shape = Shape<M, N, Stages, Operands::fp8>;
 
 }  // namespace
 
-cudaError_t launch_wgmma_fp8(const WgmmaJob& job, const Tile& tile, const Launch& launch) {
+cudaError_t launch_wgmma(const WgmmaJob& job, const Tile& tile, const Launch& launch) {
   if (tile.n > widest_run && scales_each_element(job.gemm)) return cudaErrorInvalidConfiguration;
   return launch_one_of<Kernel, Fp8Shape<128, 256, 4>, Fp8Shape<128, 128, 5>, Fp8Shape<64, 128, 8>,
                        Fp8Shape<64, 64, 12>>(job, tile, launch);
