@@ -8,6 +8,7 @@ from parity.core.version import __version__
 
 if TYPE_CHECKING:
     from parity.api import assert_matmul, check, hunt, run
+    from parity.attention import assert_attention
     from parity.runs import Run, read_run
     from parity.traces import align, trace
     from parity.tracing.capture import capture
@@ -16,6 +17,7 @@ __all__ = [
     "Run",
     "__version__",
     "align",
+    "assert_attention",
     "assert_matmul",
     "capture",
     "check",
@@ -31,6 +33,7 @@ _HOMES = {
     "check": "api",
     "hunt": "api",
     "assert_matmul": "api",
+    "assert_attention": "attention",
     "trace": "traces",
     "align": "traces",
     "capture": "tracing.capture",

@@ -20,6 +20,16 @@ def check(
             help="Saved results, as [NAME=]FILE[:key]. With none, the backends run.",
         ),
     ] = None,
+    op: Annotated[
+        str, typer.Option("--op", metavar="OP", help="matmul, or attention: Q K V [RESULT]...")
+    ] = "matmul",
+    causal: Annotated[bool, typer.Option("--causal", help="An attention's is_causal.")] = False,
+    mask: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Its attn_mask: boolean, or added.")
+    ] = None,
+    scale: Annotated[
+        float | None, typer.Option(metavar="X", help="Of its scores. Default: 1 / sqrt(width).")
+    ] = None,
     addend: Annotated[
         str | None, typer.Option(metavar="C", help="A file: the bias, or other term added.")
     ] = None,
@@ -57,14 +67,24 @@ def check(
     backends: Backends = None,
     budget: Budget = 120,
 ) -> None:
-    """Audit your own saved results of alpha * A @ B + beta * C."""
+    """Audit your own saved results of alpha * A @ B + beta * C, or of an attention."""
     from parity.core.arch import parse_arch
+    from parity.core.errors import InputError
     from parity.core.formats import parse_format
+    from parity.core.values import choice
     from parity.sweep.files import refuse_inflated, split_source
 
+    is_attention = choice("op", ("matmul", "attention"))(op) == "attention"
+    of_matmul = any((addend, scale_a, scale_b, offsets, activation, b_dtype, out_dtype, explain))
+    if is_attention and (of_matmul or (alpha, beta) != (1, 1)):
+        raise InputError("an attention takes --causal, --mask, --scale and --dtype. Drop the rest.")
+    if is_attention and not results:
+        raise InputError("V is missing. Write: parity check --op attention Q K V [RESULT]...")
+    if not is_attention and (causal or mask or scale is not None):
+        raise InputError("--causal, --mask and --scale are an attention's. Add --op attention.")
     formats = [parse_format(text) if text else None for text in (dtype, out_dtype, b_dtype)]
     target = parse_arch(arch) if arch else None
-    for source in (a, b, addend, scale_a, scale_b, offsets, *(results or ())):
+    for source in (a, b, addend, scale_a, scale_b, offsets, mask, *(results or ())):
         if source:  # before PyTorch is imported, which takes seconds
             refuse_inflated(*split_source(source.split("=", 1)[-1]))
 
@@ -74,28 +94,42 @@ def check(
     from parity.report.terminal import make_console, show_summary
     from parity.store import save_run
     from parity.store.files import HTML, INFO, refuse_overwriting
-    from parity.store.tensors import read_as_stored, read_list_or_file, read_number_or_file
+    from parity.store.tensors import (
+        read_as_stored,
+        read_list_or_file,
+        read_mask,
+        read_number_or_file,
+    )
     from parity.studies import check as audit
     from parity.studies.given import Given
+    from parity.studies.given_attention import GivenAttention
 
     if out:
         refuse_overwriting(out, (INFO,))
-    sources = audit.named_sources(results or [])
-    given = Given(
-        read_as_stored(a),
-        read_as_stored(b),
-        {name: read_as_stored(source) for name, source in sources.items()},
-        dtype=formats[0],
-        out_dtype=formats[1],
-        addend=None if addend is None else read_as_stored(addend),
-        alpha=alpha,
-        beta=beta,
-        b_dtype=formats[2],
-        scale_a=None if scale_a is None else read_number_or_file(scale_a),
-        scale_b=None if scale_b is None else read_number_or_file(scale_b),
-        offsets=None if offsets is None else read_list_or_file(offsets),
-        activation=(activation or "").lower(),
-    )
+    files = results or []
+    sources = audit.named_sources(files[is_attention:])
+    saved = {name: read_as_stored(source) for name, source in sources.items()}
+    given: Given | GivenAttention
+    if is_attention:
+        operands = dict(zip("qkv", map(read_as_stored, (a, b, files[0])), strict=True))
+        operands |= {"mask": read_mask(mask)} if mask else {}
+        given = GivenAttention(operands, saved, causal, scale, dtype=formats[0])
+    else:
+        given = Given(
+            read_as_stored(a),
+            read_as_stored(b),
+            saved,
+            dtype=formats[0],
+            out_dtype=formats[1],
+            addend=None if addend is None else read_as_stored(addend),
+            alpha=alpha,
+            beta=beta,
+            b_dtype=formats[2],
+            scale_a=None if scale_a is None else read_number_or_file(scale_a),
+            scale_b=None if scale_b is None else read_number_or_file(scale_b),
+            offsets=None if offsets is None else read_list_or_file(offsets),
+            activation=(activation or "").lower(),
+        )
     request = audit.Request(given, target, explain, device, split_names(backends), budget)
     checked = audit.check(request)
     if out:

@@ -65,7 +65,8 @@ def next_command(checked: Checked, typed: Sequence[str], explained: bool, out: P
     verdicts = {row.verdict for row in results} | {pair.verdict for pair in pairs}
     if any(row.error_map for row in results):
         return shlex.join(["parity", *typed, "--out", "reports/check"])
-    if verdicts & {"reduced", "different"} and "wrong" not in verdicts and not explained:
+    can_explain = not explained and checked.case.op != "attention"
+    if verdicts & {"reduced", "different"} and "wrong" not in verdicts and can_explain:
         return shlex.join(["parity", *typed, "--explain"])
     return ""
 

@@ -130,7 +130,8 @@ def changes(old: RunInfo, new: RunInfo) -> dict[Key, str]:
         key: f"{_label(key)}: {show_fact(key[-1], before.get(key))} -> "
         f"{show_fact(key[-1], after.get(key))}"
         for key in {**before, **after}
-        if before.get(key) != after.get(key)
+        # Format 1 did not always record cuDNN's version.
+        if before.get(key) != after.get(key) and (key in before or key[-1] != "cudnn")
     }
 
 

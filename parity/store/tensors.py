@@ -88,6 +88,18 @@ def _from_bytes(raw: torch.Tensor, format: Format | None, name: str) -> torch.Te
     return raw.view(torch_dtype(format))
 
 
+def read_mask(source: str) -> torch.Tensor:
+    return as_mask(read_file(*split_source(source)), source)
+
+
+def as_mask(value: object, name: str) -> torch.Tensor:
+    """As `as_tensor`, but it may be boolean."""
+    if str(getattr(value, "dtype", "")).lower().endswith("bool"):
+        held = _held_by_torch_or_numpy(value)
+        return held if isinstance(held, torch.Tensor) else torch.from_numpy(held.copy())
+    return as_tensor(value, name)
+
+
 def as_tensor(value: object, name: str) -> torch.Tensor:
     """From any library's tensor or array. One that is on an NVIDIA GPU stays there."""
     if isinstance(value, str | Path):

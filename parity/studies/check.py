@@ -29,13 +29,14 @@ from parity.studies.explain.grouping import Cause, differences, find_causes
 from parity.studies.explain.lab import Lab, Trial
 from parity.studies.explain.plans import Replay, reproduce
 from parity.studies.given import Given, Interpretation, interpret
+from parity.studies.given_attention import GivenAttention
 from parity.sweep.files import split_source
 from parity.sweep.selection import with_backends
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    given: Given
+    given: Given | GivenAttention
     arch: Arch | None = None
     explain: bool = False
     device: str = "auto"
@@ -62,7 +63,7 @@ def check(request: Request) -> Checked:
         raise InputError("--backends chooses who multiplies when no RESULT is given. Drop one.")
     if not given.results:
         return _audit(request, find_target(request.arch, request.device), [])
-    holder = next((each for each in given.tensors if each.is_cuda), given.a)
+    holder = next((each for each in given.tensors if each.is_cuda), given.tensors[0])
     with torch.cuda.device_of(holder):
         return _audit(request, *_where_to_judge(request, holder.is_cuda))
 
@@ -82,9 +83,11 @@ def _where_to_judge(request: Request, held_on_gpu: bool) -> tuple[Target, list[s
 
 
 def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
-    read = interpret(request.given)
+    given = request.given
+    read = interpret(given) if isinstance(given, Given) else given.interpret()
     case, device = read.case, target.device
-    if E2M1 in (case.dtype, case.b_format) and (request.explain or not read.results):
+    has_fp4 = any(each.format == E2M1 for each in case.roles.values())
+    if has_fp4 and (request.explain or not read.results):
         raise InputError("no backend multiplies or replays e2m1. Give a RESULT, and no --explain.")
     supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in read.results)
     config = with_backends(Config("check", (case,), supplied or DEFAULT_BACKENDS), request.backends)
@@ -95,7 +98,7 @@ def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
     job = Job.of(case, {role: tensor.to(device) for role, tensor in read.operands.items()})
     misfits = _misfits(read)
     saved = {
-        name: result if name in misfits else result.to(device).reshape(case.out_shape)
+        name: result if name in misfits else result.to(device).reshape(case.result_shape)
         for name, result in read.results.items()
     }
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from parity.core.arithmetic import arithmetic_of
+from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.formats import (
     BF16,
@@ -56,11 +57,11 @@ class Given:
 
 @dataclass(frozen=True, slots=True)
 class Interpretation:
-    case: Matmul
+    case: Case
     operands: Operands
     results: Results
     # `a @ b` alone, in the user's shapes. Those of `case` differ where no op takes the user's.
-    plain: Matmul
+    plain: Case
     notes: list[str]
 
 

@@ -11,6 +11,7 @@ from parity.audit.auditor import auditing
 from parity.audit.budget import past_memory
 from parity.backends import Job, Outcome, Pool, Target
 from parity.core.arch import Arch
+from parity.core.case import Case
 from parity.core.config import BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.labels import Detail
@@ -47,12 +48,13 @@ class Reading:
 
 @dataclass(frozen=True, slots=True)
 class Invariance:
-    case: Matmul
+    case: Case
     target: Target
     fidelities: dict[str, str]  # by backend
     readings: list[Reading]
     cost: dict[int, float]  # see `Experiment.cost_of_not_splitting`; empty on a CPU
     asked_about: list[str]  # the backends that must each give a result
+    main_call: str = "mm"
 
     @property
     def untested(self) -> dict[str, Detail]:
@@ -66,8 +68,10 @@ class Invariance:
         return reasons
 
     def sizes(self, backend: str) -> list[int]:
-        """Each M at which it gave a result for `mm`."""
-        ran = (each for each in self.readings if each.status == "ok" and each.call == "mm")
+        """Each M at which it gave a result for the main call."""
+        ran = (
+            each for each in self.readings if each.status == "ok" and each.call == self.main_call
+        )
         return [each.m for each in ran if each.backend == backend]
 
     @property
@@ -129,7 +133,7 @@ class Experiment:
         job = self._job(call, m)
         first = {name: each.kept() for name, each in self.pool.compute(job).items()}
         again = self.pool.compute(job)
-        return [_reading(name, call, m, first[name], again[name]) for name in first]
+        return [reading_of(name, call, m, first[name], again[name]) for name in first]
 
     def cost_of_not_splitting(self, arch: Arch) -> dict[int, float]:
         """By M: our kernel's GPU time with workspace 0, over its time with the usual one."""
@@ -143,7 +147,7 @@ class Experiment:
         return {m: milliseconds(m, 0) / milliseconds(m, arch.workspace) for m in _TIMED_ROWS}
 
 
-def _reading(name: str, call: str, m: int, first: Outcome, again: Outcome) -> Reading:
+def reading_of(name: str, call: str, m: int, first: Outcome, again: Outcome) -> Reading:
     if first.output is None or again.output is None:
         failed = first if first.output is None else again
         why = str(failed.defect or failed.detail)

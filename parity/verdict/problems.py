@@ -66,7 +66,7 @@ def _judge(
     place = Place()
     if verdict == "wrong":
         bad = torch.zeros_like(result, dtype=torch.bool)
-        background = max(_STANDS_OUT, _OVER_BACKGROUND * float(sizes.median()))
+        background = max(_STANDS_OUT, _OVER_BACKGROUND * min(float(sizes.median()), 2))
         bad[part.rows] = sizes.isinf() if count else sizes > min(background, sizes.max().item() / 2)
         place = locate_along(bad.view(whole.shape), whole.axes())
     values, errors = (

@@ -2,12 +2,14 @@
 
 import math
 import sys
+from functools import partial
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from program import ROOT
+from program import ROOT, call
 
 import parity
 from parity.audit.rounds import Volley, probe_of
@@ -211,3 +213,68 @@ def test_a_run_records_the_kernel_that_ran():
     }
     ran = rows[rows["status"] == "ok"]
     assert set(ran["verdict"]) <= {"exact", "rounding"} and set(ran["evidence"]) == {"probed"}
+
+
+def test_assert_attention_judges_the_output_and_each_gradient():
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, g = (torch.randn(2, x, 50, 32, generator=generator).half() for x in (4, 2, 2, 4))
+    mask = torch.rand(50, 50, generator=generator) < 0.7
+    leaves = [each.requires_grad_() for each in (q, k, v)]
+    out = SDPA(*leaves, mask, scale=0.3, enable_gqa=True)
+    dq, dk, dv = torch.autograd.grad(out, leaves, g)
+    check = partial(parity.assert_attention, out, q, k, v, mask.numpy(), scale=0.3)
+    check(grad_output=g, grads=(dq, dk, dv))
+    dk[1, 0, 49] = 0
+    with pytest.raises(AssertionError, match=r"(?s)grad=k.* is wrong.*batch 1, head 0, key 49"):
+        check(grad_output=g, grads=(None, dk, dv))
+    with pytest.raises(AssertionError, match="is wrong"):
+        parity.assert_attention(out, q, k, v, scale=0.3)
+    parity.assert_attention(SDPA(q[0], q[0], q[0], is_causal=True), *[q[0]] * 3, is_causal=True)
+    for changes, message in (
+        ({"attn_mask": mask[:, :7]}, "a mask of 1x1x50x7 does not fit"),
+        ({"attn_mask": mask, "is_causal": True}, "both a mask and is_causal"),
+        ({"attn_mask": mask.long()}, "Make it boolean"),
+        ({"k": k[..., :8]}, "Q and K differ in their width"),
+        ({"v": v[:, :, :8]}, "K and V differ"),
+        ({"q": q[:, :3]}, "2 heads of K and V do not divide 3"),
+        ({"k": k.float()}, "mix float16 and float32"),
+        ({"grads": (dq, dk, dv)}, "go together"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            parity.assert_attention(out, **{"q": q, "k": k, "v": v, **changes})
+    with pytest.raises(ValueError, match="grad_output is 1x4x50x32"):
+        check(grad_output=g[:1], grads=(dq, dk, dv))
+
+
+def test_check_reads_an_attention_from_files(tmp_path):
+    q, k, v = torch.randn(3, 1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(40) < 33
+    saved = {"q": q, "k": k, "v": v, "mask": mask, "right": SDPA(q, k, v, mask[None])}
+    for name, tensor in (saved | {"leaky": SDPA(q, k, v)}).items():
+        np.save(tmp_path / f"{name}.npy", tensor.numpy())
+    command = ["check", "--op", "attention", "q.npy", "k.npy", "v.npy", "--mask", "mask.npy"]
+    output = call(*command, "right.npy", "leaky.npy", status=1, cwd=tmp_path)
+    assert "right supplied rounding" in output and "leaky supplied wrong" in output
+    assert "Add --op attention" in call("check", "q.npy", "k.npy", "--causal", status=2)
+
+
+def test_invariance_tells_what_changes_a_tokens_bits(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\n"
+        "def steady(q, k, v, **keywords):\n"
+        "    wide = (each.double() for each in (q, k, v))\n"
+        "    return torch.nn.functional.scaled_dot_product_attention(*wide, **keywords).float()\n"
+        "def by_batch(q, k, v, **keywords):\n"
+        "    return steady(q, k, v, **keywords) * (1 + 2**-20 * (len(q) > 2))\n"
+        "def by_keys(q, k, v, **keywords):\n"
+        "    return steady(q, k, v, **keywords) * (1 + 2**-20 * (k.shape[2] > 100))\n"
+        "def by_phase(q, k, v, **keywords):\n"
+        "    return steady(q, k, v, **keywords) * (1 + 2**-20 * (q.shape[2] > 1))\n"
+    )
+    answers = {"steady": "no no no no", "by_batch": "yes no no no"}
+    answers |= {"by_keys": "no yes no no", "by_phase": "no no yes no"}
+    functions = [f"--function=mine.py:{name}" for name in answers]
+    sizes = ["--n", 20, "--k", 8, "--device", "cpu"]
+    output = call("invariance", "--op", "attention", *sizes, *functions, cwd=tmp_path)
+    for name, said in answers.items():
+        assert f"{name} host {said}" in output
