@@ -50,8 +50,8 @@ known:
     backend: torch
     finding: wrong
     label: dropped terms
-    cublas: "13.1"
-    reason: cuBLAS 13.1 can leave out the last few terms when it splits K.
+    cublas: ">=12.8,<13.2"
+    reason: cuBLAS 12.8 to 13.1 can leave out the last few terms when it splits K.
   - {<<: *lost-tail, backend: paddle}
   - {<<: *lost-tail, backend: paddle-8m}
   - {<<: *lost-tail, case: "matmul/*x23048/*"}

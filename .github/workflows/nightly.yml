@@ -19,7 +19,7 @@ jobs:
       DEVICE: cpu
       TORCH_INDEX: https://download.pytorch.org/whl/cpu
     steps: &steps
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - uses: actions/setup-python@v6
@@ -63,7 +63,7 @@ jobs:
 
       - name: Upload the rows and reports
         if: always()
-        uses: actions/upload-artifact@v5
+        uses: actions/upload-artifact@v7
         with:
           name: nightly-${{ env.DEVICE }}
           path: reports/nightly/${{ env.DEVICE }}

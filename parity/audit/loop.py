@@ -50,8 +50,8 @@ def run_config(config: Config, options: Options, track: Track = iter) -> Run:
                     writer.append(results, pairs)
             except KeyboardInterrupt:
                 raise Interrupted(
-                    f"stopped. The finished cases are kept in {writer.folder}; `parity run` goes "
-                    f"on with --resume --out {writer.folder}"
+                    f"stopped. The finished cases are kept in {writer.folder}. Go on with "
+                    f"`parity run CONFIG --resume --out {writer.folder}`."
                 ) from None
     return read_run(writer.folder)
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from parity.backends import Pool, launch
-from parity.core.arch import parse_arch
+from parity.core.arch import arch_of_gpu
 from parity.core.config import LIBRARIES, BackendSpec, Config, Known
 from parity.core.errors import InputError
 from parity.core.kinds import KINDS
@@ -66,7 +66,7 @@ def recorded_config(info: RunInfo) -> Config:
             info.name,
             (),
             backends,
-            arch=parse_arch(info.arch),
+            arch=arch_of_gpu(info.arch),
             seed=info.seed,
             timeout=float(info.config["timeout"]),
             probe=info.config.get("probe") is not False,
@@ -86,6 +86,8 @@ def _known(known: Known) -> dict[str, Any]:
 def _notes(config: Config, pool: Pool) -> list[str]:
     target, notes = pool.target, list(config.notes)
     has_kernel = any(spec.traits.follows_plans for spec in config.backends)
+    if has_kernel and target.gpu and not target.gpu.listed:
+        notes.append(f"Our kernel did not run: parity has no row for {target.gpu}.")
     if has_kernel and not target.gpu and target.arch.assumed:
         notes.append(f"{target.arch}'s tensor-core arithmetic is assumed: no hardware confirms it.")
     for spec in config.backends if target.gpu else ():

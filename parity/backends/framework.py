@@ -179,17 +179,24 @@ class FrameworkBackend:
         a = torch.full((256, 256), 1 + 2**-13, device=self.device)
         job = Job.of(Matmul(256, 256, 256, FP32, FP32), {"a": a, "b": torch.eye(256).to(a)})
         timeout, self.timeout = self.timeout, START_SECONDS
-        for verbose in (False, True)[: 1 + a.is_cuda]:  # the first call may be what loads cuBLAS
-            self.submit(job, verbose=verbose)
-            outcome = self.collect()
-            if outcome.output is None:
-                raise self._cannot_start(f"a small fp32 product failed: {outcome.detail}")
+        outcome, settings = self._small_product(job), {}  # this call may be what loads cuBLAS
+        if a.is_cuda:
+            # It goes to cuBLASLt, which has a workspace of its own. Not every build can make it.
+            biased = Matmul(256, 256, 256, FP32, FP32, "linear", addend=(256,))
+            self.submit(Job.of(biased, {"a": a, "b": a, "c": a[0]}), verbose=True)
+            settings["bias_workspace"] = cublas_log.read_workspace_limit(self.collect().log)
+            outcome = self._small_product(job, verbose=True)
+            assert outcome.output is not None
+            settings["workspace"] = cublas_log.read_workspace_limit(outcome.log)
+            settings["tf32"] = bool((outcome.output == 1).all())
         self.timeout = timeout
-        assert outcome.output is not None
-        if not a.is_cuda:
-            return {}
-        workspace = cublas_log.read_workspace_limit(outcome.log)
-        return {"workspace": workspace, "tf32": bool((outcome.output == 1).all())}
+        return settings
+
+    def _small_product(self, job: Job, *, verbose: bool = False) -> Outcome:
+        self.submit(job, verbose=verbose)
+        if (outcome := self.collect()).output is None:
+            raise self._cannot_start(f"a small fp32 product failed: {outcome.detail}")
+        return outcome
 
 
 def with_observed(case: Case, outcome: Outcome) -> Outcome:

@@ -35,7 +35,8 @@ class KernelBackend:
         }
 
     def wait_until_ready(self) -> None:
-        gpu.library(fp8=False) if self.target.gpu else twin.library()
+        is_on_gpu = self.target.gpu and self.target.gpu.listed
+        gpu.library(fp8=False) if is_on_gpu else twin.library()
 
     def submit(self, job: Job | Partial) -> None:
         self._job = job
@@ -69,6 +70,8 @@ class KernelBackend:
 
 def lacks(target: Target, arithmetic: Arithmetic) -> Detail:
     """Why our kernel cannot use this arithmetic here, if it cannot."""
+    if target.gpu and not target.gpu.listed:
+        return Detail(f"our kernel has no row for {target.gpu}", "add one to parity/core/arch.py")
     if not arithmetic.on_tensor_cores:
         return NO_DETAIL
     if not target.arch.tensor_core.takes(arithmetic.name):
@@ -83,7 +86,9 @@ def lacks(target: Target, arithmetic: Arithmetic) -> Detail:
 
 def replay(product: Product, plan: Plan, target: Target) -> torch.Tensor:
     """The product under this plan, on the device where its operands are."""
-    if not (product.a.is_cuda and gpu.follows(plan, product)):
+    if not (
+        product.a.is_cuda and (target.gpu or target.arch).listed and gpu.follows(plan, product)
+    ):
         return replay_on_cpu(product, plan, (target.gpu or target.arch).tensor_core)
     size = workspace_needed(product.shape, product.k, product.dtype, plan)
     return gpu.gemm(product, plan, torch.empty(size, dtype=torch.uint8, device="cuda"))

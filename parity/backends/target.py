@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from parity.core.arch import ARCHS, DEFAULT_ARCH, Arch
+from parity.core.arch import DEFAULT_ARCH, Arch, arch_of_gpu
 from parity.core.config import BackendSpec
 from parity.core.errors import SetupError, bad_choice
 from parity.core.version import __version__
@@ -54,13 +54,8 @@ def find_target(arch: Arch | None, device: str = "auto") -> Target:
         return Target(arch or DEFAULT_ARCH, None)
     if not torch.cuda.is_available():
         raise SetupError(f"--device cuda: {why_no_gpu()} Or pass --device cpu.")
-    name = "sm{}{}".format(*torch.cuda.get_device_capability(0))
-    if name not in ARCHS:
-        raise SetupError(
-            f"this GPU is {name}, which has no row in parity/core/arch.py. Add one, or pass "
-            "--device cpu."
-        )
-    return Target(arch or ARCHS[name], ARCHS[name])
+    gpu = arch_of_gpu("sm{}{}".format(*torch.cuda.get_device_capability(0)))
+    return Target(arch or gpu, gpu)
 
 
 def why_no_gpu() -> str:

@@ -24,7 +24,7 @@ from parity.cli import (
     run,
     trace,
 )
-from parity.core.errors import ParityError, SetupError
+from parity.core.errors import ParityError, SetupError, speak_of_flags
 from parity.core.verbosity import VERBOSE
 from parity.core.version import __version__
 
@@ -91,6 +91,7 @@ def _options(
 def main() -> None:
     # Read when torch is imported: idle threads must not spin against the workers'.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    speak_of_flags()
     try:
         app(prog_name="parity")
     except ParityError as error:

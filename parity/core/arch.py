@@ -1,7 +1,7 @@
 """GPU architectures. To add one, add a row."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from parity.core.errors import bad_choice
 
@@ -32,6 +32,7 @@ class Arch:
     tensor_core: TensorCore
     aliases: tuple[str, ...]
     assumed: bool = False  # no captured hardware vectors confirm `tensor_core`
+    listed: bool = True  # False for a GPU that has no row, on which our kernel does not run
 
     def __str__(self) -> str:
         return self.name
@@ -73,6 +74,18 @@ ARCHS = {
     )
 }
 DEFAULT_ARCH = ARCHS["sm90"]
+
+
+def arch_of_gpu(name: str) -> Arch:
+    """Of a real GPU, or of a stored run. One that has no row borrows the nearest older one."""
+    if name in ARCHS or not re.fullmatch(r"sm\d{2,3}", name):
+        return parse_arch(name)
+    return replace(nearest_row(int(name[2:])), name=name, aliases=(), assumed=True, listed=False)
+
+
+def nearest_row(number: int) -> Arch:
+    older = [arch for arch in ARCHS.values() if int(arch.name[2:]) <= number]
+    return older[-1] if older else next(iter(ARCHS.values()))
 
 
 def parse_arch(text: str) -> Arch:

@@ -1,11 +1,45 @@
 """Failures that the user can mend. Each message names the place and the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Flags that the Python functions have as arguments, with any value that a message advises.
+_ARGUMENT = re.compile(
+    r"(?<![\w/.-])--((?:b-|out-)?dtype|addend|device|explain|op|out|scale-(?:a|b|out)|zero-b)"
+    r"(?![\w-])(?: (cpu|cuda|[bf][fp]\d+|e\dm\d|int\d+)\b)?"
+)
+_on_command_line = False
+
+
+def speak_of_flags() -> None:
+    global _on_command_line
+    _on_command_line = True
+
+
+def in_callers_terms(message: str) -> str:
+    """Messages are written with flags. Python's callers get `out_dtype` for `--out-dtype`, but for
+    a command that is quoted whole."""
+    if _on_command_line:
+        return message
+
+    def argument(flag: re.Match[str]) -> str:
+        name = flag[1].replace("-", "_")
+        return f'{name}="{flag[2]}"' if flag[2] else f"`{name}`"
+
+    parts = message.split("`")
+    parts[::2] = [
+        _ARGUMENT.sub(argument, part).replace("with --backends", "of the config's `backends`")
+        for part in parts[::2]
+    ]
+    return "`".join(parts)
 
 
 class ParityError(Exception):
     exit_status: int
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(in_callers_terms(str(message)))
 
 
 class InputError(ParityError, ValueError):

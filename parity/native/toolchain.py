@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from parity.core.arch import ARCHS, nearest_row
 from parity.core.errors import SetupError
 
 INCLUDE = Path(__file__).parent / "include"
@@ -47,6 +48,10 @@ def host_flags() -> list[str]:
 
 
 def device_flags(capability: tuple[int, int]) -> list[str]:
+    number = 10 * capability[0] + capability[1]
+    if f"sm{number}" not in ARCHS:  # nvcc may not know it either, but the driver can compile PTX
+        older = min(number, int(nearest_row(number).name[2:]))
+        return [*_DEVICE_FLAGS, f"-gencode=arch=compute_{older},code=compute_{older}"]
     # wgmma exists only in Hopper's own target.
     target = "90a" if capability == (9, 0) else "{}{}".format(*capability)
     return [*_DEVICE_FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}"]

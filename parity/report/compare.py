@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from parity.core.arch import SMALL_WORKSPACE, Arch, parse_arch
+from parity.core.arch import SMALL_WORKSPACE, Arch, arch_of_gpu
 from parity.core.sizes import show_size
 from parity.cublas.profile import NOT_RECORDED, file_to_extend
 from parity.findings.marks import Marked, exit_status
@@ -60,7 +60,7 @@ def summarize_compare(run: Run, marked: Marked, audit: Summary, fail_on: str) ->
 
 def headline(run: Run) -> list[str]:
     """The conclusion first, then what qualifies it."""
-    arch, changes = parse_arch(run.info.arch), read_changes(run)
+    arch, changes = arch_of_gpu(run.info.arch), read_changes(run)
     once = f"Both sizes are {show_size(arch.workspace)} on {arch}: compared once."
     sizes = [once] if arch.workspace == SMALL_WORKSPACE else []
     builds, defaults = about_builds(run.info), about_defaults(run.info, arch)
@@ -91,7 +91,7 @@ def next_command(run: Run, flags: Sequence[str]) -> str:
 
 
 def measurement(run: Run) -> dict[str, str | int]:
-    large = parse_arch(run.info.arch).workspace
+    large = arch_of_gpu(run.info.arch).workspace
     torch, paddle = (sized_name(kind, large) for kind in FRAMEWORKS)
     at_small, cases = _count(run, torch, sized_name("paddle", SMALL_WORKSPACE))
     backends = run.info.backends

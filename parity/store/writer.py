@@ -16,7 +16,7 @@ from parity.store.frames import from_frame
 from parity.store.info import changes, dump_info, read_info, with_gaps_of, with_named
 from parity.store.run import Run, read_run
 
-_RESUME = "The finished cases are kept: free some space, then add --resume --out {}"
+_RESUME = "The finished cases are kept: free some space, then add `--resume --out {}`"
 _BEGUN_AGAIN = (
     "This folder had no record of the code and operands behind its rows, so every case ran again. "
     "Any earlier rows are in earlier-results.csv."

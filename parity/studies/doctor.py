@@ -94,6 +94,8 @@ def _backend(spec: BackendSpec, target: Target) -> tuple[Check, dict[str, Any]]:
         parts.append(f"TF32 {'on' if settings['tf32'] else 'off'}")
     detail = f" ({row.detail})" if row.detail else ""
     text = f"{', '.join(parts)}. A small fp32 product: {row.verdict or row.status}{detail}."
+    if spec.traits.follows_plans and target.gpu and not target.gpu.listed:
+        return Check("warning", spec.name, f"{row.detail}."), info
     if row.failed:
         return Check("broken", spec.name, f"{text} Install a build made for this machine."), info
     return Check("ok" if row.status == "ok" else "broken", spec.name, text), info
@@ -116,15 +118,17 @@ def _disagreements(
             "this build has no kernels for this GPU, so only plain products run. Install 3.x from "
             "https://www.paddlepaddle.org.cn/packages/stable/ (`make setup` does).",
         )
-    yield from advise(torch["settings"], paddle["settings"], partial(settings_under, target))
     if torch["cublas"] != paddle["cublas"]:
-        yield Check("warning", "cuBLAS", "they load different builds, which may sum differently.")
+        doubt = "they load different builds, so equal settings need not give equal bits."
+        yield Check("warning", "cuBLAS", doubt)
+    yield from advise(torch["settings"], paddle["settings"], partial(settings_under, target))
 
 
 def advise(torch: Settings, paddle: Settings, measure: Measure) -> Iterator[Check]:
     """For each setting on which the two disagree, the first remedy that was seen to work."""
     for subject, key, show, remedies in (
         ("workspace", "workspace", show_size, _workspace_remedies),
+        ("workspace of linear with a bias", "bias_workspace", show_size, _bias_remedies),
         ("TF32", "tf32", _on_or_off, _tf32_remedies),
     ):
         values = torch.get(key), paddle.get(key)
@@ -141,6 +145,11 @@ def _workspace_remedies(torch: Settings, paddle: Settings) -> list[Variables]:
     if flags := launch.workspace_flags(paddle):
         remedies.append(remedies[0] | flags)
     return remedies
+
+
+def _bias_remedies(_: Settings, paddle: Settings) -> list[Variables]:
+    """Only PyTorch's can be set."""
+    return [launch.variables(BackendSpec("", "torch", lt_workspace=paddle["bias_workspace"]))]
 
 
 def _tf32_remedies(*_: Settings) -> list[Variables]:

@@ -42,6 +42,15 @@ def test_the_advice_follows_the_measurements(first, second, advice):
     assert advice in check.text
 
 
+def test_linear_with_a_bias_has_a_remedy_of_its_own():
+    def measure(variables):
+        sizes = int(variables.get("CUBLASLT_WORKSPACE_SIZE", LARGE)), 1024
+        return [{"workspace": LARGE * 1024, "bias_workspace": size * 1024} for size in sizes]
+
+    [check] = advise(*measure({}), measure)
+    assert "Set CUBLASLT_WORKSPACE_SIZE=1024 for both (ran it: both have 1 MiB)" in check.text
+
+
 def test_a_remedy_that_cannot_be_measured_is_not_advised():
     def cannot_start(variables):
         raise SetupError("cannot start")

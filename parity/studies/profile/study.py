@@ -14,7 +14,7 @@ import torch
 from parity.audit.loop import Track
 from parity.backends.recorded import this_source
 from parity.backends.target import why_no_gpu
-from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
+from parity.core.arch import ARCHS, LARGE_WORKSPACE, SMALL_WORKSPACE
 from parity.core.case import Case
 from parity.core.errors import InputError, Interrupted, SetupError
 from parity.core.formats import BF16
@@ -118,7 +118,10 @@ def recheck_profile(old: Profile, out: Path, track: Track = iter) -> Profile:
 
 
 def _open(out: Path) -> Profile:
-    source = this_source()
+    if (source := this_source()).arch not in ARCHS:
+        raise SetupError(
+            f"a profile needs a row for {source.arch} in parity/core/arch.py. Add one."
+        )
     if not os.path.lexists(out):
         return Profile(source, (SMALL_WORKSPACE, LARGE_WORKSPACE))
     profile = read_profile(out.absolute())
