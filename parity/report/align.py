@@ -72,9 +72,8 @@ def summarize_alignment(alignment: Alignment) -> Summary:
     if wrong:
         lead = f"{counted(len(wrong), 'call')} gave a wrong result, first {wrong[0].text}."
         conclusion, tone = [lead, *conclusion], "bad"
-    unjudged = " ".join(
-        f"Nothing was judged in {side}." for side, x in traces.items() if not was_judged(x.run)
-    )
+    sides = [side for side, x in traces.items() if not was_judged(x.run)]
+    unjudged = f"Nothing was judged in {' or '.join(sides)}." if sides else ""
     first = " ".join(filter(None, [conclusion[0], not_compared(alignment), unjudged]))
     conclusion = [first, *conclusion[1:]]
     doubts = [x for x in alignment.doubts if isinstance(x, Ruling)]
@@ -91,7 +90,7 @@ def summarize_alignment(alignment: Alignment) -> Summary:
         Section(
             "Unmatched",
             list(_unmatched(alignment)),
-            brief=3 * bool(alignment.failing or alignment.doubts),
+            brief=min(sum(x.outcome in ("fault", "doubt") for x in alignment.unmatched), 3),
         ),
     ]
     if not alignment.are_related:  # whatever was matched, was matched by chance

@@ -13,7 +13,7 @@ from parity.tracing.align import Alignment, Row
 from parity.tracing.calls import Call
 from parity.tracing.hints import SIDES
 from parity.tracing.layer_rows import LayerRow
-from parity.tracing.long_batches import TOO_LONG
+from parity.tracing.long_passes import TOO_LONG
 from parity.tracing.origins import Ruling
 from parity.tracing.unmatched import Unmatched
 from parity.tracing.values import Value
@@ -190,7 +190,9 @@ def _describe(alignment: Alignment, first: Ruling) -> list[str]:
         place = first.pairing.b.place
         before = alignment.b.calls[place - 1] if place else None
         since = f"since {place_of(before.place, before.layer)}" if before else "before that call"
-        lines.append(f"Look at what trace B computes {since}.")
+        follows_loss = first.pairing.b.backward and before and not before.backward
+        what = "the loss, and all else that" if follows_loss else "what"
+        lines.append(f"Look at {what} trace B computes {since}.")
         pairings = (each.pairing for each in alignment.rulings)
         last = next((each for each in pairings if each.b.place == place - 1), None)
         if last and last.is_parameter("c") and "c" not in last.b.tensors:

@@ -14,7 +14,7 @@ from parity.tracing.calls import Trace, read_trace, was_judged
 from parity.tracing.hindsight import settle
 from parity.tracing.layer_rows import LayerRow
 from parity.tracing.layers import Layers, compare_layers
-from parity.tracing.long_batches import in_doubt, long_batches, without_other_tokens
+from parity.tracing.long_passes import has_lost_tokens, in_doubt, is_sure
 from parity.tracing.matching import match
 from parity.tracing.origins import FAULTS, Ruling, rule
 from parity.tracing.pairing import ALIKE
@@ -211,14 +211,13 @@ def _cells(row: Row) -> tuple[object, ...]:
 
 def align_traces(folder_a: Path, folder_b: Path) -> Alignment:
     a, b = read_trace(folder_a), read_trace(folder_b)
-    matched = match(a.calls, b.calls)
-    is_whole = len(matched) == len(a.calls) == len(b.calls) and not any(x.part for x in matched)
-    batches = set() if is_whole else long_batches(a, b)
-    pairings = without_other_tokens(matched, batches)
+    pairings = match(a.calls, b.calls)
+    if is_lost := has_lost_tokens((a, b), pairings):
+        pairings = list(filter(is_sure, pairings))
     layers = compare_layers((a, b), pairings)
     rulings = list(rule(pairings, a.calls, b.calls, layers.drift, layers.has_kinks))
     unmatched = find_unmatched((a, b), rulings)
-    if batches:
+    if is_lost:
         unmatched = list(map(in_doubt, unmatched))
     shown = [layers.outputs_after(side) for side in (0, 1)]
     settled = settle(rulings, a.calls, b.calls, shown[0])

@@ -1,6 +1,8 @@
 """The case of a call that a program made, and its tensors as that case's operands."""
 
+import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from parity.core.case import Case
@@ -16,18 +18,24 @@ def case_of(call: Mapping[str, Any], forms: Mapping[str, Any]) -> tuple[Case, bo
 
     Raises InputError with the reason, if no case can hold it.
     """
-    op = FUNCTIONS[call["op"]]
+    options = ("op", "out_dtype", *FUNCTIONS[call["op"]].case.OPTIONS)
+    settings = {key: call[key] for key in options if key in call}
     tensors = {
         role: Tensor(tuple(form["shape"]), form["dtype"], tuple(form["strides"]), form["offset"])
         for role, form in forms.items()
     }
-    settings = {key: call[key] for key in ("op", *op.case.OPTIONS) if key in call}
+    return _case_of(json.dumps(settings), *tensors.items())
+
+
+@lru_cache(maxsize=1024)  # a model repeats a few calls
+def _case_of(options: str, *roles: tuple[str, Tensor]) -> tuple[Case, bool]:
+    settings, tensors = json.loads(options), dict(roles)
     try:
         for factor in (tensors["a"], tensors["b"]):
             if factor.format.name not in OPERAND_FORMATS:
                 raise InputError(f"dtype {factor.dtype} is not audited")
-        settings["out_dtype"] = named_format(call.get("out_dtype", tensors["a"].dtype))
-        return op.case_of(tensors, settings)
+        settings["out_dtype"] = named_format(settings.get("out_dtype", tensors["a"].dtype))
+        return FUNCTIONS[settings["op"]].case_of(tensors, settings)
     except InputError as error:
         raise InputError(str(error).partition(". ")[0].rstrip(".")) from None  # the fix is for YAML
 

@@ -33,6 +33,7 @@ from parity.worker.recorder import NO, YES
 from parity.worker.unseen import CHILD, COMPILED, UNJUDGED
 
 _UNTIL_KNOWN = "program"  # the backend's name, until the end shows which frameworks it used
+_HOLDING = {"is": "holding"}
 _CUT_SHORT = "was stopped before its trace was finished"
 # How to make a call that cannot be recorded into ones that can, by the start of the reason.
 _EXPOSURES = {
@@ -85,37 +86,48 @@ class Collector:
         with channel, channel.makefile("rb") as stream:
             while (line := stream.readline()).endswith(b"\n"):
                 message = json.loads(line)
-                if message["is"] == "framework":
-                    self._frameworks.setdefault(message["framework"], {}).update(message)
-                elif message["is"] == "left out":
-                    self._left_out[message["reason"]] += 1
-                elif message["is"] == "holding":
-                    self._gap = "ended before its last calls had left the GPU" * message["any"]
-                elif message["is"] in ("waiting", "stage"):
+                if message["is"] in ("waiting", "stage"):
                     is_done = message["is"] == "waiting" or self._stage.take(message)
                     with suppress(ConnectionError):
                         channel.sendall(YES if is_done else NO)
-                elif not self._receive_call(message, stream):
+                    continue
+                batch = message.get("messages", [message])
+                try:  # all of it first, since the program waits until then
+                    tensors = [self._read(stream, each.get("tensors", {})) for each in batch]
+                except EOFError:
                     break
+                self._gap = "ended before its last calls had left the GPU" * (message == _HOLDING)
+                for each in zip(batch, tensors, strict=True):
+                    self._receive(*each)
             if line:
                 self._gap = "was interrupted while a call was recorded"
 
-    def _receive_call(self, message: dict[str, Any], stream: BufferedReader) -> bool:
-        """Whether all of it came."""
+    def _read(self, stream: BufferedReader, forms: dict[str, Any]) -> dict[str, Any]:
+        return {role: self._stage.read(stream, x) for role, x in forms.items() if x["sent"]}
+
+    def _receive(self, message: dict[str, Any], tensors: dict[str, Any]) -> None:
+        if message["is"] == "framework":
+            self._frameworks.setdefault(message["framework"], {}).update(message)
+        elif message["is"] == "left out":
+            self._left_out[message["reason"]] += 1
+        elif "tensors" in message:
+            self._receive_call(message, tensors)
+
+    def _receive_call(self, message: dict[str, Any], tensors: dict[str, Any]) -> None:
         forms = message["tensors"]
-        try:
-            tensors = {r: self._stage.read(stream, x) for r, x in forms.items() if x["sent"]}
-        except EOFError:
-            return False
         message["sketches"] = sketches = {}
         for role in [role for role, form in forms.items() if "words" in form]:
-            words, form = tensors.pop(role).numpy(), forms[role]
-            sketches[role.lstrip("~")] = unpack(words, tuple(form["shape"]), form["parameter"])
+            words, form = tensors.pop(role), forms[role]
+            sketches[role.lstrip("~")] = unpack(
+                words, tuple(form["shape"]), form["parameter"], form["tokens"]
+            )
         if message["is"] == "value":
-            kept = sketch(tensors["x"]) if tensors else sketches.get("x")
+            kept = (
+                sketch(tensors["x"], False, forms["x"]["tokens"]) if tensors else sketches.get("x")
+            )
             with writing(self._folder):
                 self._values.write(message, kept, self._calls)
-            return True
+            return
         message["tensors"] = {role: form for role, form in forms.items() if "words" not in form}
         try:
             self._judge(message, tensors)
@@ -125,7 +137,6 @@ class Collector:
             raise
         except Exception as error:  # such as a lack of memory, which must not end the program
             self._left_out[f"{UNJUDGED}: {type(error).__name__} ({message['op']})"] += 1
-        return True
 
     def _judge(self, message: dict[str, Any], tensors: Operands) -> None:
         forms = message["tensors"]

@@ -14,7 +14,13 @@ import numpy as np
 
 from parity.core.formats import FP32
 from parity.tracing.hints import are_rearranged
-from parity.tracing.history import GROWTH, change_of_format, growth_through_exp, identity
+from parity.tracing.history import (
+    GROWTH,
+    change_of_format,
+    growth_through_exp,
+    identity,
+    in_any_view,
+)
 from parity.tracing.layer_rows import LayerRow, row_of
 from parity.tracing.overlays import Overlay, have_same_name
 from parity.tracing.pairing import ALIKE, Pairing
@@ -63,6 +69,9 @@ class Forward:
         self._pairs: dict[int, list[Overlay]] = defaultdict(list)
         for each in pairs:
             self._pairs[each.places[self._side]].append(each)
+        self._firsts: dict[object, int] = {}  # the number of each tensor, in whatever view
+        for number, value in enumerate(self._values):
+            self._firsts.setdefault(in_any_view(value.x), number)
         self._gradients = [x.distance for x in pairs if x.a.role == "gradient"]
         self._units = list(map(_coarsest_units, values))
         self._parents = [{x.runs[-2] for x in each if len(x.runs) > 1} for each in values]
@@ -155,7 +164,8 @@ class Forward:
             if later.origin == value.origin:
                 reached.update(later.runs)
             is_sibling = (later.runs, later.role) == (value.runs, value.role)
-            if later.same_as is None and later.role != "weight" and not is_sibling:
+            is_new = later.same_as is None and self._firsts[in_any_view(later.x)] >= number
+            if is_new and later.role != "weight" and not is_sibling:
                 for pair in self._pairs[later.place] if later.scope in reached else ():
                     if later.unit_roundoff and not self._is_rearranged(pair, scope):
                         return pair.distance

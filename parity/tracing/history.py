@@ -102,6 +102,11 @@ def identity(x: Sketch, role: str) -> str:
     return f"{x.rms if role == 'c' else x.norm:.11e}"
 
 
+def in_any_view(x: Sketch) -> object:
+    """The same for any view of a whole tensor. Normalised ones differ too little in norm alone."""
+    return identity(x, "a"), x.largest, math.prod(x.shape)
+
+
 def output_size(call: Call) -> float:
     """The RMS of its output, not counting a mask's huge values."""
     a, b, out = (call.tensors[role] for role in ("a", "b", "out"))

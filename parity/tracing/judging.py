@@ -126,7 +126,7 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
         output = output.mT.reshape(product.shape)
         parameters = {{"a": "b", "b": "a"}.get(role, role) for role in parameters if role}
     a, b = _scaled(product.a, product.scale_a), _scaled(product.b, product.scale_b)
-    tensors = {"a": a, "b": b, "out": output}
+    tensors, tokens = {"a": a, "b": b, "out": output}, message.get("tokens", 0)
     if product.c is not None and product.beta:
         tensors["c"] = product.c
     return Call(
@@ -138,7 +138,7 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
         alpha=product.alpha,
         beta=product.beta,
         tensors=message["sketches"]
-        or {role: sketch(x, role in parameters) for role, x in tensors.items()},
+        or {r: sketch(x, r in parameters, tokens * (r != "b")) for r, x in tensors.items()},
         hashes=(tensor_hash(output), tensor_hash(output.mT)),
         lacks_bias=message["lacks_bias"],
         groups=product.groups,
@@ -155,7 +155,8 @@ def _scaled(operand: torch.Tensor, scale: Scale | None) -> torch.Tensor:
     return operand.float().mul_(scale.per_element(operand.shape)) if scale else operand
 
 
-def sketch(stack: torch.Tensor, parameter: bool = False) -> Sketch:
+def sketch(stack: torch.Tensor, parameter: bool = False, tokens: int = 0) -> Sketch:
     """Of a batch of matrices, on its own device."""
     batch, height, length = stack.shape
-    return unpack(packed_sketch(stack).cpu().numpy(), (batch, height, length), parameter)
+    words = packed_sketch(stack, tokens).cpu().numpy()
+    return unpack(words, (batch, height, length), parameter, tokens)

@@ -6,7 +6,9 @@ are left, the nearest first. After a fault only the weights still agree, or only
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
@@ -59,6 +61,8 @@ class Matcher(ABC, Generic[Item, Pair]):
         self.items = [{x.place: x for x in each} for each in (a, b)]
         # For each side, by an item's place: its pairs so far.
         self.found: list[dict[int, list[Pair]]] = [{x: [] for x in each} for each in self.items]
+        # The same for a fused item's parts, with neighbours joined and the latest last.
+        self.taken: list[dict[int, list[Part]]] = [defaultdict(list), defaultdict(list)]
 
     @abstractmethod
     def best(self, a: Item, b: Item, test: Callable[[Pair], bool], in_parts: bool) -> Pair | None:
@@ -74,12 +78,9 @@ class Matcher(ABC, Generic[Item, Pair]):
             (x for found in self.found[0].values() for x in found), key=lambda x: x.places
         )
 
-    def parts(self, side: int, place: int) -> list[Part]:
-        return [x.part for x in self.found[side][place] if x.part and x.part.side == side]
-
     def is_open(self, side: int, place: int) -> bool:
         """It has no partner yet, or it is fused and some part of it has none."""
-        if parts := self.parts(side, place):
+        if parts := self.taken[side].get(place):
             return sum(part.stop - part.start for part in parts) < parts[0].total
         return not self.found[side][place]
 
@@ -107,6 +108,8 @@ class Matcher(ABC, Generic[Item, Pair]):
     def add(self, pair: Pair) -> None:
         for found, place in zip(self.found, pair.places, strict=True):
             found[place].append(pair)
+        if part := pair.part:
+            _join(self.taken[part.side][pair.places[part.side]], part)
         self.learn(pair)
 
     def expected(self, a: Item, before: list[int]) -> int:
@@ -139,7 +142,7 @@ class _CallMatcher(Matcher[Call, Pairing]):
     def best(self, a: Call, b: Call, test: Test, in_parts: bool) -> Pairing | None:
         if a.backward != b.backward and test is not _both_operands_agree:
             return None
-        taken = self.parts(0, a.place), self.parts(1, b.place)
+        taken = self.taken[0][a.place], self.taken[1][b.place]
         if in_parts:
             pairings = part_pairings(a, b, taken)
         else:
@@ -165,6 +168,13 @@ class _CallMatcher(Matcher[Call, Pairing]):
             for side, call in enumerate((pairing.a, pairing.b)):
                 found = self.found[side][call.place]
                 found[:] = [each for each in found if each is not pairing]
+                if not found:
+                    self.taken[side][call.place] = []
+
+
+def _join(taken: list[Part], part: Part) -> None:
+    follows = taken and taken[-1].stop == part.start
+    taken.append(replace(part, start=taken.pop().start) if follows else part)
 
 
 def _weights(call: Call) -> tuple[object, ...]:

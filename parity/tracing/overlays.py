@@ -143,7 +143,7 @@ class _ValueMatcher(Matcher[Value, Overlay]):
             return None
         if a.role == "mark" and a.layer != b.layer:
             return None
-        taken = self.parts(0, a.place), self.parts(1, b.place)
+        taken = self.taken[0][a.place], self.taken[1][b.place]
         if in_parts:
             found = list(self._in_parts(a, b, taken))
         elif any(taken) or sorted(a.x.shape) != sorted(b.x.shape):
@@ -167,8 +167,9 @@ class _ValueMatcher(Matcher[Value, Overlay]):
             count, total = count // sequences, total // sequences
             part = Part(side, name, 0, count, total, sequences)
             start = self.spans.get(_span(a, b)) if a.parameter is None and axis == 1 else None
-            starts = free_starts(part, taken[side])
-            if start is not None:
+            if start is None:
+                starts = free_starts(part, taken[side])
+            else:
                 is_free = all(start >= x.stop or start + count <= x.start for x in taken[side])
                 starts = [start] * is_free
             for start in starts:

@@ -15,7 +15,7 @@ from parity.tracing.sketch import (
     nonfinite_values_differ,
     surely_apart,
 )
-from parity.worker.probes import MOST_LINES
+from parity.worker.recorder import MOST_TOKENS
 
 # Tensors this close are taken for the same one. Unrelated tensors are about 1.4 apart.
 ALIKE = 0.1
@@ -183,7 +183,7 @@ def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Ite
         [axis] = unequal
         side = int(sizes[1][axis] > sizes[0][axis])
         total, count = sizes[side][axis], sizes[1 - side][axis]
-        if taken[1 - side] or total > max(count * _MOST_PARTS, MOST_LINES):
+        if taken[1 - side] or total > max(count * _MOST_PARTS, MOST_TOKENS):
             continue
         whole = a, b.transposed() if transposed else b
         name = own.get(axis, axis) if side else axis
@@ -202,7 +202,7 @@ def part_pairings(a: Call, b: Call, taken: tuple[list[Part], list[Part]]) -> Ite
 def _sequence_counts(a: Call, b: Call, axis: str) -> list[int]:
     """A call does not say how many sequences its tokens come from, so each count is tried."""
     sizes = a.sizes[axis], b.sizes[axis]
-    if axis not in ("m", "n") or a.backward or b.backward or max(sizes) > MOST_LINES:
+    if axis not in ("m", "n") or a.backward or b.backward or max(sizes) > MOST_TOKENS:
         return [1]
     tokens, weight = ("a", "b") if axis == "m" else ("b", "a")
     x, y = a.tensors[weight], b.tensors[weight]

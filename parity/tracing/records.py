@@ -21,10 +21,11 @@ from parity.worker.probes import KEPT, Array
 
 Record = TypeVar("Record")
 _LENGTH = struct.Struct("<I")
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=lambda x: np.ascontiguousarray(x, "<f8").data)
 
 
 def encode(record: object) -> bytes:
-    data = msgspec.msgpack.encode(record, enc_hook=lambda array: array.astype("<f8").tobytes())
+    data = _ENCODER.encode(record)
     return _LENGTH.pack(len(data)) + data
 
 

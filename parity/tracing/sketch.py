@@ -10,6 +10,7 @@ polynomial hash modulo 2^64. Hashes add up, so a run of lines has an exact hash 
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,8 @@ from parity.worker.probes import (
     SUM,
     Array,
     Words,
-    bin_width,
+    bin_widths,
+    powers,
     signs,
 )
 
@@ -34,6 +36,12 @@ _MODULUS = 2**64
 
 def _words(data: bytes) -> Words:
     return np.frombuffer(data, "<u8")
+
+
+@lru_cache(maxsize=16)
+def _powers(sign: int, count: int) -> Words:
+    """A line's hash is weighted by these, or freed of its weight by their inverses."""
+    return powers(pow(LINE_BASE, sign, _MODULUS), count)
 
 
 def _sums(words: Words, width: int) -> bytes:
@@ -81,8 +89,7 @@ class Lines:
             return None
         hashes, tallies = (_words(x)[places if x else []] for x in (self.hashes, self.tallies))
         if self.hashes:
-            moves = [pow(LINE_BASE, new - old, _MODULUS) for new, old in enumerate(places)]
-            hashes = hashes * np.array(moves, np.uint64)
+            hashes = hashes * _powers(-1, len(self.bins))[places] * _powers(1, len(places))
         return Lines(self.bins[places], 1, 0, None, hashes.tobytes(), tallies.tobytes())
 
     def fits(self, other: "Lines") -> bool:
@@ -189,17 +196,19 @@ class Sketch:
         return replace(self, rows=rows, columns=columns, norm=norm)
 
 
-def unpack(words: NDArray[Any], shape: tuple[int, int, int], parameter: bool = False) -> Sketch:
+def unpack(
+    words: NDArray[Any], shape: tuple[int, int, int], parameter: bool, tokens: int
+) -> Sketch:
     """From the 64-bit words that worker/torch_sketch.py gives."""
     sides = []
-    for count in (shape[0] * shape[1], shape[0] * shape[2]):
-        width = bin_width(count)
-        bins = -(-count // width)
-        sizes = np.cumsum([2 * KEPT * bool(count), KEPT * bins, bins, bins])
-        *sums, hashes, tallies, words = np.split(words, sizes)
-        ends, lines = (each.view(np.float64).reshape(-1, KEPT) for each in sums)
+    for length, width in zip(shape[1:], bin_widths(shape, tokens), strict=True):
+        bins = -(-shape[0] * length // width)
+        count = (bins + 2) * KEPT if bins else 0
+        sums, words = words[:count].view(np.float64).reshape(-1, KEPT), words[count:]
+        hashes, tallies, words = words[:bins], words[bins : 2 * bins], words[2 * bins :]
         spoiled = tallies.tobytes() if tallies.any() else b""
-        sides.append(Lines(lines, width, 0, ends if count else None, hashes.tobytes(), spoiled))
+        ends = sums[:2] if bins else None
+        sides.append(Lines(sums[2:], width, 0, ends, hashes.tobytes(), spoiled))
     (rows, columns), (largest, nonzero) = sides, words.view(np.float64).tolist()
     norm, zeros = math.sqrt(rows.bins[:, SQUARES].sum()), 1 - nonzero / max(math.prod(shape), 1)
     return Sketch(shape, rows, columns, norm, largest, zeros, not rows.tallies, parameter)
@@ -287,8 +296,9 @@ def first_other_row(x: Sketch, y: Sketch) -> int | None:
     """The first whose bits differ. None if single rows cannot be told apart."""
     if not (x.rows and y.rows and x.rows.width == y.rows.width == 1):
         return None
-    rows = ([z.run(1, row, 1) for z in (x, y)] for row in range(x.shape[1]))
-    return next((n for n, (a, b) in enumerate(rows) if a and b and not are_identical(a, b)), None)
+    shift = np.uint64(pow(LINE_BASE, y.rows.start - x.rows.start, _MODULUS))
+    rows = np.flatnonzero(_words(x.rows.hashes) * shift != _words(y.rows.hashes))
+    return int(rows[0]) if len(rows) else None
 
 
 def distance_without_outliers(x: Sketch, y: Sketch) -> float:

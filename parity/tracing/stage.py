@@ -5,7 +5,9 @@ import os
 from io import BufferedReader
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from parity.worker import driver
 
@@ -13,6 +15,7 @@ from parity.worker import driver
 class Stage:
     def __init__(self) -> None:
         self._batch = torch.empty(0, device="cpu")
+        self._words = np.empty(0, np.int64)  # the batch's sketches
         self._opened: dict[str, int] = {}  # the program's buffer, by its handle
 
     def take(self, offer: dict[str, Any]) -> bool:
@@ -31,21 +34,33 @@ class Stage:
             return False
         return True
 
-    def read(self, stream: BufferedReader, form: dict[str, Any]) -> torch.Tensor:
+    def read(self, stream: BufferedReader, form: dict[str, Any]) -> Any:
+        """A tensor, or the words of one that was sketched where it was made."""
+        if size := form.get("fetched"):
+            if len(self._words) < size:
+                self._words = np.empty(size, np.int64)
+            _filled(self._words[:size], stream)
+        if "words" in form and "at" in form:
+            return self._words[form["at"] :][: form["words"]]
+        if "words" in form:
+            return _filled(np.empty(form["words"], np.int64), stream)
         shape, dtype = form["shape"], getattr(torch, form["dtype"])
-        if "words" in form:  # it was sketched where it was made
-            shape, dtype = [form["words"]], torch.int64
         size = math.prod(shape) * dtype.itemsize
         if "at" in form:
             raw = self._batch[form["at"] :][:size]
         else:
             raw = torch.empty(size, dtype=torch.uint8, device="cpu")
-            if stream.readinto(raw.numpy()) != size:  # type: ignore[arg-type]
-                raise EOFError
+            _filled(raw.numpy(), stream)
         flat = raw.view(dtype) if size else raw.to(dtype)
         if form["sent"] == "t":
             return flat.view(*shape[:-2], *shape[:-3:-1]).mT
         return flat.view(shape)
+
+
+def _filled(array: NDArray[Any], stream: BufferedReader) -> NDArray[Any]:
+    if stream.readinto(array.data) != array.nbytes:
+        raise EOFError
+    return array
 
 
 def _on_gpu(size: int) -> torch.Tensor:

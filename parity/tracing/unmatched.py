@@ -8,11 +8,9 @@ from typing import Literal
 
 from parity.tracing.calls import Call, Trace
 from parity.tracing.hints import SIDES
-from parity.tracing.history import identity
 from parity.tracing.origins import Ruling
 from parity.tracing.pairing import ALIKE, Part
 from parity.tracing.witnesses import Witnesses
-from parity.worker.probes import MOST_LINES
 
 # `extra` is a call that holds more sequences or tokens than its partners.
 Outcome = Literal["fault", "doubt", "excused", "extra"]
@@ -60,13 +58,6 @@ class _Side:
             x for x in trace.calls if x.place not in self.matched or x.place in self.partial
         ]
         self.open_shapes = {_shape(x) for x in self.open if not (x.backward or x.weights)}
-        # The weights of calls that have too many tokens for a single one to be picked out.
-        self.binned_weights = {
-            identity(x.tensors[role], role)
-            for x in self.open
-            for role in x.weights
-            if x.sizes["m" if role == "b" else "n"] > MOST_LINES and x.place in self.partial
-        }
         self.first_forward: dict[tuple[str, str], int] = {}  # by the output
         for call in trace.calls:
             if not call.backward:
@@ -120,8 +111,6 @@ class _Side:
         name = SIDES[other.side]
         if not other.trace.has_ended and not self._next_matched(call):
             return f"{name} stopped early"
-        if any(identity(call.tensors[r], r) in other.binned_weights for r in call.weights):
-            return f"single tokens cannot be picked out of more than {MOST_LINES} in {name}"
         has_weights = call.weights or self._is_lone_gradient(call)
         for kind in sorted(_hidden_kinds(other.trace) - _hidden_kinds(self.trace)):
             if not (has_weights and kind.startswith("fused attention")):

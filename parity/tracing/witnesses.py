@@ -10,11 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from parity.tracing.calls import Call
-from parity.tracing.history import identity
+from parity.tracing.history import in_any_view
 from parity.tracing.origins import FAULTS, Ruling
 from parity.tracing.sketch import SKETCH_ROUNDING, Sketch, distance
-
-_Key = tuple[str, float, int]
 
 
 class Witness(NamedTuple):
@@ -32,13 +30,13 @@ class Witnesses:
         self._order = sorted((x.pairing.places[side], n) for n, x in enumerate(rulings))
         # For each call and role: only the calls before this place can have fed that operand.
         self._horizons: list[dict[str, int]] = []
-        met: dict[_Key, int] = {}
+        met: dict[object, int] = {}
         for call in calls:
             operands = {r: x for r, x in call.tensors.items() if r != "out" and not x.parameter}
             self._horizons.append(
-                {role: met.setdefault(_key(x), call.place) for role, x in operands.items()}
+                {role: met.setdefault(in_any_view(x), call.place) for role, x in operands.items()}
             )
-            met.setdefault(_key(call.tensors["out"]), call.place + 1)
+            met.setdefault(in_any_view(call.tensors["out"]), call.place + 1)
 
     def first_after(self, call: Call, partner: int = -1) -> Witness | None:
         """`partner` is the call's place in the other trace, which the pair must follow too."""
@@ -68,11 +66,6 @@ class Witnesses:
                 )
                 return Witness(number, gap, agrees, may_be_given)
         return None
-
-
-def _key(x: Sketch) -> _Key:
-    """The same for any view of a whole tensor. Normalised ones differ too little in norm alone."""
-    return identity(x, "a"), x.largest, math.prod(x.shape)
 
 
 def _follows(gradient: Sketch, output: Sketch) -> bool:

@@ -1,8 +1,10 @@
-"""The few CUDA driver calls that move raw bits between processes, with no framework involved."""
+"""The few CUDA driver calls that move raw bits and launch kernels, with no framework involved."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 
@@ -77,3 +79,31 @@ def fill(address: int, byte: int, size: int) -> None:
 
 def synchronize() -> None:
     _call("cuCtxSynchronize")
+
+
+class Module:
+    """Kernels in a GPU's primary context, which the calling thread need not have joined."""
+
+    def __init__(self, cubin: bytes, device: int, names: Sequence[str]) -> None:
+        self._context, module = ctypes.c_void_p(), ctypes.c_void_p()
+        self._kernels = [ctypes.c_void_p() for _ in names]
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
+        with self._current():
+            _call("cuModuleLoadData", ctypes.byref(module), cubin)
+            for kernel, name in zip(self._kernels, names):  # noqa: B905
+                _call("cuModuleGetFunction", ctypes.byref(kernel), module, name.encode())
+
+    def launch(self, blocks: Sequence[int], threads: int, stream: int, argument: bytes) -> None:
+        """Each kernel in turn, with its count of blocks."""
+        rest = threads, 1, 1, 0, ctypes.c_void_p(stream), (ctypes.c_char_p * 1)(argument), None
+        with self._current():
+            for kernel, count in zip(self._kernels, blocks):  # noqa: B905
+                _call("cuLaunchKernel", kernel, count, 1, 1, *rest)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))

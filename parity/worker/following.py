@@ -50,7 +50,7 @@ class Follower(ABC):
         self._updates = 0
 
     @abstractmethod
-    def see(self, tensor: Any, shape: tuple[int, int]) -> Seen:
+    def see(self, tensor: Any, shape: tuple[int, int], tokens: int) -> Seen:
         """As a matrix. It raises if the tensor cannot be read."""
 
     @abstractmethod
@@ -120,6 +120,7 @@ class Follower(ABC):
             if before is not None and (tensor := parameter.tensor()) is not None:
                 self._keep_parameter("update", parameter, self.widened(tensor) - before)
         self._updates += 1
+        self.recorder.token_rows = 0  # inference cannot have these weights
 
     def close(self) -> None:
         for parameter in self._parameters.values():
@@ -182,7 +183,9 @@ class Follower(ABC):
             return
         value = {"role": role, "layer": layer.path, "kind": layer.kind, "slot": slot}
         try:
-            seen = {"x": self.see(tensor, _as_matrix(tensor, role, "parameter" in more))}
+            shape = _as_matrix(tensor, role, "parameter" in more)
+            tokens = 0 if "parameter" in more else self.recorder.keep_apart(shape[0])
+            seen = {"x": self.see(tensor, shape, tokens)}
             more["shape"] = list(map(int, tensor.shape))
         except Exception:  # `align` counts it, and the program goes on
             seen = {}

@@ -21,12 +21,14 @@ class PaddleFollower(Follower):
     def __init__(self, recorder: Recorder, layers: Layers) -> None:
         super().__init__(recorder, layers, paddle.Tensor)
 
-    def see(self, tensor: Any, shape: tuple[int, int]) -> Seen:
+    def see(self, tensor: Any, shape: tuple[int, int], tokens: int) -> Seen:
         is_captured = tensor.place.is_gpu_place() and paddle.base.core.is_cuda_graph_capturing()
         if is_captured or not _is_plain(tensor):
             raise Unrecordable
         form = {"shape": [1, *shape], "dtype": str(tensor.dtype).rpartition(".")[2]}
-        return Seen(form, np.ascontiguousarray(tensor.numpy()).reshape(1, *shape))
+        return Seen(
+            {**form, "tokens": tokens}, np.ascontiguousarray(tensor.numpy()).reshape(1, *shape)
+        )
 
     def parameters_of(self, module: Any) -> Iterable[tuple[str, Any]]:
         return [(name, x) for name, x in module._parameters.items() if _is_plain(x)]

@@ -115,7 +115,10 @@ class PaddleRecorder:
         call["lacks_bias"] = maker.lacks_bias(
             call.get("bias_length", tensors["b"].form["shape"][-1])
         )
-        self._recorder.record({**call, "out_dtype": tensors["result"].form["dtype"]}, tensors)
+        form = tensors["result"].form
+        tokens = math.prod(form["shape"][:-1]) * (marks["b"] and call["op"] != "conv")
+        more = {"out_dtype": form["dtype"], "tokens": self._recorder.keep_apart(tokens)}
+        self._recorder.record({**call, **more}, tensors)
         if not result.stop_gradient:
             self._watch_backward(name, {**call, "backward": True}, operands, see, result)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -21,6 +22,9 @@ PERIOD = 32
 _PROBE_LENGTH = 2**16 + 1  # a longer probe repeats
 # The bases of the hash, for an element's place in its line and a line's place in the tensor.
 ELEMENT_BASE, LINE_BASE = 0xBF58476D1CE4E5BD, 0x9E3779B97F4A7C15
+HASHED_NAN = 3.1415e38  # is hashed in place of any NaN
+TALLIES = 1, 7, 61  # the weights of NaN, +inf and -inf: small, so that fp32 sums them exactly
+LARGEST = 1e140  # its square can still be summed
 
 
 @cache
@@ -48,5 +52,8 @@ def powers(base: int, count: int) -> Words:
     return np.full(count, base, np.uint64).cumprod(dtype=np.uint64)
 
 
-def bin_width(lines: int) -> int:
-    return 1 << (max(math.ceil(lines / MOST_LINES), 1) - 1).bit_length()
+def bin_widths(shape: Sequence[int], tokens: int) -> list[int]:
+    """The lines in each bin of a stack's rows, and of its columns. `tokens` rows stay apart."""
+    bins = (max(math.ceil(shape[0] * lines / MOST_LINES), 1) for lines in shape[1:])
+    rows, columns = (1 << (each - 1).bit_length() for each in bins)
+    return [1 if shape[0] * shape[1] <= tokens else rows, columns]

@@ -1,8 +1,9 @@
 """Hands each matmul of a running program, with its tensors, to whoever judges it.
 
 A message is a line of JSON. A call's is followed by the raw bytes of its tensors. The sender waits
-while the socket is full, so no more than one call is ever on its way. A message with tensors on a
-GPU is held back, with all that follow it, until a batch is full.
+while the socket is full. A message with tensors on a
+GPU is held back, with all that follow it, until a batch is full. The program runs on while that
+batch is judged.
 """
 
 from __future__ import annotations
@@ -23,6 +24,9 @@ from .source import Message
 ALIGNMENT = 16  # bytes, as vector loads need
 YES, NO = b"y", b"n"  # the judge's answers
 _BATCH_BYTES, _BATCH_MESSAGES = 2**29, 512
+_SOCKET_BYTES = 2**20  # or as many as the system allows
+MOST_TOKENS = 2**13  # of a pass, for single ones to be picked out
+_TOKEN_ROWS = 2**24  # that one trace keeps apart, at 72 bytes each
 
 
 class Unrecordable(Exception):
@@ -86,7 +90,7 @@ class Courier(ABC):
     def deliver(
         self, held: list[tuple[Message, Any]], offer: Callable[[Message], bool]
     ) -> list[Any]:
-        """An array for each form and tensor, or None if the judge took it on the GPU."""
+        """An array for each form and tensor, or None if its form says where else it is."""
 
 
 class Recorder(Watcher):
@@ -95,6 +99,7 @@ class Recorder(Watcher):
     ) -> None:
         super().__init__(ignored_thread)
         channel.setblocking(True)  # whatever default timeout the program has set
+        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         self._channel = channel
         self._lock = threading.RLock()
         self._unsent: deque[list[Any]] = deque()
@@ -102,6 +107,13 @@ class Recorder(Watcher):
         self.courier: Courier | None = None
         self._held: list[tuple[Message, list[tuple[Message, Any]]]] = []
         self._held_bytes = 0
+        self.token_rows = _TOKEN_ROWS  # that are left
+
+    def keep_apart(self, rows: int) -> int:
+        """A forward tensor's rows, or 0 if they are merged. Another trace may decode them."""
+        rows *= rows <= min(self.token_rows, MOST_TOKENS)
+        self.token_rows -= rows
+        return rows
 
     def introduce(self, framework: str, facts: Message) -> None:
         self._post({"is": "framework", "framework": framework, **facts})
@@ -140,7 +152,7 @@ class Recorder(Watcher):
                 self._send(message, [x for _, x in parts])
                 return
             if not self._held:
-                self._send({"is": "holding", "any": True})  # so that a sudden end shows as a gap
+                self._send({"is": "holding"})  # so that a sudden end shows as a gap
             self._held.append((message, [(f, x.copy() if _is_array(x) else x) for f, x in parts]))
             self._held_bytes += sum(x.nbytes for _, x in parts)
             if parts and (self._held_bytes > _BATCH_BYTES or len(self._held) > _BATCH_MESSAGES):
@@ -159,10 +171,9 @@ class Recorder(Watcher):
             except Exception:  # such as a GPU that the program has crashed; the gap is known
                 self._is_open = False
                 return
-            for message, parts in held:
-                arrays = [x if _is_array(x) else next(fetched) for _, x in parts]
-                self._send(message, [x for x in arrays if x is not None])
-            self._send({"is": "holding", "any": False})
+            arrays = [x if _is_array(x) else next(fetched) for _, parts in held for _, x in parts]
+            batch = {"is": "batch", "messages": [message for message, _ in held]}
+            self._send(batch, [x for x in arrays if x is not None])
 
     def wait(self) -> None:
         """Until every call so far has been judged."""

@@ -28,10 +28,10 @@ class TorchFollower(Follower):
     def __init__(self, recorder: Recorder, layers: Layers) -> None:
         super().__init__(recorder, layers, torch.Tensor)
 
-    def see(self, tensor: Any, shape: tuple[int, int]) -> Seen:
+    def see(self, tensor: Any, shape: tuple[int, int], tokens: int) -> Seen:
         if not _is_plain(tensor) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             raise Unrecordable
-        return sketched(tensor.detach().reshape(1, *shape))
+        return sketched(tensor.detach().reshape(1, *shape), tokens)
 
     def parameters_of(self, module: Any) -> Iterable[tuple[str, Any]]:
         return [(name, x) for name, x in module._parameters.items() if _is_plain(x)]

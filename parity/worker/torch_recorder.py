@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -43,7 +44,8 @@ class TorchRecorder:
 
     def _after(self, context: Message, tensors: dict[str, Seen], pick: Any, result: Any) -> None:
         result = pick(result)
-        sketches = {"~out": sketched(_as_stack(result))} if "~a" in tensors else {}
+        tokens = context["tokens"]
+        sketches = {"~out": sketched(_as_stack(result), tokens)} if "~a" in tensors else {}
         is_read = self._recorder.judges or not sketches
         seen = _seen(result) if is_read else Seen(form_of(result), None)
         self._recorder.record(context, {**tensors, "result": seen, **sketches})
@@ -65,10 +67,6 @@ class TorchRecorder:
             role: Seen(form_of(x), None) if role in unread else _seen(x, written)
             for role, x in operands.items()
         }
-        for role, x in operands.items() if is_plain else ():
-            if role != "c" or settings.get("beta", 1):
-                whole = x.expand(*a.shape[:-1], b.shape[-1]) if role == "c" else x
-                tensors[f"~{role}"] = sketched(_as_stack(whole))
         self._introduce(a.device)
 
         # Modules that run inside the backward pass are recomputing their forward calls.
@@ -81,6 +79,12 @@ class TorchRecorder:
             parameters |= {
                 memory[role] for role, x in operands.items() if role != "a" and _is_learnt(x)
             }
+        has_tokens = not backward and memory["b"] in parameters and settings["op"] != "conv"
+        tokens = self._recorder.keep_apart(math.prod(a.shape[:-1])) if has_tokens else 0
+        for role, x in operands.items() if is_plain else ():
+            if role != "c" or settings.get("beta", 1):
+                whole = x.expand(*a.shape[:-1], b.shape[-1]) if role == "c" else x
+                tensors[f"~{role}"] = sketched(_as_stack(whole), tokens * (role != "b"))
         # Each thread numbers its own nodes, so the sizes, which a gradient shares, are added.
         sizes = sorted({*a.shape[-2:], *b.shape[-2:]} - {1})
         if backward:
@@ -93,7 +97,7 @@ class TorchRecorder:
 
         context: Message = {"framework": "torch", "device": a.device.type, "backward": backward}
         lacks_bias = maker.lacks_bias(settings.get("bias_length", b.shape[-1]))
-        context.update(settings, layer=layer, lacks_bias=lacks_bias)
+        context.update(settings, layer=layer, lacks_bias=lacks_bias, tokens=tokens)
         return context, {
             role: each._replace(parameter=memory[role.lstrip("~")] in parameters)
             for role, each in tensors.items()

@@ -27,10 +27,10 @@ def is_held(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
-def sketched(stack: torch.Tensor) -> Seen:
-    words = packed_sketch(stack)
+def sketched(stack: torch.Tensor, tokens: int = 0) -> Seen:
+    words = packed_sketch(stack, tokens)
     form: Message = {"shape": list(stack.shape), "dtype": str(stack.dtype).removeprefix("torch.")}
-    form |= {"words": len(words), "sent": "n"}
+    form |= {"words": words.numel(), "tokens": tokens, "sent": "n"}
     return Seen(form, words if is_held(words) else words.numpy())
 
 
@@ -42,6 +42,17 @@ def held_copy(form: Message, tensor: torch.Tensor) -> Seen:
     return Seen({**form, "sent": "t" if by_columns else "n"}, copy.view(torch.uint8))
 
 
+def _fetched(sketches: list[tuple[Message, Any]]) -> Any:
+    """One array, which is sent with the first. Each form gets its place in it."""
+    size, device = 0, sketches[0][1].device
+    for form, _ in sketches:
+        form["at"], size = size, size + form["words"]
+    sketches[0][0]["fetched"] = size
+    # Page-locked memory is copied faster, and PyTorch reuses it.
+    on_host = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    return on_host.copy_(torch.cat([x.to(device) for _, x in sketches])).numpy()
+
+
 class TorchCourier(Courier):
     def __init__(self) -> None:
         self._stage: Message = {}
@@ -51,14 +62,10 @@ class TorchCourier(Courier):
         self, held: list[tuple[Message, Any]], offer: Callable[[Message], bool]
     ) -> list[Any]:
         with unobserved():
-            arrays: dict[int, Any] = {}
             for device in {tensor.device for _, tensor in held}:
                 torch.cuda.synchronize(device)
-                words = [x for form, x in held if "words" in form and x.device == device]
-                if words:
-                    ends = np.cumsum([len(x) for x in words])
-                    fetched = np.split(torch.cat(words).cpu().numpy(), ends[:-1])
-                    arrays.update(zip(map(id, words), fetched))  # noqa: B905
+            sketches = [(form, x) for form, x in held if "words" in form]
+            arrays = {id(sketches[0][1]): _fetched(sketches)} if sketches else {}
             whole = [(form, x) for form, x in held if "words" not in form]
             if not (whole and self._share(whole, offer)):
                 arrays.update((id(x), x.cpu().numpy()) for _, x in whole)

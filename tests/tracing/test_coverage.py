@@ -24,7 +24,7 @@ with torch.random.fork_rng(devices=[]):
     torch.manual_seed(0)
     LAYERS = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
     X, Y, W = torch.randn(3, 16, 16)
-    BIAS, LONG = torch.randn(16), torch.randn(402, 16)
+    BIAS, LONG = torch.randn(16), torch.randn(302, 16)
     HEADS = torch.randn(2, 6, 5, 7)
 HIDDEN = torch.ones(16, 16).triu(1).bool()
 HEAD = LAYERS[3]
@@ -263,7 +263,6 @@ UNDECIDED = {
     "a last alpha with no addend": (lambda: addmm(alpha=8, beta=0), lambda: X @ W),
     "a last activation": (lambda: torch._addmm_activation(BIAS, X, W), addmm),
     "fused attention at the end": tuple(partial(attend, x, then=torch.sin) for x in (True, False)),
-    "tokens after a very long prompt": (partial(two, LONG), in_pieces(400, 1, 1, x=LONG)),
 }
 
 

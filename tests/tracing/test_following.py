@@ -121,6 +121,18 @@ def test_other_module_trees_and_layouts(aligned):
         assert (alignment := aligned(a, b)).ok, alignment.layers.to_string()
 
 
+def test_a_view_of_an_earlier_tensor_excuses_no_layer(aligned):
+    def program(norm):
+        def mix(x, norm, other):
+            return norm(x) + other(x.view(24, 4, 8)).flatten(1)
+
+        return partial(Function(mix, norm, nn.Tanh()), X)
+
+    other = Function(lambda x: F.layer_norm(x, [32], eps=1e-3))
+    norm = nn.LayerNorm(32, elementwise_affine=False)
+    assert place(aligned(program(norm), program(other)))[2:] == ["layers.0", "output"]
+
+
 def test_a_last_bias_is_decided_by_its_layers_output(aligned):
     layer = nn.Linear(32, 32)
     after = Function(lambda x, own: x @ own.weight.T + own.bias, layer)
@@ -268,12 +280,26 @@ def test_a_decoded_token_is_counted_through_its_batch(aligned):
     assert "at token 6." in said(alignment)
 
 
-@pytest.mark.parametrize("sequences", [3, 4])
-def test_a_decoded_batch_that_is_too_long_to_pick_from_is_not_blamed(aligned, sequences):
-    model, x = network(), torch.randn(sequences, 130, 32)
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("sequences", [1, 3, 4])
+@pytest.mark.parametrize("limit", [400, 2000])
+def test_a_long_decode_aligns_up_to_a_limit_and_is_never_blamed_past_it(
+    traced, monkeypatch, sequences, is_flat, limit
+):
+    def run(model, sizes):
+        for piece in x.split(sizes, 1):
+            model(piece.flatten(0, 1) if is_flat else piece)
+
+    monkeypatch.setattr(recorder, "MOST_TOKENS", limit)
+    model, x = network(), torch.randn(sequences, 430, 32)
+    odd = replaced(model, _2=Function(lambda x: F.gelu(x) if x.numel() > 200 else F.relu(x)))
     with torch.no_grad():
-        alignment = aligned(partial(model, x), lambda: list(map(model, x.split([128, 1, 1], 1))))
-    assert alignment.exit_status() == 3 and "cannot be picked out" in said(alignment)
+        whole = traced(partial(run, model, 430))
+        healthy, faulty = (traced(partial(run, each, [428, 1, 1])) for each in (model, odd))
+    for alignment in (parity.align(whole, healthy), parity.align(healthy, whole)):
+        assert alignment.exit_status() == (0 if limit > 1720 else 3)
+        assert alignment.ok or "tokens are kept apart only" in said(alignment)
+    assert parity.align(whole, faulty).exit_status() == (1 if limit > 1720 else 3)
 
 
 def test_a_sequence_is_found_anywhere_in_a_batch(aligned):
