@@ -81,13 +81,16 @@ def check(
     b_dtype: object = None,
     scale_a: object = None,
     scale_b: object = None,
+    zero_b: object = None,
+    scale_out: object = None,
     offsets: object = None,
     activation: str | None = None,
 ) -> Run:
     """Audits arrays or tensors that should be `alpha * a @ b + beta * addend`.
 
-    FP8 and FP4 operands are first multiplied by their scales, and `activation` comes last. With
-    `offsets`, each matrix of `b` multiplies one group of `a`'s rows.
+    A quantised `b` stands for `(b - zero_b) * scale_b`, and a quantised `a` for `a * scale_a`.
+    `activation` comes last, and an FP8 result is divided by `scale_out`. With `offsets`, each
+    matrix of `b` multiplies one group of `a`'s rows.
 
     With no `results`, the usual backends compute it.
     """
@@ -95,6 +98,7 @@ def check(
         raise InputError('results maps names to arrays, as in results={"mine": c}.')
     given = _given(a, b, results or {}, dtype, b_dtype, out_dtype, alpha, beta, activation)
     tensors = _tensors(addend=addend, scale_a=scale_a, scale_b=scale_b, offsets=offsets)
+    tensors |= _tensors(zero_b=zero_b, scale_out=scale_out)
     return Run.of(_check(replace(given, **tensors), arch, explain).run)
 
 
@@ -114,6 +118,8 @@ def assert_matmul(
     b_dtype: object = None,
     scale_a: object = None,
     scale_b: object = None,
+    zero_b: object = None,
+    scale_out: object = None,
     offsets: object = None,
     activation: str | None = None,
 ) -> None:
@@ -126,6 +132,7 @@ def assert_matmul(
         raise bad_choice("verdict to allow", str(allow), VERDICTS)
     given = _given(a, b, {"result": result}, dtype, b_dtype, out_dtype, alpha, beta, activation)
     tensors = _tensors(addend=addend, scale_a=scale_a, scale_b=scale_b, offsets=offsets)
+    tensors |= _tensors(zero_b=zero_b, scale_out=scale_out)
     checked = _check(replace(given, **tensors), arch, explain)
     (row,), _ = checked.rows
     if VERDICTS.index(row.verdict) > VERDICTS.index(allow):

@@ -11,12 +11,13 @@ from parity.core.case import Case
 from parity.core.config import Config
 from parity.core.errors import InputError
 from parity.core.labels import Detail
+from parity.core.operand import is_companion
 from parity.numerics.operands import Operands, make_operand
 from parity.numerics.product import Product, as_part, spread
 from parity.numerics.tensors import format_of
 from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.lowering import make_part
-from parity.store.tensors import read_tensor
+from parity.store.tensors import in_format, read_tensor
 
 
 def make_job(case: Case, config: Config, device: str) -> Job:
@@ -30,7 +31,7 @@ def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
         return None
     if isinstance(case, Matmul) and not (case.addend is not None or case.grad or case.operands):
         # Its lines can be made alone. The scales are made whole, and the columns for every group.
-        scales = sum(case.roles[f"scale_{role}"].buffer_length for role in "ab" if case.scales)
+        scales = sum(x.buffer_length for role, x in case.roles.items() if is_companion(role))
         if case.k * budget.SAMPLE_SIDE * max(len(case.groups), 1) + scales > most:
             return None
         whole = math.prod(case.batch), case.m, case.n
@@ -60,9 +61,11 @@ def operands_of(case: Case, config: Config, device: str) -> Operands:
 
 
 def _stored(case: Case, role: str, file: Path) -> torch.Tensor:
-    tensor = read_tensor(f"{file}:{role}", case.roles[role].format)
-    wanted = case.roles[role].shape, case.roles[role].format
-    if role.startswith("scale") and tensor.numel() == math.prod(wanted[0]) == 1:
+    format = case.roles[role].format
+    tensor, wanted = read_tensor(f"{file}:{role}", format), (case.roles[role].shape, format.held)
+    if format != format.held or is_companion(role):
+        tensor = in_format(tensor, format, f"{file}: {role}", "the case's")
+    if is_companion(role) and tensor.numel() == math.prod(wanted[0]) == 1:
         tensor = tensor.reshape(wanted[0])
     if (tensor.shape, format_of(tensor)) != wanted:
         raise InputError(

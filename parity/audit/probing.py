@@ -68,7 +68,8 @@ class Prober:
 
     def has_done(self, case: Case, names: Iterable[str]) -> bool:
         """Whether `probe` would answer without using any backend."""
-        return not self._unknown(case.without_values(), names)
+        names = list(filter(self._computes, names))  # stored e2m1 has no case without values
+        return not (names and self._unknown(case.without_values(), names))
 
     def rounds(self, case: Case, random: Random) -> tuple[list[Round], bool]:
         """The rounds for a case, and whether they make every term live."""

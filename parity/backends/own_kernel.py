@@ -12,6 +12,7 @@ from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.config import BackendSpec
 from parity.core.formats import FP8, FP32
 from parity.core.labels import NO_DETAIL, Detail
+from parity.core.operand import Operand
 from parity.core.plan import Plan
 from parity.core.sizes import show_size
 from parity.core.version import __version__
@@ -19,6 +20,7 @@ from parity.kernel import gpu, twin
 from parity.kernel.descriptor import applies
 from parity.kernel.planner import plan_for, workspace_needed
 from parity.numerics.product import Product
+from parity.numerics.rounding import quantise, round_once
 
 
 class KernelBackend:
@@ -42,12 +44,15 @@ class KernelBackend:
         self._job = job
 
     def collect(self) -> Outcome:
-        case, product, whole = self._job.case, self._job.problem, self._job.whole
+        case, given, whole = self._job.case, self._job.problem, self._job.whole
         del self._job
-        if not isinstance(product, Product):
+        if not isinstance(given, Product):
             return Outcome("unsupported", Detail(f"our kernel has no {case.op}"))
         if case.reuse:
             return Outcome("unsupported", Detail("our kernel is called once on its tensors"))
+        if (out := case.output) and (case.out is not True or out.offset or not _is_dense(out)):
+            return Outcome("unsupported", Detail("our kernel writes a dense output of its own"))
+        product = _decoded(given)
         dtype, arch = product.dtype, self.target.arch
         plan = self.spec.plan or plan_for(product, whole, arch, self.workspace)
         tf32 = (plan.tf32 or ("even" if self.spec.tf32 else "")) if dtype == FP32 else ""
@@ -62,10 +67,40 @@ class KernelBackend:
         if (needed := workspace_needed(whole, product.k, dtype, plan)) > self.workspace:
             sizes = f"it needs {show_size(needed)}, and has {show_size(self.workspace)}"
             return Outcome("skipped", Detail("the forced plan is past the workspace", sizes))
-        return Outcome("ok", output=replay(product, plan, self.target), plans=(plan,))
+        output = replay(product, plan, self.target)
+        if given.out_dtype in FP8:
+            output = quantise(output, given.scale_out, given.out_dtype)
+        elif given.out_dtype != product.out_dtype:
+            output = round_once(output, given.out_dtype)
+        return Outcome("ok", output=output, plans=(plan,))
 
     def close(self) -> None:
         """There is nothing to free: each product allocates its own workspace."""
+
+
+def _is_dense(out: Operand) -> bool:
+    return out.is_dense and not out.order
+
+
+def is_direct(product: Product) -> bool:
+    """Whether the GEMM takes it as it is, with no step before or after."""
+    return product.out_dtype not in FP8 and (not product.scale_b or product.dtype in FP8)
+
+
+def _decoded(product: Product) -> Product:
+    """Weights are rounded to A's format. Scaled int8 and FP8 results go through fp32."""
+    if is_direct(product):
+        return product
+    assert product.scale_b
+    if product.is_weight_only:
+        weights = product.scale_b.decode(product.b.double())
+        return replace(product, b=round_once(weights, product.dtype), scale_b=None)
+    wide = product.with_fp32_result()
+    if product.dtype in FP8:
+        return wide
+    assert product.scale_a
+    a, b = product.scale_a.decode(product.a.float()), product.scale_b.decode(product.b.float())
+    return replace(wide, a=a, b=b, scale_a=None, scale_b=None)
 
 
 def lacks(target: Target, arithmetic: Arithmetic) -> Detail:

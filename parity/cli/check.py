@@ -1,7 +1,7 @@
 """`parity check`"""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -36,9 +36,15 @@ def check(
     alpha: Annotated[float, typer.Option(metavar="X", help="Multiplies A @ B.")] = 1,
     beta: Annotated[float, typer.Option(metavar="X", help="Multiplies the addend.")] = 1,
     scale_a: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The scales of an FP8 or FP4 A, or a number.")
+        str | None, typer.Option(metavar="FILE", help="The scales of a quantised A, or a number.")
     ] = None,
     scale_b: Annotated[str | None, typer.Option(metavar="FILE", help="Those of B.")] = None,
+    zero_b: Annotated[
+        str | None, typer.Option(metavar="FILE", help="B's zero points, shaped as its scales.")
+    ] = None,
+    scale_out: Annotated[
+        str | None, typer.Option(metavar="X", help="An FP8 result is the product divided by it.")
+    ] = None,
     offsets: Annotated[
         str | None,
         typer.Option(
@@ -75,7 +81,8 @@ def check(
     from parity.sweep.files import refuse_inflated, split_source
 
     is_attention = choice("op", ("matmul", "attention"))(op) == "attention"
-    of_matmul = any((addend, scale_a, scale_b, offsets, activation, b_dtype, out_dtype, explain))
+    scales = {"scale_a": scale_a, "scale_b": scale_b, "zero_b": zero_b, "scale_out": scale_out}
+    of_matmul = any((addend, *scales.values(), offsets, activation, b_dtype, out_dtype, explain))
     if is_attention and (of_matmul or (alpha, beta) != (1, 1)):
         raise InputError("an attention takes --causal, --mask, --scale and --dtype. Drop the rest.")
     if is_attention and not results:
@@ -84,7 +91,7 @@ def check(
         raise InputError("--causal, --mask and --scale are an attention's. Add --op attention.")
     formats = [parse_format(text) if text else None for text in (dtype, out_dtype, b_dtype)]
     target = parse_arch(arch) if arch else None
-    for source in (a, b, addend, scale_a, scale_b, offsets, mask, *(results or ())):
+    for source in (a, b, addend, *scales.values(), offsets, mask, *(results or ())):
         if source:  # before PyTorch is imported, which takes seconds
             refuse_inflated(*split_source(source.split("=", 1)[-1]))
 
@@ -115,6 +122,7 @@ def check(
         operands |= {"mask": read_mask(mask)} if mask else {}
         given = GivenAttention(operands, saved, causal, scale, dtype=formats[0])
     else:
+        read: dict[str, Any] = {key: read_number_or_file(x) for key, x in scales.items() if x}
         given = Given(
             read_as_stored(a),
             read_as_stored(b),
@@ -125,10 +133,9 @@ def check(
             alpha=alpha,
             beta=beta,
             b_dtype=formats[2],
-            scale_a=None if scale_a is None else read_number_or_file(scale_a),
-            scale_b=None if scale_b is None else read_number_or_file(scale_b),
             offsets=None if offsets is None else read_list_or_file(offsets),
             activation=(activation or "").lower(),
+            **read,
         )
     request = audit.Request(given, target, explain, device, split_names(backends), budget)
     checked = audit.check(request)

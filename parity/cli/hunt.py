@@ -29,6 +29,10 @@ def hunt(
         list[str] | None,
         typer.Option(metavar="T", help="Repeatable. Default: all but FP8 and int8."),
     ] = None,
+    b_dtype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="T", help="Quantised weights: int8, int4, e4m3 or e2m1. Repeatable."),
+    ] = None,
     op: Annotated[
         list[str] | None,
         typer.Option("--op", metavar="OP", help="matmul (default), conv or attention. Repeatable."),
@@ -62,7 +66,10 @@ def hunt(
     from parity.sweep.selection import with_functions
 
     with taking_part(launched(), device) as member:
-        dtypes = [parse_format(name) for text in dtype or () for name in text.split(",")]
+        dtypes, b_dtypes = (
+            [parse_format(name) for text in given or () for name in text.split(",")]
+            for given in (dtype, b_dtype)
+        )
         ops = [op_named(name) for text in op or () for name in text.split(",")]
         shapes = [parse_shape(each) for text in shape or () for each in text.split(",")]
         chosen = load_config(config, needs_cases=False) if config else Config("hunt", ())
@@ -77,7 +84,7 @@ def hunt(
         from parity.studies.hunt import run as study
 
         options = study.Options(
-            seconds, dtypes, device, out=out, repro=repro, ops=ops, shapes=shapes
+            seconds, dtypes, device, out=out, repro=repro, ops=ops, shapes=shapes, b_dtypes=b_dtypes
         )
         team = None
         if member:

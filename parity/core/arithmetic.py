@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from parity.core.errors import InputError
-from parity.core.formats import BF16, FP16, FP32, FP64, INT32, OPERAND_FORMATS, Format
+from parity.core.formats import BF16, FP8, FP16, FP32, FP64, INT32, OPERAND_FORMATS, Format
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +31,7 @@ class Arithmetic:
         return format.precision < self.accumulator.precision
 
 
+_AFTER_SCALES = (BF16, FP16, FP32)
 _ARITHMETICS = {
     each.name: each
     for each in (
@@ -39,16 +40,20 @@ _ARITHMETICS = {
         Arithmetic("tf32", FP32, (FP32,), step=8),
         Arithmetic("fp16", FP32, (FP16, FP32), step=16),
         Arithmetic("bf16", FP32, (BF16, FP32), step=16),
-        Arithmetic("e4m3", FP32, (BF16, FP16, FP32), step=32, promotion=128, step_precision=14),
-        Arithmetic("e5m2", FP32, (BF16, FP16, FP32), step=32, promotion=128, step_precision=14),
-        Arithmetic("e2m1", FP32, (BF16, FP16, FP32), step=64),
+        Arithmetic("e4m3", FP32, (*_AFTER_SCALES, *FP8), step=32, promotion=128, step_precision=14),
+        Arithmetic("e5m2", FP32, (*_AFTER_SCALES, *FP8), step=32, promotion=128, step_precision=14),
+        Arithmetic("e2m1", FP32, (*_AFTER_SCALES, *FP8), step=64),
         Arithmetic("int8", INT32, (INT32,), step=32),
     )
 }
+_SCALED_INT8 = Arithmetic("int8", FP32, _AFTER_SCALES, step=32)
 
 
-def arithmetic_of(dtype: Format, *, tf32: bool = False) -> Arithmetic:
-    """Allowing TF32 changes the arithmetic of fp32 operands only."""
+def arithmetic_of(dtype: Format, *, tf32: bool = False, scaled: bool = False) -> Arithmetic:
+    """Allowing TF32 changes the arithmetic of fp32 operands only, and scales that of int8."""
     if dtype.name not in _ARITHMETICS:
-        raise InputError(f"{dtype} is no format of operands. Use: {', '.join(OPERAND_FORMATS)}.")
+        fix = f"Use: {', '.join(OPERAND_FORMATS)}. Weights in int4 are a b_dtype."
+        raise InputError(f"{dtype} is no format of operands. {fix}")
+    if scaled and dtype.is_integer:
+        return _SCALED_INT8
     return _ARITHMETICS["tf32" if tf32 and dtype == FP32 else dtype.name]

@@ -91,9 +91,12 @@ def block_of(scale: Sequence[int], operand: Sequence[int], role: str) -> Block:
 
 
 def scales_of(
-    scale_a: Sequence[int], scale_b: Sequence[int], a: Sequence[int], b: Sequence[int]
+    scale_a: Sequence[int] | None, scale_b: Sequence[int], a: Sequence[int], b: Sequence[int]
 ) -> str:
     """`Matmul.scales` for tensors of these shapes."""
+    if scale_a is None:
+        right = block_of(scale_b, b, "b")
+        return str(ROW if right == TENSOR and b[-1] == 1 else right)
     left, right = block_of(scale_a, a, "a"), block_of(scale_b, b, "b")
     # A single line has a single scale, which libraries take to be of the other operand's kind.
     if (left, right) == (TENSOR, ROW) and tuple(a[-2:-1]) == (1,):

@@ -28,6 +28,11 @@ class Format:
         return self.name
 
     @property
+    def held(self) -> "Format":
+        """The format of the tensors that hold its values, one in each element."""
+        return HELD_FORMATS[self.long_name]
+
+    @property
     def unit_roundoff(self) -> float:
         return math.ldexp(1.0, -self.precision)
 
@@ -61,16 +66,19 @@ INT8 = _integer("int8", 6, 1)
 INT32 = _integer("int32", 7, 4)
 # Unpacked FP4. PyTorch has no type for it, so its values are held as e4m3.
 E2M1 = Format("e2m1", "float8_e4m3fn", 8, 1, 2, 0, 2, 6.0)
+INT4 = Format("int4", "int8", 10, 1, 3, 2, 2, 7, is_integer=True)  # unpacked too
 E8M0 = Format("e8m0", "float8_e8m0fnu", 9, 1, 1, -127, 127, 2.0**127)  # of scales: powers of two
 
 FP8 = (E4M3, E5M2)
 SCALED_FORMATS = (*FP8, E2M1)  # their operands always come with scales
+WEIGHT_FORMATS = (INT8, INT4, *SCALED_FORMATS)  # of a quantised B,
+ACTIVATION_FORMATS = (BF16, FP16, FP32)  # beside an A in one of these
 # These four are the formats of both operands and results.
 FORMATS = {each.name: each for each in (FP64, FP32, FP16, BF16)}
 OPERAND_FORMATS = FORMATS | {each.name: each for each in (*FP8, INT8, E2M1)}
-ALL_FORMATS = OPERAND_FORMATS | {each.name: each for each in (INT32, E8M0)}
+ALL_FORMATS = OPERAND_FORMATS | {each.name: each for each in (INT4, INT32, E8M0)}
 # By the name of a tensor's type.
-HELD_FORMATS = {each.long_name: each for each in ALL_FORMATS.values() if each != E2M1}
+HELD_FORMATS = {each.long_name: each for each in ALL_FORMATS.values() if each not in (E2M1, INT4)}
 
 _SPELLINGS = {
     **ALL_FORMATS,

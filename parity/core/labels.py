@@ -19,6 +19,7 @@ class Label(str, Enum):
 
     OVERFLOW = "overflow", "rounding"
     ROUNDED_TWICE = "rounded twice", "rounding"
+    ROUNDED_WEIGHTS = "rounded weights", "rounding"
     ZERO_TIMES_NAN = "zero times NaN", "rounding"
     PARTLY_JUDGED = "partly judged", "rounding"
 
@@ -31,6 +32,7 @@ class Label(str, Enum):
     NARROW_SCORES = "narrow scores", "reduced"
     ROUNDED_PRODUCTS = "rounded products", "reduced"
     NARROWED_SCALAR = "narrowed scalar", "reduced"
+    LATE_ZERO_POINTS = "late zero points", "reduced"
     FLUSHED_SUBNORMALS = "flushed subnormals", "reduced"
     TRUNCATED_OUTPUT = "truncated output", "reduced"
     STOCHASTIC_ROUNDING = "stochastic rounding", "reduced"

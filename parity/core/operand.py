@@ -1,4 +1,4 @@
-"""One tensor of a call: its format, its shape and where its elements lie in memory."""
+"""One tensor of a call: its encoding, its shape and where its elements lie in memory."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,14 +7,17 @@ from operator import itemgetter
 
 from parity.core.blocks import TENSOR, Block
 from parity.core.errors import InputError
-from parity.core.formats import Format
+from parity.core.formats import FP32, Format
 
 Shape = tuple[int, ...]
 
 
 @dataclass(slots=True)
 class Operand:
-    """A view into a flat, aligned buffer. The shape is logical, however it is stored."""
+    """A view into a flat, aligned buffer. The shape is logical, however it is stored.
+
+    Its encoding is `format`, `scale` and `zero_points`: x stands for (x - zero point) * scale.
+    """
 
     format: Format
     shape: Shape
@@ -23,8 +26,9 @@ class Operand:
     step: int = 1  # it takes every step-th element of a stored row
     offset: int = 0  # elements by which its pointer is off alignment
     expanded: bool = False  # its batch has stride 0
-    scale: Block | None = None  # the elements that share one scale
     gap: int = 0  # unused rows after each stored matrix of a batch
+    scale: Block | None = None  # the elements that share one scale
+    zero_points: bool = False  # one beside each scale
 
     distinct_shape: Shape = field(init=False)  # without the repeats of an expanded batch
     strides: Shape = field(init=False)
@@ -57,13 +61,20 @@ class Operand:
         shape, strides = self.stored
         return all(stride == math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides))
 
-    def scale_shape(self, role: str) -> Shape:
-        """Each matrix has scales of its own. One scale for a lone matrix is a scalar."""
-        assert self.scale is not None
+    def companions(self, role: str) -> dict[str, "Operand"]:
+        """The tensors of its scales and zero points, by their roles. Each matrix has its own."""
+        if self.scale is None:
+            return {}
         *batch, rows, columns = self.shape
-        if self.scale == TENSOR and not batch:
-            return ()
-        return (*batch, *self.scale.counts(role, rows, columns))
+        is_scalar = self.scale == TENSOR and not batch
+        shape = () if is_scalar else (*batch, *self.scale.counts(role, rows, columns))
+        kinds = ("scale", "zero") if self.zero_points else ("scale",)
+        return {f"{kind}_{role}": Operand(FP32, shape) for kind in kinds}
+
+
+def is_companion(role: str) -> bool:
+    """Whether it holds scales or zero points, of an operand or of the result."""
+    return role.startswith(("scale_", "zero_"))
 
 
 def by_columns(rank: int) -> Shape:

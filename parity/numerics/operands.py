@@ -7,11 +7,13 @@ import torch
 
 from parity.core.case import Case
 from parity.core.choices import ALL_FAMILIES
+from parity.core.formats import FP16, FP32, INT4, INT8, Format
 from parity.numerics.passes import run_pass
-from parity.numerics.tensors import torch_dtype
+from parity.numerics.tensors import bits, torch_dtype
 
 Operands = dict[str, torch.Tensor]  # by role, in the shapes of `Case.roles`
-_ROLES = {"a": 0, "g": 0, "b": 1, "c": 2, "scale_a": 3, "scale_b": 3}  # `Role` in csrc/generate.h
+# `Role` in csrc/generate.h
+_ROLES = {"a": 0, "g": 0, "b": 1, "c": 2, "scale_a": 3, "scale_b": 3, "scale_out": 3, "zero_b": 1}
 _ROLES |= dict.fromkeys(("q", "k", "v", "mask"), 0)
 
 
@@ -40,8 +42,31 @@ def generate(
     """The arguments are those of `Generate` in csrc/generate.h."""
     digest = hashlib.blake2b(f"{seed} {case.name} {role}".encode(), digest_size=8).digest()
     key = int.from_bytes(digest, "little")
-    out = torch.empty(shape, dtype=torch_dtype(case.roles[role].format), device=device)
-    format = case.roles[role].format if role == "b" else case.dtype
-    kind = ALL_FAMILIES.index(case.inputs), _ROLES[role], format.max_exponent
-    run_pass("generate", out, out, line_ids, lines, length, key, *kind)
-    return out
+
+    def drawn(held: Format, family: str, within: Format) -> torch.Tensor:
+        out = torch.empty(shape, dtype=torch_dtype(held), device=device)
+        kind = ALL_FAMILIES.index(family), _ROLES[role], within.max_exponent
+        run_pass("generate", out, out, line_ids, lines, length, key, *kind)
+        return out
+
+    if role == "zero_b":  # whole numbers, over all of the range
+        return drawn(INT8, "single", INT8 if case.roles["b"].format == INT8 else INT4).float()
+    format = case.roles[role].format
+    values = drawn(format, case.inputs, format if role == "b" else case.dtype)
+    return _fitted_scales(case, role, values) if role.startswith("scale") else values
+
+
+def _fitted_scales(case: Case, role: str, scales: torch.Tensor) -> torch.Tensor:
+    """As a quantiser would choose them. Each step is exact."""
+    if role == "scale_out":  # the usual sum is about the root of K
+        return scales * 2.0 ** (case.k.bit_length() // 2 - 3)
+    operand = case.roles[role[-1]]
+    if operand.format == INT8:
+        scales = scales / 32
+    if case.roles["a"].scale:
+        return scales
+    # Beside an unscaled A they are numbers of its format, and so is a scale times a zero point.
+    if case.dtype == FP16:
+        scales = scales.clamp(2**-12, 2**6)
+    kept = case.dtype.precision - INT4.precision * operand.zero_points
+    return (bits(scales) & -(1 << FP32.precision - kept)).view(torch.float32)

@@ -9,14 +9,14 @@ from itertools import accumulate
 import torch
 
 from parity.core.arithmetic import Arithmetic, arithmetic_of
-from parity.core.formats import FORMATS, Format
+from parity.core.formats import FORMATS, FP8, FP32, Format
 from parity.numerics.scales import Index, Scale
 from parity.numerics.tensors import format_of
 
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """activation(alpha * (a * scale_a) @ (b * scale_b) + beta * c).
+    """activation(alpha * scale_a.decode(a) @ scale_b.decode(b) + beta * c) / scale_out.
 
     The tensors are on one device, and may have any strides.
     """
@@ -24,10 +24,10 @@ class Product:
     a: torch.Tensor  # batch x M x K
     b: torch.Tensor  # batch x K x N
     out_dtype: Format
-    c: torch.Tensor | None = None  # batch x M x N, in out_dtype
+    c: torch.Tensor | None = None  # batch x M x N, in out_dtype unless that is FP8
     alpha: float = 1.0
     beta: float = 1.0
-    scale_a: Scale | None = None  # both, or neither
+    scale_a: Scale | None = None  # only where B has scales too
     scale_b: Scale | None = None
     # With groups, `a` is one matrix, and each matrix of `b` multiplies so many of its rows in turn.
     groups: tuple[int, ...] = ()
@@ -35,6 +35,8 @@ class Product:
     fast_accum: bool = False  # the call allowed it, which changes no true value
     unpacked: Format | None = None  # of both operands' values, if tensors of another hold them
     is_convolution: bool = False  # a library may then compute it through a transform
+    scale_out: float = 1.0  # of an FP8 result
+    quantised_to: Format | None = None  # that FP8 format, where `out_dtype` stands in for it
 
     @property
     def dtype(self) -> Format:
@@ -47,12 +49,16 @@ class Product:
     @property
     def is_plain(self) -> bool:
         """Whether it is `alpha * a @ b + beta * c` alone, in one of `FORMATS`."""
-        has_extras = self.scale_a or self.groups or self.activation
+        has_extras = self.scale_b or self.groups or self.activation
         return format_of(self.a).name in FORMATS and not has_extras
 
     @property
+    def is_weight_only(self) -> bool:
+        return bool(self.scale_b and not self.scale_a)
+
+    @property
     def arithmetic(self) -> Arithmetic:
-        return arithmetic_of(self.dtype)
+        return arithmetic_of(self.dtype, scaled=bool(self.scale_b))
 
     @property
     def narrow_output(self) -> bool:
@@ -76,6 +82,12 @@ class Product:
         """As in BLAS, a term whose scalar is zero is not read, so its NaNs do not spread."""
         kept = replace(self, c=None) if self.beta == 0 else self
         return replace(kept, a=self.a[:, :, :0], b=self.b[:, :0]) if self.alpha == 0 else kept
+
+    def with_fp32_result(self) -> "Product":
+        """Before its result is narrowed or quantised."""
+        c = None if self.c is None else self.c.float()
+        quantised_to = self.out_dtype if self.out_dtype in FP8 else None
+        return replace(self, c=c, out_dtype=FP32, quantised_to=quantised_to)
 
     def select(self, part: "Part") -> "Product":
         """The rows must rise. If they all lie in one group, the result has no groups."""

@@ -4,15 +4,15 @@ import ctypes
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from parity.core.formats import FP32, FP64
+from parity.core.formats import FP8, FP32, FP64
 from parity.numerics.activations import activate
 from parity.numerics.passes import address, run_pass
 from parity.numerics.product import Product
-from parity.numerics.rounding import round_once
+from parity.numerics.rounding import quantise, round_once
 from parity.numerics.scales import Scale
 from parity.numerics.tensors import torch_dtype
 
@@ -64,15 +64,13 @@ def reference(
 
 
 def widen(product: Product) -> Product:
-    """In fp64, with the scales multiplied in. That is exact, since only FP8 and FP4 have any."""
+    """In fp64, with the scales multiplied in. That is exact, since only one-byte codes have any."""
 
     def to_fp64(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(torch.float64, memory_format=torch.contiguous_format).contiguous()
 
     def scaled(wide: torch.Tensor, scale: Scale | None) -> torch.Tensor:
-        if scale is None or not wide.numel():
-            return wide
-        return wide.mul_(scale.per_element(wide.shape))
+        return scale.decode(wide) if scale else wide
 
     # Sums that the estimate leaves open walk down one column. On a GPU that is frequent only for
     # fp32; for fp64 every sum is open, and threads read neighbouring columns.
@@ -111,8 +109,11 @@ def _exact_block(part: tuple[slice, slice, slice], source: Product) -> ExactBloc
         # fp64 adds these integers exactly. The result wraps, as the hardware's does.
         argument = torch.bmm(wide.a, wide.b)
         rounded = argument.long().to(torch_dtype(wide.out_dtype))
+    elif wide.out_dtype in FP8:
+        argument, _ = _round_exactly(replace(wide, out_dtype=FP32), exact_terms=False)
+        rounded = quantise(argument, source.scale_out, wide.out_dtype)
     else:
-        argument, rounded = _round_exactly(wide, exact_terms=source.scale_a is None)
+        argument, rounded = _round_exactly(wide, exact_terms=source.scale_b is None)
     value = activate(wide.activation, argument)
     if wide.activation == "relu":  # it commutes with rounding, so it stays exact
         rounded = torch.where(rounded <= 0, 0, rounded)

@@ -13,3 +13,8 @@ def round_once(values: torch.Tensor, format: Format) -> torch.Tensor:
     rounded = torch.empty_like(values, dtype=torch_dtype(format))
     run_pass("round", rounded, values, rounded)
     return rounded
+
+
+def quantise(values: torch.Tensor, scale: float, format: Format) -> torch.Tensor:
+    """To FP8. What lies past its range saturates, as in the hardware's conversion."""
+    return round_once((values.double() / scale).clamp_(-format.largest, format.largest), format)

@@ -1,6 +1,6 @@
-"""The scales of an operand."""
+"""The scales and zero points of an operand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,14 +16,23 @@ class Scale:
     block: Block
     kind: Block  # the call's own block, where `select` has cut `block` into single lines
     role: str  # a or b
+    zeros: torch.Tensor | None = None  # the zero points, laid out as `values`
 
     @staticmethod
     def of(values: torch.Tensor, block: Block, role: str) -> "Scale":
         return Scale(values, block, block, role)
 
-    def per_element(self, shape: Sequence[int]) -> torch.Tensor:
-        """It broadcasts against an operand of this shape."""
-        values = self.values
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """In place, so `codes` is a copy of the operand in a wide format."""
+        if not codes.numel():
+            return codes
+        if self.zeros is not None:
+            codes.sub_(self.per_element(codes.shape, self.zeros))
+        return codes.mul_(self.per_element(codes.shape))
+
+    def per_element(self, shape: torch.Size, values: torch.Tensor | None = None) -> torch.Tensor:
+        """The scales, or other values like them, so that they broadcast against an operand."""
+        values = self.values if values is None else values
         for axis, side in zip((1, 2), self.block.sides(self.role), strict=True):
             if side > 1:
                 owners = torch.arange(shape[axis], device=values.device) // side
@@ -32,14 +41,18 @@ class Scale:
 
     def select(self, matrices: Index, lines: Index, line_count: int) -> "Scale":
         """The scales of some lines of an operand that has `line_count` of them."""
-        values, block = self.values[matrices], self.block
-        if block.lines == 1 and isinstance(lines, slice):
-            values = values[:, lines] if self.role == "a" else values[:, :, lines]
-        elif block.lines and not (isinstance(lines, slice) and lines == slice(None)):
-            owners = torch.arange(line_count, device=values.device)[lines] // block.lines
-            values = values.index_select(1 if self.role == "a" else 2, owners)
+        block, owners = self.block, lines
+        if not block.lines or (isinstance(lines, slice) and lines == slice(None)):
+            owners = slice(None)
+        elif block.lines > 1:
+            owners = torch.arange(line_count, device=self.values.device)[lines] // block.lines
             block = Block(1, block.depth)
-        return replace(self, values=values, block=block)
+        index = (slice(None), owners) if self.role == "a" else (slice(None), slice(None), owners)
+        return replace(self._each(lambda x: x[matrices][index]), block=block)
 
     def to(self, device: str | torch.device) -> "Scale":
-        return replace(self, values=self.values.to(device))
+        return self._each(lambda x: x.to(device))
+
+    def _each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Scale":
+        zeros = None if self.zeros is None else change(self.zeros)
+        return replace(self, values=change(self.values), zeros=zeros)

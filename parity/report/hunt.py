@@ -26,8 +26,8 @@ _VERBS |= {"reduced": "loses precision"}
 _LISTED = 48  # names in one list
 _LACKS = "it lacks the keyword"
 _WHAT_IS_DRAWN = (
-    "To choose the calls, give --dtype or a config with sweeps. Only those bring FP8, with its "
-    "scales, and int8."
+    "To choose the calls, give --dtype, --b-dtype or a config with sweeps. Only those bring FP8, "
+    "int8 and quantised weights, with their scales."
 )
 
 

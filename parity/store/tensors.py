@@ -172,7 +172,7 @@ def in_format(tensor: torch.Tensor, format: Format, name: str, flag: str) -> tor
 
 
 def fits(tensor: torch.Tensor, format: Format) -> bool:
-    is_held = tensor.dtype == torch_dtype(format) and format != E2M1
+    is_held = tensor.dtype == torch_dtype(format) and format == format.held
     return is_held or not _changed_by_rounding(tensor, format).any()
 
 

@@ -86,7 +86,7 @@ def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
     given = request.given
     read = interpret(given) if isinstance(given, Given) else given.interpret()
     case, device = read.case, target.device
-    has_fp4 = any(each.format == E2M1 for each in case.roles.values())
+    has_fp4 = any(each.format == E2M1 for each in case.roles.values()) and case.dtype.size == 1
     if has_fp4 and (request.explain or not read.results):
         raise InputError("no backend multiplies or replays e2m1. Give a RESULT, and no --explain.")
     supplied = tuple(BackendSpec(name, SUPPLIED.name) for name in read.results)

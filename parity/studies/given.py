@@ -11,22 +11,26 @@ from parity.core.arithmetic import arithmetic_of
 from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.formats import (
+    ACTIVATION_FORMATS,
     BF16,
+    E4M3,
     FP8,
     FP16,
     FP32,
+    INT4,
     INT32,
     OPERAND_FORMATS,
     SCALED_FORMATS,
+    WEIGHT_FORMATS,
     Format,
 )
 from parity.numerics.operands import Operands
 from parity.numerics.tensors import format_of, torch_dtype
-from parity.ops.matmul.case import Matmul
+from parity.ops.matmul.case import Matmul, addend_format
 from parity.ops.matmul.seen import case_of
 from parity.ops.op import Settings, Tensor
 from parity.store.tensors import RAW_BITS, fits, from_bits, in_format
-from parity.studies.given_scales import read_groups, read_scales
+from parity.studies.given_scales import read_groups, read_scale_out, read_scales, read_zero_points
 
 Results = Mapping[str, torch.Tensor]
 
@@ -46,8 +50,14 @@ class Given:
     b_dtype: Format | None = None
     scale_a: torch.Tensor | None = None
     scale_b: torch.Tensor | None = None
+    zero_b: torch.Tensor | None = None
+    scale_out: torch.Tensor | None = None
     offsets: torch.Tensor | None = None  # where the groups of A's rows end
     activation: str = ""
+
+    @property
+    def has_scales(self) -> bool:
+        return self.scale_a is not None or self.scale_b is not None
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -70,6 +80,8 @@ def interpret(stored: Given) -> Interpretation:
     dtype, b_dtype = _operand_formats(given)
     out_dtype = given.out_dtype or _usual_out_dtype(given, dtype)
     a = in_format(given.a, dtype, "A", "--dtype")
+    if b_dtype == INT4 and given.b.numel() and given.b.double().min() >= 0 < given.b.max() - 7:
+        raise InputError("int4 is -8 to 7, one in each element. Unpack B, or subtract 8 from it.")
     b = in_format(given.b, b_dtype, "B", "--b-dtype" if given.b_dtype else "--dtype")
     results = dict(given.results)
     for name, result in results.items():
@@ -79,17 +91,10 @@ def interpret(stored: Given) -> Interpretation:
     _check_shapes(a, b)
     fields: dict[str, Any] = {"dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype}
     fields |= {"layout": _order(a) + _order(b), "operands": "supplied"}
-    scales: Operands = {}
-    notes = _raw_bits_note(stored, dtype)
-    if dtype in SCALED_FORMATS:
-        kinds, scales, rounded = read_scales(a, b, given.scale_a, given.scale_b)
-        fields |= {"op": "scaled_mm", "scales": kinds}
-        notes += rounded
-    elif given.scale_a is not None or given.scale_b is not None:
-        raise InputError(
-            f"scales go with e4m3, e5m2 and e2m1 operands, and these are {dtype}. If they were "
-            "widened, say with --dtype what they really are."
-        )
+    kinds, scales, rounded = _scales(given, a, b, (dtype, b_dtype, out_dtype))
+    notes = _raw_bits_note(stored, dtype) + rounded
+    if kinds:
+        fields |= {"op": "scaled_mm", "scales": kinds, "zero_points": "zero_b" in scales}
     if given.offsets is not None:
         fields |= {"op": "grouped_mm", "groups": read_groups(given.offsets, a, b)}
     plain = _case_of({"a": a, "b": b}, fields)
@@ -100,12 +105,44 @@ def interpret(stored: Given) -> Interpretation:
     return Interpretation(case, operands | scales, results, plain, notes)
 
 
+def _scales(
+    given: Given, a: torch.Tensor, b: torch.Tensor, formats: tuple[Format, Format, Format]
+) -> tuple[str, Operands, list[str]]:
+    """As `read_scales`, with any zero points and the result's scale."""
+    dtype, b_dtype, out_dtype = formats
+    if given.scale_out is not None and out_dtype not in FP8:
+        raise InputError(f"scale_out goes with e4m3 and e5m2 results, and these are {out_dtype}.")
+    if given.has_scales and b_dtype not in WEIGHT_FORMATS:
+        raise InputError(
+            f"scales go with e4m3, e5m2, e2m1, int8 and int4 operands, and these are {dtype}. If "
+            "they were widened, say with --dtype or --b-dtype what they really are."
+        )
+    if given.scale_a is not None and dtype.size > 1:
+        raise InputError(f"A is {dtype}, which has no scales. Give one factor as alpha.")
+    if given.scale_b is None and given.zero_b is not None:
+        raise InputError("zero_b needs scale_b, and has its shape. Give both.")
+    if given.scale_b is None and dtype in ACTIVATION_FORMATS and b_dtype in WEIGHT_FORMATS:
+        raise InputError(f"A is {dtype} and B is {b_dtype}. Give the weights' scales, as scale_b.")
+    if not (given.has_scales or dtype in SCALED_FORMATS):
+        return "", {}, []
+    kinds, scales, notes = read_scales(a, b, given.scale_a, given.scale_b)
+    if given.zero_b is not None:
+        scales["zero_b"] = read_zero_points(given.zero_b, scales["scale_b"], b_dtype)
+    if out_dtype in FP8:
+        scales["scale_out"] = read_scale_out(given.scale_out)
+    return kinds, scales, notes
+
+
 def _operand_formats(given: Given) -> tuple[Format, Format]:
     held, b_held = format_of(given.a), format_of(given.b)
     dtype = given.dtype or held
     mixed = held != b_held and b_held in FP8 and dtype in SCALED_FORMATS
+    mixed |= b_held in WEIGHT_FORMATS and dtype in ACTIVATION_FORMATS and given.has_scales
     if held != b_held and not (given.dtype or given.b_dtype or mixed):
-        raise InputError(f"A is {held} and B is {b_held}. Say with --dtype which they really are.")
+        weights = ", or give B's scales if it is quantised" * (b_held in WEIGHT_FORMATS)
+        raise InputError(
+            f"A is {held} and B is {b_held}. Say with --dtype which they really are{weights}."
+        )
     if not given.dtype and held.name not in OPERAND_FORMATS:
         raise InputError(
             f"A holds {held} values or wider, which no matmul takes. If they were widened, say "
@@ -119,7 +156,7 @@ def _without_raw_bits(given: Given) -> Given:
     b = from_bits(given.b, given.b_dtype or given.dtype, "B")
     # A 16-bit result or addend can only be in the operands' format, unless theirs is narrower.
     dtype = given.dtype or format_of(a)
-    if dtype in SCALED_FORMATS:
+    if dtype in SCALED_FORMATS or (dtype.is_integer and given.has_scales):
         dtype = given.out_dtype or BF16
     results = {name: from_bits(result, dtype, name) for name, result in given.results.items()}
     addend = None if given.addend is None else from_bits(given.addend, dtype, "the addend")
@@ -136,9 +173,9 @@ def _usual_out_dtype(given: Given, dtype: Format) -> Format:
     """As the operands, unless 16-bit operands come with results that can only be fp32."""
     results = given.results.values()
     formats = {format_of(result) for result in results}
-    if dtype.is_integer:
+    if dtype.is_integer and not given.has_scales:
         return INT32
-    if dtype in SCALED_FORMATS:
+    if dtype.size == 1:
         return _scaled_out_dtype(given, formats)
     narrows = arithmetic_of(dtype).narrows_to
     if narrows(dtype) and {dtype, FP32} <= formats and not given.dtype:
@@ -165,11 +202,13 @@ def _scaled_out_dtype(given: Given, formats: set[Format]) -> Format:
             f"the results are {' and '.join(sorted(map(str, formats)))}, and one check has one "
             "output format. Check them separately, or say with --out-dtype which they really are."
         )
+    if not formats and given.scale_out is not None:
+        return E4M3
     if not formats:
         return FP16 if given.addend is not None and format_of(given.addend) == FP16 else BF16
-    if (held := formats.pop()).size == 1:
-        raise InputError(f"{held} results cannot be audited: only bf16, fp16 and fp32 ones can.")
-    if held in (BF16, FP16):
+    if (held := formats.pop()).is_integer:
+        raise InputError(f"{held} results cannot be audited: a product with scales gives floats.")
+    if held in (BF16, FP16, *FP8):
         return held
     # Operands that were stored wider suggest that the results were too. Zeros say nothing.
     telling = [result for result in given.results.values() if result.any()] if given.dtype else []
@@ -217,9 +256,9 @@ def _with_epilogue(
     plain: Matmul, a: torch.Tensor, b: torch.Tensor, given: Given
 ) -> tuple[Operands, Settings]:
     """The operands and the fields of the call that a framework's user would make."""
-    alpha, beta = given.alpha, given.beta
+    alpha, beta, held = given.alpha, given.beta, torch_dtype(addend_format(plain.out_dtype))
     has_epilogue = given.addend is not None or alpha != 1 or given.activation
-    if has_epilogue and (plain.groups or plain.dtype.is_integer):
+    if has_epilogue and (plain.groups or plain.out_dtype.is_integer):
         what = "groups" if plain.groups else "int8"
         raise InputError(f"a product with {what} takes no addend, alpha or activation. Drop it.")
     if given.addend is not None:
@@ -229,9 +268,9 @@ def _with_epilogue(
     elif not has_epilogue:
         return {"a": a, "b": b}, {}
     elif given.activation:  # it follows a bias
-        c, beta = a.new_zeros(plain.out_shape[-1:], dtype=torch_dtype(plain.out_dtype)), 1.0
+        c, beta = a.new_zeros(plain.out_shape[-1:], dtype=held), 1.0
     else:  # every op that takes alpha needs an addend, which it does not read when beta is 0
-        c, beta = a.new_zeros([1] * len(plain.out_shape), dtype=torch_dtype(plain.out_dtype)), 0.0
+        c, beta = a.new_zeros([1] * len(plain.out_shape), dtype=held), 0.0
 
     operands = {"a": a, "b": b, "c": c}
     if plain.scales:
@@ -257,12 +296,12 @@ def _checked_addend(addend: torch.Tensor, plain: Matmul) -> torch.Tensor:
             f"the addend {shape} does not broadcast to the product {out_shape}. "
             + (fix or "Counting from the last, each of its sizes must be the product's, or 1.")
         )
-    if not fits(addend, plain.out_dtype):
+    if not fits(addend, format := addend_format(plain.out_dtype)):
         raise InputError(
-            f"the addend is {format_of(addend)}, and has values that do not fit {plain.out_dtype}. "
-            f"It must be in the results' format: round it to {plain.out_dtype} before the call."
+            f"the addend is {format_of(addend)}, and has values that do not fit {format}. It must "
+            f"be in the results' format, or bf16 beside FP8: round it to {format} before the call."
         )
-    return addend.to(torch_dtype(plain.out_dtype))
+    return addend.to(torch_dtype(format))
 
 
 def _as_matrices(

@@ -30,12 +30,21 @@ MAX_TOKENS = 2**26
 MAX_AXIS = 4096  # values of one key, other than the shapes
 
 _FOR_ANY_CALL = ("inputs", "grad", "transpose", "offset", "a_offset", "b_offset", "addend_offset")
-_FOR_FP8 = ("b_dtype", "scales", "fast_accum")
+_FOR_SCALES = ("b_dtype", "scales", "zero_points", "fast_accum")
 # Each source of matmuls, and the other keys that may stand beside it.
 _SOURCES = {
     "shapes": (*MATMUL.keys, "operands"),
     "random": tuple(MATMUL.keys),
-    "model": ("tokens", "dtype", "out_dtype", "layout", "bias", "pad", *_FOR_FP8, *_FOR_ANY_CALL),
+    "model": (
+        "tokens",
+        "dtype",
+        "out_dtype",
+        "layout",
+        "bias",
+        "pad",
+        *_FOR_SCALES,
+        *_FOR_ANY_CALL,
+    ),
     "paddle_api": ("dtype", *_FOR_ANY_CALL),
 }
 _KEYS = tuple(dict.fromkeys(chain(_SOURCES, *_SOURCES.values())))

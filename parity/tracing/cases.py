@@ -8,6 +8,7 @@ from typing import Any
 from parity.core.case import Case
 from parity.core.errors import InputError
 from parity.core.formats import OPERAND_FORMATS
+from parity.core.operand import is_companion
 from parity.numerics.operands import Operands
 from parity.ops import FUNCTIONS
 from parity.ops.op import Tensor, named_format
@@ -43,6 +44,6 @@ def _case_of(options: str, *roles: tuple[str, Tensor]) -> tuple[Case, bool]:
 def with_whole_scales(case: Case, tensors: Operands) -> Operands:
     """A call may give one scale where its case has one for each line or matrix."""
     return {
-        role: x.expand(case.roles[role].shape) if role.startswith("scale") else x
+        role: x.expand(case.roles[role].shape) if is_companion(role) else x
         for role, x in tensors.items()
     }

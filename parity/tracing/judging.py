@@ -152,7 +152,7 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
 
 def _scaled(operand: torch.Tensor, scale: Scale | None) -> torch.Tensor:
     """The values that it stands for, which another trace may hold in a wider format."""
-    return operand.float().mul_(scale.per_element(operand.shape)) if scale else operand
+    return scale.decode(operand.float()) if scale else operand
 
 
 def sketch(stack: torch.Tensor, parameter: bool = False, tokens: int = 0) -> Sketch:

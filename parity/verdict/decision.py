@@ -1,22 +1,25 @@
 """Judges results from the operands and the result alone. docs/verdicts.md has the method."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from parity.core.formats import FP32
+from parity.core.formats import FP8, FP32
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.core.rows import Metrics
 from parity.numerics.metrics import measure
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
+from parity.numerics.tensors import same_bits
 from parity.verdict import nonfinite
 from parity.verdict.activation import unactivated
 from parity.verdict.faults import wrong_group
+from parity.verdict.fp8_result import unquantised
 from parity.verdict.nonfinite import elements
 from parity.verdict.region import Place, find_bad, locate
 from parity.verdict.sample import Sample, round_to
@@ -54,6 +57,9 @@ class _Finding(NamedTuple):
     sampled: int = 0  # distinct elements in the sample
 
 
+Examine = Callable[..., tuple[torch.Tensor, list[_Finding]]]
+
+
 def judge(
     product: Product, results: Sequence[torch.Tensor], probed: Sequence[bool] = ()
 ) -> list[Judgement]:
@@ -62,21 +68,26 @@ def judge(
     `probed` says, for each result, whether its backend passed the probe. By default none did.
     """
     passes = probed or [False] * len(results)
-    if product.out_dtype.is_integer:
-        truth = reference(product)
-        return [
-            _judge_integers(product, truth, *each) for each in zip(results, passes, strict=True)
-        ]
-    excused = [nonfinite.excuse_zero_times_nan(product, result) for result in results]
+    if product.out_dtype.is_integer or product.out_dtype in FP8:
+        truth, one = reference(product), _judge_fp8 if product.out_dtype in FP8 else _judge_integers
+        return [one(product, truth, *each) for each in zip(results, passes, strict=True)]
+    return _judge_floats(
+        product, results, passes, _examine_activated if product.activation else _examine
+    )
+
+
+def _judge_floats(
+    product: Product, results: Sequence[torch.Tensor], passes: Sequence[bool], examine: Examine
+) -> list[Judgement]:
+    excused = [nonfinite.excuse_nan(product, result) for result in results]
     read = product.without_ignored_terms()
-    examine = _examine_activated if read.activation else _examine
     truth, findings = examine(read, [result for result, _ in excused], passes)
     judgements = []
-    for result, (judged, changed), (detail, scan, sampled), passed in zip(
+    for result, (judged, excuse), (detail, scan, sampled), passed in zip(
         results, excused, findings, passes, strict=True
     ):
-        if changed and _verdict(detail) == "rounding":
-            detail = Detail(Label.ZERO_TIMES_NAN, "the product was computed though alpha is 0")
+        if excuse and _verdict(detail) == "rounding":
+            detail = excuse
         elif detail.label == Label.NOT_FINITE:
             detail = nonfinite.read_addend(product, judged, truth) or detail
         verdict = _verdict(detail) if detail or scan.inexact else "exact"
@@ -120,13 +131,37 @@ def _judge_integers(
     return Judgement("wrong", detail, metrics, bits, worst, value, exact, evidence, locate(bad))
 
 
+def _judge_fp8(
+    product: Product, truth: torch.Tensor, result: torch.Tensor, passed: bool
+) -> Judgement:
+    values, stand_in, sensitive = unquantised(product, result)
+    examine = partial(_examine, shown=values)
+    (found,) = _judge_floats(product.with_fp32_result(), [stand_in], [passed], examine)
+    found = replace(found, metrics=measure(result, truth, against_reference=True))
+    if found.verdict == "exact" and not same_bits(result.float() + 0, truth.float() + 0).all():
+        found = replace(found, verdict="rounding")
+    if (
+        sensitive < _SENSITIVE_COUNT
+        and found.evidence == "statistical"
+        and found.verdict != "wrong"
+    ):
+        found = replace(found, evidence="weak")
+    if found.worst is None:
+        return found
+    value, exact = (float(each.flatten()[found.worst]) for each in (result, truth))
+    return replace(found, worst_value=value, worst_exact=exact)
+
+
 def _examine(
-    product: Product, results: Sequence[torch.Tensor], passes: Sequence[bool]
+    product: Product,
+    results: Sequence[torch.Tensor],
+    passes: Sequence[bool],
+    shown: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[_Finding]]:
-    """The reference, and the finding on each result."""
+    """The reference, and the finding on each result. It may be a stand-in for what was `shown`."""
     truth, scans = scan_results(product, results)
     each = zip(results, scans, passes, strict=True)
-    return truth, [_decide(product, result, truth, scan, passed) for result, scan, passed in each]
+    return truth, [_decide(product, x, truth, scan, passed, shown) for x, scan, passed in each]
 
 
 def _examine_activated(
@@ -223,7 +258,7 @@ def _look_closely(
     rows, group = next(each for each in product.by_group() if row < each[0].stop)
     worst, result = (matrix, row - rows.start, column), result[:, rows]
     # FP8 sums and second roundings are usually healthy, which only the whole sample can show.
-    is_noisy_anyway = product.scale_a or (product.narrow_output and product.has_epilogue)
+    is_noisy_anyway = product.scale_b or (product.narrow_output and product.has_epilogue)
     may_settle = result.numel() > 4 * _GLANCE and scan.noise < GROSS and not is_noisy_anyway
     for size in (_GLANCE, _SAMPLE) if may_settle else (_SAMPLE,):
         sample = Sample.around(worst, size, group, result)

@@ -11,6 +11,7 @@ from parity.core.formats import FP32, Format
 from parity.core.labels import Detail, Label
 from parity.numerics.activations import activate
 from parity.verdict.activation import arguments_of
+from parity.verdict.fp8_result import cell_of
 from parity.verdict.models import (
     FLUSHED,
     NARROWED,
@@ -55,6 +56,9 @@ def read(sample: Sample, model: Model, activated: Reading) -> Reading:
 
 def read_output(sample: Sample, model: Model) -> Reading:
     format, mode, result = model.output.format or sample.format, model.output.mode, sample.result
+    if fp8 := sample.product.quantised_to:
+        cell = cell_of(torch.from_numpy(result), sample.product.scale_out, fp8)
+        return Reading(*(end.numpy() for end in cell))
     low, high = _before_rounding(result, result, format)
     if mode == "stochastic":
         low, high = 2 * low - result, 2 * high - result

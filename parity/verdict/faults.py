@@ -188,19 +188,23 @@ def _another_scale(sample: Sample, errors: _Errors) -> Iterator[Fault]:
 
 def _scalings(sample: Sample, errors: _Errors) -> Iterator[Fault]:
     product = sample.product
-    label = Label.MISAPPLIED_SCALE if product.scale_a else Label.LARGE_ERRORS
+    label = Label.MISAPPLIED_SCALE if product.scale_b else Label.LARGE_ERRORS
     for slope in errors.factors(sample.sums):
         detail = Detail(label, f"the product is {_factor(slope)} times what it should be")
         if abs(slope) > errors.shrinkage:
             change = slope * sample.sums
             yield Fault(detail=detail, choices=errors.freedom(change), sums=change)
-    if not (product.scale_a and product.scale_b):
+    if not product.scale_b:
         return
     yield Fault(detail=Detail(label, "the product is zero"), sums=-sample.sums)
     for power, fate in _POWERS.items():
-        a, b = (replace(x, values=x.values**power) for x in (product.scale_a, product.scale_b))
-        changes = {"A's was": (a, product.scale_b), "B's was": (product.scale_a, b)}
-        for whose, scales in {**changes, "both were": (a, b)}.items():
+        a, b = (
+            x and replace(x, values=x.values**power) for x in (product.scale_a, product.scale_b)
+        )
+        changes = {"B's was": (product.scale_a, b)}
+        if a:
+            changes = {"A's was": (a, product.scale_b), **changes, "both were": (a, b)}
+        for whose, scales in changes.items():
             wide = widen(replace(product, scale_a=scales[0], scale_b=scales[1]))
             detail = Detail(label, f"{whose} {fate}")
             yield Fault(detail=detail, choices=2, sums=sample.change_to(wide.a, wide.b))

@@ -49,7 +49,13 @@ def _flushed(sample: Sample, *factors: float) -> tuple[torch.Tensor, torch.Tenso
     """A and B, without the values that are subnormal when multiplied by their factor."""
     operands = (sample.a, sample.product.a), (sample.b, sample.product.b)
     a, b = (
-        wide.masked_fill(given.double().abs() < format_of(given).smallest_normal / factor, 0)
+        wide.masked_fill(_is_subnormal(given, factor), 0)
         for (wide, given), factor in zip(operands, factors or (1, 1), strict=True)
     )
     return a, b
+
+
+def _is_subnormal(operand: torch.Tensor, factor: float) -> torch.Tensor:
+    """A code of 0 is not, since a zero point may make it any weight."""
+    sizes, format = operand.double().abs(), format_of(operand)
+    return (sizes > 0) & (sizes < format.smallest_normal / factor * (not format.is_integer))

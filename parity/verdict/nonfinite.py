@@ -2,7 +2,7 @@
 
 import torch
 
-from parity.core.labels import Detail, Label
+from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.numerics.product import Product
 from parity.numerics.reference import reference, widen
 from parity.verdict.region import line_norms
@@ -80,20 +80,32 @@ def _largest_slices(product: Product, chosen: torch.Tensor) -> torch.Tensor:
     return largest
 
 
-def excuse_zero_times_nan(product: Product, result: torch.Tensor) -> tuple[torch.Tensor, bool]:
+def excuse_nan(product: Product, result: torch.Tensor) -> tuple[torch.Tensor, Detail]:
+    """With the truth in place of each NaN that another form of the expression gives, and why."""
+    if product.alpha == 0:
+        return _zero_times_nan(product, result)
+    if not (product.scale_b and product.scale_b.zeros is not None and result.isnan().any()):
+        return result, NO_DETAIL
+    truth = reference(product)
+    cancelled = result.isnan() & truth.isinf() & ~line_norms(product)[0].isfinite()
+    detail = Detail(Label.OVERFLOW, "an infinity in A met B and its zero points apart")
+    return torch.where(cancelled, truth, result), detail if cancelled.any() else NO_DETAIL
+
+
+def _zero_times_nan(product: Product, result: torch.Tensor) -> tuple[torch.Tensor, Detail]:
     """At alpha = 0, IEEE 754 gives NaN where BLAS skips the product. It becomes BLAS's answer.
 
     There is no such excuse at beta = 0: PyTorch and BLAS promise that the addend is not read.
     """
-    if product.alpha != 0:
-        return result, False
     # The product may be NaN or infinite through an operand, or by overflowing.
     a_norms, b_norms = line_norms(product)
     spoiled = ~(a_norms * b_norms < product.out_dtype.largest) & result.isnan()
     if not spoiled.any():
-        return result, False
+        return result, NO_DETAIL
     truth = reference(product)
-    return torch.where(spoiled, truth, result), bool((spoiled & ~truth.isnan()).any())
+    detail = Detail(Label.ZERO_TIMES_NAN, "the product was computed though alpha is 0")
+    changed = (spoiled & ~truth.isnan()).any()
+    return torch.where(spoiled, truth, result), detail if changed else NO_DETAIL
 
 
 def read_addend(product: Product, result: torch.Tensor, truth: torch.Tensor) -> Detail | None:

@@ -47,7 +47,7 @@ def find_bad(product: Product, result: torch.Tensor, truth: torch.Tensor) -> tor
 
 def line_norms(product: Product) -> tuple[torch.Tensor, torch.Tensor]:
     """Of A's rows and of B's columns, with their scales."""
-    scaled = widen(product) if product.scale_a else product
+    scaled = widen(product) if product.scale_b else product
     rows, columns = (
         torch.linalg.vector_norm(operand, dim=axis, keepdim=True, dtype=torch.float64)
         for operand, axis in ((scaled.a, 2), (scaled.b, 1))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from parity.core.arithmetic import arithmetic_of
-from parity.core.formats import FP32, FP64, SCALED_FORMATS, Format
+from parity.core.formats import FP32, FP64, Format
 from parity.numerics.passes import address, launch, run_pass
 from parity.numerics.product import Product
 from parity.numerics.reference import ExactBlock, reference
@@ -33,8 +33,8 @@ class _Yardstick(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("value", "magnitude", "spread", "addend")),
         *((name, ctypes.c_void_p) for name in ("row_terms", "column_terms")),
-        *((name, ctypes.c_double) for name in ("alpha", "unit", "step_unit", "underflow")),
-        *((name, ctypes.c_double) for name in ("least_scale", "limit")),
+        *((name, ctypes.c_double) for name in ("alpha", "unit", "step_unit", "weight_unit")),
+        *((name, ctypes.c_double) for name in ("underflow", "least_scale", "limit")),
         *((name, ctypes.c_double) for name in ("quiet_by_spread", "quiet_by_scale")),
         *((name, ctypes.c_int64) for name in ("rows", "columns", "has_epilogue", "last_roundings")),
         *((name, ctypes.c_int64) for name in ("few_outputs", "many_outputs")),
@@ -119,6 +119,7 @@ def scan_results(
             wide.alpha,
             accumulator.unit_roundoff,
             product.arithmetic.step_unit,
+            dtype.unit_roundoff * product.is_weight_only,
             accumulator.smallest_subnormal * scaling,
             accumulator.smallest_normal * scaling,
             accumulator.largest,
@@ -141,14 +142,14 @@ def scan_results(
 
 def last_roundings(product: Product) -> int:
     """At most three for alpha, beta and the addend, and three more for the scales."""
-    return 3 * product.has_epilogue + 3 * bool(product.scale_a)
+    return 3 * product.has_epilogue + 3 * bool(product.scale_b)
 
 
 def term_sizes(wide: Product, dtype: Format) -> TermSizes:
     # A tensor core aligns a subnormal as if it were the smallest normal number, and BLAS may
     # scale an operand by alpha first, which can make it one. Scales have moved the
     # subnormals of their operands elsewhere.
-    least = 0.0 if dtype in SCALED_FORMATS else dtype.smallest_normal
+    least = 0.0 if dtype.size == 1 else dtype.smallest_normal
     if least < abs(wide.alpha) < 1 and dtype == arithmetic_of(dtype).accumulator:
         least /= abs(wide.alpha)
 

@@ -17,6 +17,7 @@ from parity.verdict.merges import merge_rows
 from parity.verdict.models import Model, Row
 from parity.verdict.operands import operand_rows
 from parity.verdict.promotion import promotion_rows
+from parity.verdict.quantised import decoding_rows, late_zero_point_rows, unscaled_sum_rows
 from parity.verdict.sample import Sample
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
@@ -35,6 +36,9 @@ class _Table(NamedTuple):
 
 
 _PROMOTIONS = _Table("summation", promotion_rows)
+_DECODINGS = _Table("operands", decoding_rows)
+_UNSCALED_SUMS = _Table("summation", unscaled_sum_rows)
+_LATE_ZERO_POINTS = _Table("summation", late_zero_point_rows)
 _OUTPUTS = _Table("output", output_rows)
 _STORES = _Table("stores", store_rows)
 _SCALARS = _Table("scalars", scalar_rows)
@@ -52,6 +56,8 @@ _FAULTS = _Table(
 # The likeliest and the cheapest come first.
 _LOSSES = (
     _PROMOTIONS,
+    _UNSCALED_SUMS,
+    _DECODINGS,
     _OUTPUTS,
     _STORES,
     _SCALARS,
@@ -61,6 +67,7 @@ _LOSSES = (
     _FLUSHED_OPERANDS,
     _FLUSHED_ADDENDS,
     _FLUSHED_SUMS,
+    _LATE_ZERO_POINTS,
     _MERGES,
 )
 _BESIDE_A_FAULT = (_PROMOTIONS, _STORES, _SCALARS, _FAULTS)
@@ -79,6 +86,10 @@ class Search:
         self._descend(self.plain, _LOSSES)
         # Cut operands may have explained a part of a merge's errors by chance.
         self._descend(self.plain, (_MERGES, _STORES, _SCALARS))
+        # And beside a merge's errors, those of rounded weights are too small to be noticed.
+        for fit in () if self.is_settled else list(self._neighbours(plain, _DECODINGS)):
+            if fit.model.operands.detail.verdict == "rounding":
+                self._descend(fit, (_MERGES, _STORES))
 
     @property
     def is_settled(self) -> bool:

@@ -1,6 +1,7 @@
 """Says what a failed probe got wrong: which terms were lost or doubled, and where."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -26,7 +27,7 @@ def diagnose(rounds: Sequence[tuple[Product, torch.Tensor]]) -> tuple[Detail, Pl
     """
     products = [product.without_ignored_terms() for product, _ in rounds]
     errors = [
-        result.double() - reference(product).double()
+        (result.double() - reference(product).double()) * product.scale_out
         for product, (_, result) in zip(products, rounds, strict=True)
     ]
     marks = torch.stack([~(each.abs() < 0.5) for each in errors])
@@ -39,6 +40,8 @@ def diagnose(rounds: Sequence[tuple[Product, torch.Tensor]]) -> tuple[Detail, Pl
         return Detail(Label.LARGE_ERRORS, "the probe failed once, and then passed"), Place()
     if _lacks_addend(products, errors, marks):
         return Detail(Label.DROPPED_ADDEND, "the probe's result lacks it"), locate(bad)
+    if _lacks_scale_out(products, [result for _, result in rounds]):
+        return Detail(Label.MISAPPLIED_SCALE, "the probe's result lacks scale_out"), locate(bad)
     # The sparse lines hide a fault from some elements, so it may well be in all of them.
     if (changes := _find_changes(products, errors, _WHOLE)) is not None:
         return _name(changes), locate(torch.ones_like(bad))
@@ -51,6 +54,14 @@ def _lacks_addend(products: list[Product], errors: list[torch.Tensor], marks: to
     return all(
         product.c is not None and torch.equal(error[bad], -product.beta * product.c[bad].double())
         for product, error, bad in zip(products, errors, marks, strict=True)
+    )
+
+
+def _lacks_scale_out(products: list[Product], results: list[torch.Tensor]) -> bool:
+    return all(
+        product.scale_out != 1
+        and torch.equal(result.double(), reference(replace(product, scale_out=1.0)).double())
+        for product, result in zip(products, results, strict=True)
     )
 
 

@@ -155,6 +155,8 @@ def test_fast_accumulation_that_no_replay_gives_is_known_by_its_size(device):
 @pytest.mark.parametrize("factor", [0.998, 1.002])
 def test_a_scale_that_errs_no_more_than_fast_accumulation_is_wrong(device, out, factor):
     product = scaled(16_384, out)
+    # B's own scale loses 0.18% when it is rounded to bf16, which would explain the first factor.
+    product = replace(product, scale_b=replace(product.scale_b, values=torch.full([1, 1, 1], 1.25)))
     stale = replace(product.scale_a, values=product.scale_a.values * factor)
     detail = judged(
         product, twin.gemm(replace(product, scale_a=stale), Plan(), HOPPER), device

@@ -64,14 +64,25 @@ struct Generate : Pass {
     if constexpr (is_integer<F>) {
       const bool within_one = family == Family::uniform || family == Family::positive ||
                               family == Family::cancelling;
-      return family == Family::integers || family == Family::single ? x
-             : x * (within_one ? 128 : 32);
+      if (family == Family::integers) return x;
+      const double int8 = family == Family::single ? x : x * (within_one ? 128 : 32);
+      if (!has_four_bits()) return int8;
+      return smaller(larger(family == Family::single ? floor(x / 16) : int8 / 12, -8.0), 7.0);
     } else if constexpr (sizeof(typename F::Bits) == 1) {
+      if (has_four_bits()) return nearest_e2m1(family == Family::integers ? x : 2 * x);
       const double largest = 1.75 * power_of_two(F::max_exponent);
       return finite(x) ? smaller(larger(x, -largest), largest) : x;
     } else {
       return x;
     }
+  }
+
+  // int4 and e2m1, which are held as int8 and e4m3.
+  HOST_DEVICE bool has_four_bits() const { return range == 2; }
+
+  static HOST_DEVICE double nearest_e2m1(double x) {
+    const double size = fmin(fabs(x), 6.0), step = size < 2 ? 0.5 : size < 4 ? 1 : 2;
+    return x == x ? copysign(rint(size / step) * step, x) : 0;
   }
 
   // From 1/8 to 2. Neighbours are far apart, so that a scale in the wrong place shows.

@@ -15,10 +15,15 @@ struct Axis {
   int64_t size, memory, weights[3];
 };
 
-// Where an operand's scales lie in their tensor. `period` is the count of those that differ.
+// Where an operand's scales lie in their tensor. `period` is the count of those that differ,
+// and 0 if it has none.
 struct ScaleGrid {
   int64_t lines, depth;  // of a block
   int64_t line_stride, depth_stride, matrix_stride, period;
+
+  HOST_DEVICE int64_t index(int64_t matrix, int64_t line, int64_t k) const {
+    return matrix * matrix_stride + line / lines * line_stride + k / depth * depth_stride;
+  }
 };
 
 // What the answer needs where there are scales, groups or an activation: `_features` in
@@ -48,7 +53,7 @@ struct Record {
   // For results: the terms of a sum, and after how many of them the dense operand repeats.
   // A period of 0 stands for a dense operand of ones.
   int64_t terms, period, alpha, beta;
-  int64_t has_features;  // they follow the axes
+  int64_t has_features;  // they follow the axes; of the operands, a B with zero points has them
 
   HOST_DEVICE const Axis* axes() const { return reinterpret_cast<const Axis*>(this + 1); }
   HOST_DEVICE const Features& features() const {
@@ -56,9 +61,9 @@ struct Record {
   }
 };
 
-// For an addend, `Record::terms` is added to each element. For scales, `Record::period` is
-// `ScaleGrid::period`.
-enum class ProbeRole : int64_t { sparse, dense, addend, scale_a, scale_b };
+// For an addend, `Record::terms` is added to each element. For scales and zero points,
+// `Record::period` is `ScaleGrid::period`.
+enum class ProbeRole : int64_t { sparse, dense, addend, scale_a, scale_b, scale_out, zero_b };
 
 HOST_DEVICE uint64_t sign_word(const Record& record, ProbeRole role, int64_t line, int64_t residue,
                                int64_t word) {
@@ -80,7 +85,13 @@ HOST_DEVICE int64_t addend_value(const Record& record, int64_t index) {
 // 1 or 2. A lone scale is 2, so that leaving it out shows.
 HOST_DEVICE int64_t scale_value(const Record& record, ProbeRole role, int64_t index,
                                 int64_t period) {
-  return period == 1 ? 2 : 1 + (sign_word(record, role, index % period, 0, 0) & 1);
+  return period <= 1 ? 1 + period : 1 + (sign_word(record, role, index % period, 0, 0) & 1);
+}
+
+// 1 or 2 in size, so that e2m1 holds its sum with a sign.
+HOST_DEVICE int64_t zero_point(const Record& record, int64_t index, int64_t period) {
+  const uint64_t bits = sign_word(record, ProbeRole::zero_b, index % period, 0, 0);
+  return (1 + int64_t(bits & 1)) * (bits & 2 ? -1 : 1);
 }
 
 HOST_DEVICE int count_ones(uint64_t bits) {
@@ -159,12 +170,19 @@ struct FillProbe : ProbePass {
     for (int64_t left = run.length; left > 0; --left, out += axis.memory, line += line_step) {
       if (role == ProbeRole::addend) {
         *out = F::round(double(addend_value(record, line) + record.terms));
+      } else if (role == ProbeRole::zero_b) {
+        *out = F::round(double(zero_point(record, line, record.period)));
       } else if (role > ProbeRole::addend) {
         *out = F::round(double(scale_value(record, role, line, record.period)));
       } else if (role == ProbeRole::sparse && residue != live) {
         *out = 0;
       } else {
         *out = one ^ flip * Bits(is_negative(record, role, line, residue, turn));
+      }
+      if (record.has_features) {  // B then decodes to its signs
+        const Features& f = run.record->features();
+        const int64_t index = f.b.index(line / f.n, line % f.n, turn * stride + residue);
+        *out = F::round(F::widen(*out) + zero_point(record, index, f.b.period));
       }
       live += live_step - (live + live_step >= stride ? stride : 0);
       const bool wraps = residue + residue_step >= stride;
@@ -196,7 +214,7 @@ struct CheckProbe : ProbePass {
       if (record.beta) {
         right += record.beta * addend_value(record, run.indices[2] + j * axis.weights[2]);
       }
-      if (!(fabs(value(record, run.memory + j) - double(right)) < 0.5)) {
+      if (!(fabs(value(record, run.memory + j) - double(right)) < tolerance(record, right))) {
         ++summary.wrong;
         histogram.count(run.number);
       }
@@ -210,8 +228,18 @@ struct CheckProbe : ProbePass {
       case Format::fp32: return reinterpret_cast<const float*>(start)[index];
       case Format::fp16: return Fp16::widen(reinterpret_cast<const uint16_t*>(start)[index]);
       case Format::int32: return reinterpret_cast<const int32_t*>(start)[index];
+      case Format::e4m3: return 2 * E4m3::widen(start[index]);  // `scale_out` is a lone scale
+      case Format::e5m2: return 2 * E5m2::widen(start[index]);
       default: return Bf16::widen(reinterpret_cast<const uint16_t*>(start)[index]);
     }
+  }
+
+  // FP8 holds only the smaller answers. For any other, either neighbour will do.
+  static HOST_DEVICE double tolerance(const Record& record, int64_t right) {
+    const auto format = Format(record.format);
+    if (format != Format::e4m3 && format != Format::e5m2) return 0.5;
+    const int precision = format == Format::e4m3 ? E4m3::precision : E5m2::precision;
+    return power_of_two(larger(bit_length(right < 0 ? -right : right) - precision, -1));
   }
 
   // The answer at this place in the result, but for the addend's random part.
@@ -223,9 +251,7 @@ struct CheckProbe : ProbePass {
     (f.b_is_sparse ? sparse : dense) += group * f.n;
     if (!f.is_scaled) return record.alpha * sum(record, sparse, dense) + f.lift;
 
-    const int64_t a_at = matrix * f.a.matrix_stride + row / f.a.lines * f.a.line_stride;
-    const int64_t b_at =
-        (matrix + group) * f.b.matrix_stride + column / f.b.lines * f.b.line_stride;
+    const int64_t a_at = f.a.index(matrix, row, 0), b_at = f.b.index(matrix + group, column, 0);
     const auto scales_at = [&](int64_t k) {
       const int64_t a = a_at + k / f.a.depth * f.a.depth_stride;
       const int64_t b = b_at + k / f.b.depth * f.b.depth_stride;

@@ -15,6 +15,7 @@ struct Yardstick {
   double alpha;
   double unit;       // the accumulator's unit roundoff
   double step_unit;  // the most that an FP8 step cuts from a term, beside the largest; else 0
+  double weight_unit;  // the unit roundoff of decoded weights, if there are any
   double underflow;  // the most that one rounding among subnormals can add
   double least_scale;
   double accumulator_limit;
@@ -105,8 +106,10 @@ struct Scan : Pass {
     const double ceiling = growth * 0x1.fffffffffffffp1023 * larger(1.0, fabs(stick.alpha));
     // A promoted run has at most 128 terms. A subnormal one can raise the unit 64 times.
     const double cuts = stick.step_unit > 0 ? stick.step_unit * (128 + 64) * magnitude : 0;
+    // A weight may be rounded without its zero point, and again with its scale.
+    const double decoding = stick.weight_unit > 0 ? 2.01 * stick.weight_unit * magnitude : 0;
     const double bound = smaller(growth * reach, ceiling) + stick.underflow * roundings +
-                         second_rounding(i, addend) + cuts;
+                         second_rounding(i, addend) + cuts + decoding;
     if (!F::is_finite(bits) || !finite(value)) {
       return nonfinite(i, magnitude, growth, bound, findings);
     }

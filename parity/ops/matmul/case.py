@@ -6,9 +6,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, TypeGuard
 
+from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.blocks import parse_scales, spell_scales
 from parity.core.case import Case, Extent, Sizes
-from parity.core.formats import FP32, Format, parse_format
+from parity.core.formats import BF16, FP8, FP32, Format, parse_format
 from parity.core.operand import Operand, Shape, broadcast, by_columns, read_shape
 from parity.ops.matmul.validation import validate
 
@@ -47,6 +48,7 @@ class Matmul(Case):
         "expand": str,
         "b_dtype": parse_format,
         "scales": str,
+        "zero_points": bool,
         "fast_accum": bool,
         "groups": lambda text: tuple(map(int, text.split("+"))),
         "activation": str,
@@ -77,8 +79,10 @@ class Matmul(Case):
     out_layout: str = "n"
     batch_gap: int = 0  # of every tensor that has a batch
     expand: str = ""  # the operands whose batch has stride 0: a, b or ab
+    # How a name spells the encodings of a and b, which `roles` hold.
     b_dtype: Format | None = None  # where it is not `dtype`
-    scales: str = ""  # A's block and B's, as `parse_scales` reads them
+    scales: str = ""  # A's block and B's, as `parse_scales` reads them; or B's alone
+    zero_points: bool = False  # of B
     fast_accum: bool = False  # FP8 sums may stay in the tensor core for all of K
     groups: tuple[int, ...] = ()  # the rows of A that each matrix of B multiplies
     activation: str = ""  # applied last
@@ -114,8 +118,13 @@ class Matmul(Case):
         return self.dtype.size > 1 and not (self.scales or self.groups or self.activation)
 
     @property
-    def b_format(self) -> Format:
-        return self.b_dtype or self.dtype
+    def is_weight_only(self) -> bool:
+        """Whether B is quantised, and A is not."""
+        return bool(self.scales) and self.dtype.size > 1
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.dtype, scaled=bool(self.scales))
 
     @property
     def offsets(self) -> list[int]:
@@ -156,19 +165,22 @@ class Matmul(Case):
         a, b = self.a_shape, self.b_shape
         a_order = by_columns(len(a)) if self.layout[0] == "t" else ()
         b_order = by_columns(len(b)) if self.layout[1] == "t" else ()
-        a_form = self.a_pad, self.a_step, self.a_offset, "a" in self.expand
-        b_form = self.b_pad, self.b_step, self.b_offset, "b" in self.expand
+        a_form = self.a_pad, self.a_step, self.a_offset, "a" in self.expand, self.batch_gap
+        b_form = self.b_pad, self.b_step, self.b_offset, "b" in self.expand, self.batch_gap
+        a_block, b_block = parse_scales(self.scales) if self.scales else (None, None)
         roles = {
-            "a": Operand(self.dtype, a, a_order, *a_form, gap=self.batch_gap),
-            "b": Operand(self.b_format, b, b_order, *b_form, gap=self.batch_gap),
+            "a": Operand(self.dtype, a, a_order, *a_form, None if self.is_weight_only else a_block),
+            "b": Operand(
+                self.b_dtype or self.dtype, b, b_order, *b_form, b_block, self.zero_points
+            ),
         }
         if self.scales:
-            for role, block in zip("ab", parse_scales(self.scales), strict=True):
-                roles[role].scale = block
-                roles[f"scale_{role}"] = Operand(FP32, roles[role].scale_shape(role))
+            roles |= roles["a"].companions("a") | roles["b"].companions("b")
+        if self.out_dtype in FP8:
+            roles["scale_out"] = Operand(FP32, ())
         if self.addend is not None:
             form = self.addend_layout, self.addend_pad, self.addend_offset
-            roles["c"] = self._like_the_result(self.addend, *form)
+            roles["c"] = self._like_the_result(addend_format(self.out_dtype), self.addend, *form)
         if self.grad:
             roles["g"] = Operand(self.dtype, self.out_shape)
         return roles
@@ -177,11 +189,14 @@ class Matmul(Case):
     def output(self) -> Operand | None:
         if self.out is not True:
             return self.roles["c"] if self.out else None
-        return self._like_the_result(self.out_shape, self.out_layout, self.out_pad, self.out_offset)
+        form = self.out_layout, self.out_pad, self.out_offset
+        return self._like_the_result(self.out_dtype, self.out_shape, *form)
 
-    def _like_the_result(self, shape: Shape, layout: str, pad: int, offset: int) -> Operand:
+    def _like_the_result(
+        self, format: Format, shape: Shape, layout: str, pad: int, offset: int
+    ) -> Operand:
         order = by_columns(len(shape)) if layout == "t" else ()
-        return Operand(self.out_dtype, shape, order, pad, offset=offset, gap=self.batch_gap)
+        return Operand(format, shape, order, pad, offset=offset, gap=self.batch_gap)
 
     @property
     def copied_elements(self) -> int:
@@ -240,6 +255,11 @@ class Matmul(Case):
 def is_plain_matmul(case: Case) -> TypeGuard[Matmul]:
     """Profiles of cuBLAS, and explain's rewrites and orders, are for these alone."""
     return isinstance(case, Matmul) and case.is_plain
+
+
+def addend_format(out_dtype: Format) -> Format:
+    """The result's, but cuBLAS adds a bf16 bias before it quantises a result."""
+    return BF16 if out_dtype in FP8 else out_dtype
 
 
 def _stand_in(scalar: float, power: int) -> float:

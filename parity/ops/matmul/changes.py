@@ -21,6 +21,8 @@ def features(case: Matmul) -> dict[str, Any]:
         "beta is whole": case.beta % 1 == 0,
         "the activation": case.activation or "none",
         "the formats are mixed": case.b_dtype is not None,
+        "B's format": case.roles["b"].format.name,
+        "B has zero points": case.zero_points,
         "accumulation is fast": case.fast_accum,
         "a group is empty": 0 in case.groups,
         "there is a batch": bool(case.batch),
@@ -98,6 +100,7 @@ def simpler(case: Matmul) -> Changes:
         ("no activation", {"activation": ""}),
         ("no fast accumulation", {"fast_accum": False}),
         ("B in A's format", {"b_dtype": None}),
+        ("no zero points", {"zero_points": False}),
         ("one scale for each operand", {"scales": case.scales and "tensor"}),
         ("no empty groups", {"groups": tuple(filter(None, case.groups))}),
         (
@@ -118,7 +121,7 @@ def _dense(role: str) -> dict[str, Any]:
 
 def gives_same_answer(case: Matmul, other: Matmul) -> bool:
     """At once, or in one call for each matrix. Stored operands cannot change their shapes."""
-    terms = attrgetter("alpha", "beta", "b_dtype", "scales", "activation")
+    terms = attrgetter("alpha", "beta", "b_dtype", "scales", "zero_points", "activation")
     same_terms = terms(case) == terms(other) and (case.addend is None) == (other.addend is None)
     same_terms &= bool(case.groups) == bool(other.groups)
     if case.operands:

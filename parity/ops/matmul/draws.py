@@ -19,9 +19,13 @@ _CALLS |= {"grouped_mm": 2, "activation": 2}
 _INT8_CALLS = {call: _CALLS[call] for call in ("matmul", "batched matmul", "grouped_mm")}
 _FP8_CALLS = {"tensor scales": 40, "row scales": 24, "1x128:128x128 scales": 16, "1x128 scales": 8}
 _FP8_CALLS |= {"128x128:1x128 scales": 4, "scaled groups": 4}
-_UNBATCHED = dict.fromkeys(_FP8_CALLS, "scaled_mm")  # the ops of calls that take no batch
+_INT8_CALLS |= {"tensor scales": 16, "row scales": 40, "1x128:128x128 scales": 8}
+_WEIGHT_CALLS = {"row scales": 30, "1x128 scales": 20, "1x64 scales": 8, "1x32 scales": 20}
+_WEIGHT_CALLS |= {"1x16 scales": 4, "tensor scales": 4, "128x128 scales": 4, "scaled groups": 2}
+_UNBATCHED = dict.fromkeys(_FP8_CALLS | _WEIGHT_CALLS, "scaled_mm")  # ops that get no batch
 _UNBATCHED |= {"scaled groups": "grouped_mm", "grouped_mm": "grouped_mm", "activation": "linear"}
 _FP8_OPTIONS = {"": 12, "fast_accum": 3, "mixed formats": 2, "scales and a bias": 2}
+_WEIGHT_OPTIONS = {"": 12, "zero points": 8, "scales and a bias": 2}
 _FORMS = {"dense": 76, "pad": 7, "offset": 10, "step": 2, "expand": 2, "out": 2}
 _FORMS |= {"strided out": 3, "out as addend": 5, "strided addend": 5, "batch gap": 8, "reuse": 2}
 # The forms that only some calls can have. Their weights make up for that.
@@ -38,17 +42,21 @@ _SCALARS = ((1.0, 1.0), (1.0, 1.0), (2.0, 4.0), (-2.0, 1.0), (1.0, 0.0), (2.0, -
 _ANY_SCALARS = (1.0, 0.5, -0.75, 1.5, 0.1, -1.3, 0.015625)
 
 
-def menu(dtypes: Sequence[Format], every_call: bool) -> Menu:
+def menu(dtypes: Sequence[Format], every_call: bool, b_dtypes: Sequence[Format] = ()) -> Menu:
+    """With `b_dtypes`, B has one of them in every draw."""
     bounds = dict(_USUAL_BOUNDS)
+    pairs = [(a, b) for a in dtypes for b in b_dtypes or [a]]
     priors: dict[str, Mapping[Any, float]] = {
-        "call": {call: x for dtype in dtypes for call, x in _calls_in(dtype).items()},
+        "call": {call: x for pair in pairs for call, x in _calls_in(*pair).items()},
         "layout": dict(zip(LAYOUTS, (3, 3, 2, 1), strict=True)),
         "form": _FORMS,
         "extra": {"": 90, "gradient": 6, "vector": 3, "empty": 1} if every_call else {"": 1},
     }
-    if set(dtypes) & set(FP8):
-        priors["option"] = _FP8_OPTIONS
-    if all(dtype.size == 1 for dtype in dtypes):
+    if b_dtypes:
+        priors["b_dtype"] = dict.fromkeys(b_dtypes, 1)
+    if options := {name: x for pair in pairs for name, x in _options_in(*pair).items() if name}:
+        priors["option"] = {"": _FP8_OPTIONS[""], **options}
+    if all(b.size == 1 for _, b in pairs):
         bounds["k"] = 1, 2 * bounds["k"][1]  # lines of as many bytes as in 16 bits
         priors |= dict.fromkeys("nk", _BYTE_PLACES)
         priors["layout"] = dict(zip(LAYOUTS, _BYTE_LAYOUTS, strict=True))
@@ -57,7 +65,8 @@ def menu(dtypes: Sequence[Format], every_call: bool) -> Menu:
 
 def draw(traits: Traits, random: Random, draw_sizes: DrawSizes) -> Matmul | None:
     dtype, call, option = traits["formats"][0], traits["call"], traits.get("option", "")
-    if call not in _calls_in(dtype) or (option and dtype not in FP8):
+    b_dtype = traits.get("b_dtype", dtype)
+    if call not in _calls_in(dtype, b_dtype) or option not in _options_in(dtype, b_dtype):
         return None
     if call not in _CALLS_WITH.get(traits["form"], (call,)):
         return None
@@ -67,13 +76,15 @@ def draw(traits: Traits, random: Random, draw_sizes: DrawSizes) -> Matmul | None
         return None
     fields |= sizes
     fields["dtype"], fields["out_dtype"] = traits["formats"]
-    fields["layout"] = traits["layout"]
+    fields["layout"], fields["b_dtype"] = traits["layout"], b_dtype
     if traits["extra"] == "empty":
         fields[random.choice("mnk")] = 0
     elif traits["extra"] == "vector":
         role, side = random.choice(("am", "bn"))
         fields |= {"vector": role, side: 1, f"{role}_batch": (), "layout": "nn"}
-    fields |= _scaling(call, option, fields) if dtype in FP8 else _epilogue(fields, random)
+    if option and "scale" not in call:
+        return None
+    fields |= _scaling(call, option, fields) if "scale" in call else _epilogue(fields, random)
     if fields["op"] == "grouped_mm":
         fields["groups"] = _groups(fields["m"], random)
     elif call == "activation":
@@ -102,8 +113,16 @@ def giants(dtype: Format) -> list[Matmul]:
     return [Matmul(*shape, dtype, dtype) for shape in shapes]
 
 
-def _calls_in(dtype: Format) -> dict[str, int]:
-    return _FP8_CALLS if dtype in FP8 else _INT8_CALLS if dtype.is_integer else _CALLS
+def _calls_in(a: Format, b: Format) -> dict[str, int]:
+    if a.size > 1:
+        return _CALLS if a == b else _WEIGHT_CALLS
+    return _INT8_CALLS if a.is_integer else _FP8_CALLS
+
+
+def _options_in(a: Format, b: Format) -> dict[str, int]:
+    if a in FP8:
+        return {name: x for name, x in _FP8_OPTIONS.items() if a == b or name != "mixed formats"}
+    return _WEIGHT_OPTIONS if b.size == 1 else {"": 1}
 
 
 def _batches(call: str, random: Random) -> dict[str, Any]:
@@ -133,10 +152,12 @@ def _epilogue(fields: dict[str, Any], random: Random) -> dict[str, Any]:
 
 
 def _scaling(call: str, option: str, fields: dict[str, Any]) -> dict[str, Any]:
+    if option == "mixed formats":
+        fields["b_dtype"] = FP8[1 - FP8.index(fields["dtype"])]
     return {
         "scales": "row" if call == "scaled groups" else call.removesuffix(" scales"),
         "fast_accum": option == "fast_accum",
-        "b_dtype": FP8[1 - FP8.index(fields["dtype"])] if option == "mixed formats" else None,
+        "zero_points": option == "zero points",
         "addend": (fields["n"],) if option == "scales and a bias" else None,
     }
 
@@ -167,13 +188,13 @@ def _form(form: str, fields: dict[str, Any], random: Random) -> dict[str, Any]:
     if form in ("out as addend", "strided addend"):
         whole = {"addend": (*fields["a_batch"], fields["m"], fields["n"])}
         if form == "strided addend":
-            return whole | _strided("addend", random)
+            return whole | _strided("addend", random) | {"out": random.random() < 0.4}
         return {**whole, "out": "addend", **random.choice([{}, _strided("addend", random)])}
     if form == "expand":
         return {"expand": "".join(role for role in roles if fields[f"{role}_batch"])}
     if form == "offset" and fields.get("addend") and random.random() < 0.3:
         return {"addend_offset": random.choice((1, 2, 4))}
     amount = 2 if form == "step" else random.choice((1, 1, 2, 3, 4, 8))
-    if form != "step" and fields["dtype"].size == 1:  # libraries take only multiples of 16 bytes
+    if form != "step" and fields["b_dtype"].size == 1:  # libraries take only multiples of 16 bytes
         amount *= random.choice((1, 16))
     return {f"{role}_{form}": amount for role in roles}

@@ -73,7 +73,8 @@ def lower(case: Matmul, operands: Operands) -> Product:
             case.groups,
             case.activation,
             case.fast_accum,
-            E2M1 if case.scales and case.dtype == case.b_format == E2M1 else None,
+            E2M1 if case.roles["a"].format == case.roles["b"].format == E2M1 else None,
+            float(operands.get("scale_out", 1)),
         )
 
     g = operands["g"].reshape(out_shape)
@@ -91,7 +92,11 @@ def lower(case: Matmul, operands: Operands) -> Product:
 def _scale(case: Matmul, operands: Operands, role: str, batch: tuple[int, ...]) -> Scale | None:
     if (block := case.roles[role].scale) is None:
         return None
-    return Scale.of(_stack(torch.atleast_2d(operands[f"scale_{role}"]), batch), block, role)
+    values, *zeros = (
+        _stack(torch.atleast_2d(operands[name]), batch)
+        for name in case.roles[role].companions(role)
+    )
+    return Scale(values, block, block, role, *zeros)
 
 
 def _stack(matrices: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:

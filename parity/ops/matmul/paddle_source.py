@@ -1,9 +1,11 @@
 """Matmuls as Paddle's users write them."""
 
+from parity.core.blocks import parse_scales
 from parity.core.config import BackendSpec
-from parity.core.formats import FP32
+from parity.core.formats import FP32, INT4
 from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.spelling import (
+    UNFIT_SCALES,
     Special,
     function_name,
     has_matrices,
@@ -17,7 +19,7 @@ from parity.worker.source import Refusal, Source
 _FLAGS = {"a": "transpose_x=True", "b": "transpose_y=True"}
 _FUSED = "incubate.nn.functional"
 # In the errors of the checks that Paddle makes before it computes.
-_CHECKS = ("(InvalidArgument)", "(Unimplemented)", "CUBLAS_STATUS_NOT_SUPPORTED")
+_CHECKS = ("(InvalidArgument)", "(Unimplemented)", "CUBLAS_STATUS_NOT_SUPPORTED", UNFIT_SCALES)
 _REFUSED = Refusal("Paddle refuses this call", (), _CHECKS, quoted=True)
 _OUT_DTYPE_REFUSED = Refusal("out_dtype refused", ("TypeError", "ValueError"), quoted=True)
 
@@ -82,7 +84,7 @@ def _special(case: Matmul, spec: BackendSpec, device: str) -> Source:
     if not (
         special := _SPECIALS.get("blocks" if kind == "scales" and "x" in case.scales else kind)
     ):
-        return Source(declined="Paddle has no call for scaled groups")
+        return Source(declined=f"Paddle has no call for {kind}")
     if lack := special.lacks(case) or _lacks(case, spec, device):
         return Source(declined=lack)
     return Source(
@@ -98,14 +100,16 @@ def _lacks(case: Matmul, spec: BackendSpec, device: str) -> str:
     if (case.transpose or spec.transpose or "flag") != "flag":
         return "this call takes transposes as flags only"
     if case.scales and case.layout != "nt":
-        return "Paddle's FP8 calls take the layout nt only"
+        return "Paddle's calls with scales take the layout nt only"
+    if case.is_weight_only and (case.dtype == FP32 or case.k % 64 or case.n % 32):
+        return "weight_only_linear takes 16 bits, K in multiples of 64, and N in multiples of 32"
     if case.scales == "tensor" and case.out_dtype == FP32:
         return "fp8_fp8_half_gemm_fused gives 16 bits only"
     if "128x128" in case.scales and -(-case.k // 128) % 4:
         return "128x128 scales would need padding, unless K has a multiple of 4 blocks"
     if case.groups and case.layout[0] == "t":
         return "batched_gemm takes no transposed A"
-    return "" if device == "cuda" else "no FP8, int8, groups or fused activation on cpu"
+    return "" if device == "cuda" else "no scales, int8, groups or fused activation on cpu"
 
 
 def _layout(case: Matmul) -> list[bool]:
@@ -134,6 +138,34 @@ def _per_block(case: Matmul, function: str) -> list[str]:
     return [*steps, f"result = {function}({operands}, {options})"]
 
 
+def packed_weights(case: Matmul) -> list[str]:
+    """As `weight_quantize` lays out its codes for sm80 and later, which it cannot be given."""
+    n, k, per_byte = case.n, case.k, 2 if case.b_dtype == INT4 else 1
+    tiles = n // (2 * per_byte), 2 * per_byte, k // 64, 4 // per_byte, 2 * per_byte, 8
+    return [
+        f"codes = b.numpy().astype('int16') + {8 if case.b_dtype == INT4 else 128}",
+        f"codes = codes.reshape{tiles}.transpose(0, 2, 1, 3, 5, 4).ravel()",
+        *["codes = codes[::2] | codes[1::2] << 4"] * (case.b_dtype == INT4),
+        f"weight = paddle.to_tensor(codes.astype('int8').reshape({n // per_byte}, {k}))",
+    ]
+
+
+def _weight_only(case: Matmul, function: str) -> list[str]:
+    depth = parse_scales(case.scales)[1].depth
+    check = [
+        "if not paddle.equal_all(scales.astype('float32'), scale_b):",
+        f"    raise ValueError({UNFIT_SCALES!r})",
+    ]
+    options = "bias=c, " * (case.addend is not None) + f"weight_scale=scales{'[0]' * (not depth)}"
+    options += f", weight_dtype='{case.b_dtype}', group_size={depth or -1}"
+    return [
+        *packed_weights(case),
+        "scales = scale_b.astype(a.dtype)",
+        *check * bool(case.operands),
+        f"result = {function}(a, weight, {options})",
+    ]
+
+
 def _grouped(case: Matmul, function: str) -> list[str]:
     return [f"result = {function}(a, b, {list(case.groups)}, trans_rhs={_layout(case)[1]})"]
 
@@ -155,6 +187,10 @@ _SPECIALS = {
         ("fast_accum", "out_dtype"),
         _per_block,
         ("1x128", "1x128:128x128", "128x128:1x128"),
+    ),
+    **dict.fromkeys(
+        ("int8 weights", "int4 weights"),
+        Special("nn.quant.weight_only_linear", ("bias",), _weight_only, ("row", "1x64", "1x128")),
     ),
     "groups": Special(f"{_FUSED}.batched_gemm", (), _grouped),
     "activation": Special(f"{_FUSED}.fused_linear_activation", ("bias", "activation"), _activated),

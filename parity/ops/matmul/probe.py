@@ -20,7 +20,7 @@ _LIFT = 64
 _WHOLE_SIDE = 2**62
 _RUN_LENGTHS = {"cpu": 512, "cuda": 16}  # elements that one visit takes
 _SPARSE, _DENSE, _ADDEND = range(3)  # `ProbeRole` in probe.h
-_SCALES = {"scale_a": 3, "scale_b": 4}  # the same
+_COMPANIONS = {"scale_a": 3, "scale_b": 4, "scale_out": 5, "zero_b": 6}  # the same
 _M, _N, _K = -3, -2, -1  # these axes follow the batch's
 
 Flags = tuple[bool, ...]
@@ -81,7 +81,7 @@ class Sums(Probe):
         batch = (len(case.groups),) if grouped else case.batch
         self.sizes = sizes = (*batch, case.m, case.n, case.k)
         operands = [
-            (x, _flags(each.distinct_shape)) for x, each in roles.items() if x not in _SCALES
+            (x, _flags(each.distinct_shape)) for x, each in roles.items() if x not in _COMPANIONS
         ]
         self.axes = axes = _axes(
             _flags(sizes), case.vector, case.grad, _flags(shape), tuple(operands), grouped
@@ -111,8 +111,9 @@ class Sums(Probe):
         for round, starts in rounds:
             sums = cast(Sums, round.probe)
             for role, operand in sums.case.roles.items():
-                if role in _SCALES:
-                    rest = _SCALES[role], 0, _scale_grid(sums.case, role[-1])[-1], 0, 0, 0
+                if role in _COMPANIONS:
+                    period = _scale_grid(sums.case, role[-1])[-1] if operand.shape else 1
+                    rest = _COMPANIONS[role], 0, period, 0, 0, 0
                     axes = [(operand.buffer_length, 1, 1, 0, 0)]
                     records.append(_record(round, starts[role], operand.format.code, axes, rest))
                     continue
@@ -124,8 +125,10 @@ class Sums(Probe):
                 axes.sort(key=itemgetter(1))  # so that each run is written to consecutive memory
                 kind = _ADDEND if role == "c" else _SPARSE if role == round.sparse else _DENSE
                 at = starts[role] + operand.offset * operand.format.size
-                rest = kind, _LIFT if sums.case.activation else 0, 0, 0, 0, 0
-                records.append(_record(round, at, operand.format.code, axes, rest))
+                rest = kind, _LIFT if sums.case.activation else 0, 0, 0, 0, operand.zero_points
+                records.append(_record(round, at, operand.format.held.code, axes, rest))
+                if operand.zero_points:
+                    records[-1].numbers.extend(_features(sums.case, round))
         _run("fill_probe", memory, records)
 
     @staticmethod
@@ -181,7 +184,7 @@ def _scale_grid(case: Matmul, role: str) -> tuple[int, ...]:
     """`ScaleGrid` in probe.h."""
     operand = case.roles[role]
     if operand.scale is None:
-        return (0,) * 6
+        return _WHOLE_SIDE, _WHOLE_SIDE, 0, 0, 0, 0
     rows, columns = operand.scale.counts(role, *operand.shape[-2:])
     strides = (columns, 1) if role == "a" else (1, columns)
     # In a broadcast batch all matrices get the same scales, since the check cannot tell them apart.

@@ -9,8 +9,8 @@ from parity.core.choices import LAYOUTS
 from parity.core.errors import InputError
 from parity.core.formats import FP32
 from parity.core.operand import Operand, by_columns
-from parity.ops.matmul.case import Matmul, split_forms
-from parity.ops.op import Settings, Tensor
+from parity.ops.matmul.case import Matmul, addend_format, split_forms
+from parity.ops.op import Settings, Tensor, named_format
 
 
 def case_of(tensors: Mapping[str, Tensor], settings: Settings) -> tuple[Matmul, bool]:
@@ -19,12 +19,20 @@ def case_of(tensors: Mapping[str, Tensor], settings: Settings) -> tuple[Matmul, 
     fields = {"dtype": a.format, "b_dtype": b.format, "out_dtype": a.format, **shapes(a, b, c)}
     fields |= split_forms(form or {"layout": _order_of(a) + _order_of(b)})
     fields |= {"a_offset": a.offset, "b_offset": b.offset, "addend_offset": c.offset if c else 0}
-    if "scale_a" in tensors:
-        fields["scales"] = scales_of(*(tensors[x].shape for x in ("scale_a", "scale_b", "a", "b")))
+    if scale_b := tensors.get("scale_b"):
+        scale_a = tensors["scale_a"].shape if "scale_a" in tensors else None
+        fields["scales"] = scales_of(scale_a, scale_b.shape, a.shape, b.shape)
+        fields["zero_points"] = "zero_b" in tensors
     fields |= settings
+    if isinstance(fields["b_dtype"], str):  # a recorder names what its tensor holds unpacked
+        fields["b_dtype"] = named_format(fields["b_dtype"])
     if fields.get("groups"):  # B's first axis counts them, and is no batch
         fields |= {"groups": tuple(fields["groups"]), "b_batch": (), "expand": ""}
-    if c and c.format != fields["out_dtype"] and (c.format != a.format or a.format.size == 1):
+    if (
+        c
+        and c.format != addend_format(fields["out_dtype"])
+        and (c.format != a.format or a.format.size == 1)
+    ):
         raise InputError(f"the operands mix {fields['out_dtype'].long_name} and {c.dtype}")
     return Matmul(**fields), form is None or bool(c and not is_contiguous(c))
 

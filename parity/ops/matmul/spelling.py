@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from parity.core.formats import FP8
 from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.validation import FUNCTIONS
+
+UNFIT_SCALES = "it takes scales, and their products with zero points, in the format of A"
 
 
 def widens(case: Matmul) -> bool:
@@ -44,8 +47,16 @@ def invocation(case: Matmul, module: str, b: str = "b", flags: Iterable[str] = (
 def kind_of_feature(case: Matmul) -> str:
     """Which of a framework's special functions a case that is not plain needs."""
     if case.groups:
-        return "scaled groups" if case.scales else "groups"
+        return "groups" if not case.scales else f"groups of scaled {_family(case)}"
+    if case.is_weight_only:
+        return f"{case.b_dtype} weights"
+    if case.scales and case.dtype.is_integer:
+        return "int8 with scales"
     return "scales" if case.scales else "activation" if case.activation else "int8"
+
+
+def _family(case: Matmul) -> str:
+    return "FP8" if case.dtype in FP8 else "weights" if case.is_weight_only else "int8"
 
 
 class Special(NamedTuple):
@@ -70,6 +81,8 @@ class Special(NamedTuple):
             "fast_accum": case.fast_accum,
             "out=": case.out,
             "out_dtype": widens(case),
+            "FP8 result": "scale_out" in case.roles,
+            "zero points": case.zero_points,
         }
         refused = [name for name, there in extras.items() if there and name not in self.takes]
         return f"{short} takes no {refused[0]}" if refused else ""

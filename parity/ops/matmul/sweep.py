@@ -9,7 +9,15 @@ from parity.core.arithmetic import arithmetic_of
 from parity.core.blocks import parse_scales, spell_scales
 from parity.core.choices import ACTIVATIONS, ALL_FAMILIES, LAYOUTS, TRANSPOSES
 from parity.core.errors import InputError, bad_choice
-from parity.core.formats import E2M1, E4M3, FP32, SCALED_FORMATS, Format, parse_format
+from parity.core.formats import (
+    E2M1,
+    E4M3,
+    FP32,
+    SCALED_FORMATS,
+    WEIGHT_FORMATS,
+    Format,
+    parse_format,
+)
 from parity.core.operand import Shape, broadcast
 from parity.core.values import (
     choice,
@@ -95,6 +103,7 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "expand": optional("expand", ("a", "b", "ab")),
     "grad": optional("grad", ("a", "b", "c", "all")),
     "scales": _parse_scales,
+    "zero_points": parse_switch,
     "fast_accum": parse_switch,
     "groups": _parse_groups,
     "activation": optional("activation", ACTIVATIONS),
@@ -109,12 +118,16 @@ def make_cases(settings: Settings) -> list[Matmul]:
     """
     fields = split_forms(dict(settings))
     dtype = fields.setdefault("dtype", E4M3 if fields.get("op") == "scaled_mm" else FP32)
-    fields["out_dtype"] = fields.get("out_dtype") or arithmetic_of(dtype).outputs[0]
-    if E2M1 in (dtype, fields.get("b_dtype")):
-        raise InputError("no backend multiplies e2m1. Give a saved result to `parity check`.")
-    if is_scaled := dtype in SCALED_FORMATS:
+    if dtype in SCALED_FORMATS:
+        if E2M1 in (dtype, fields.get("b_dtype")):
+            raise InputError("no backend multiplies e2m1. Give a saved result to `parity check`.")
         fields.setdefault("scales", "tensor")
+    elif dtype.size > 1 and fields.get("b_dtype") in WEIGHT_FORMATS:
+        fields.setdefault("scales", "row")
+    if is_scaled := bool(fields.get("scales")) or dtype in SCALED_FORMATS:
         fields.setdefault("layout", "nt")  # Hopper's FP8 instructions take no other
+    usual_out = arithmetic_of(dtype, scaled=is_scaled).outputs[0]
+    fields["out_dtype"] = fields.get("out_dtype") or usual_out
     usual_op = "grouped_mm" if fields.get("groups") else "scaled_mm" if is_scaled else "matmul"
     if is_scaled and fields.get("op") == "linear":  # as a model's layers are
         del fields["op"]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from parity.core.choices import ACTIVATIONS
 from parity.core.errors import InputError, bad_choice
-from parity.core.formats import E2M1, FP8, SCALED_FORMATS
+from parity.core.formats import ACTIVATION_FORMATS, E2M1, FP8, INT8, SCALED_FORMATS, WEIGHT_FORMATS
 from parity.core.operand import broadcast, spell_shape
 
 if TYPE_CHECKING:
@@ -43,11 +43,12 @@ FUNCTIONS = {
 def validate(case: "Matmul") -> None:
     _check_choices(case)
     _check_sizes(case)
-    _check_op(case)
-    _check_forms(case)
-    if not case.is_plain or case.b_dtype or case.fast_accum:
+    if not case.is_plain or case.b_dtype or case.fast_accum or case.zero_points:
+        _check_encodings(case)
         _check_formats(case)
         _check_groups(case)
+    _check_op(case)
+    _check_forms(case)
 
 
 def _check_choices(case: "Matmul") -> None:
@@ -61,8 +62,6 @@ def _check_choices(case: "Matmul") -> None:
     ):
         if given not in choices:
             raise bad_choice(what, given, choices)
-    if case.scales and case.dtype not in SCALED_FORMATS:
-        raise InputError(f"{case.dtype} operands take no scales. Use e4m3 or e5m2.")
     if case.activation and case.activation not in ACTIVATIONS:
         raise bad_choice("activation", case.activation, ACTIVATIONS)
     if not (math.isfinite(case.alpha) and math.isfinite(case.beta)):
@@ -105,7 +104,7 @@ def _check_op(case: "Matmul") -> None:
     if not op.scalars and (case.alpha, case.beta) != (1, 1):
         raise InputError(f"{case.op} takes no alpha or beta. Use addmm or baddbmm.")
     if op.scales == ("never" if case.scales else "always"):
-        fix = f"takes no scales, which {case.dtype} operands need. Use scaled_mm"
+        fix = f"takes no scales, which {case.b_dtype or case.dtype} operands need. Use scaled_mm"
         fix = fix if case.scales else "needs scales, such as `row`"
         raise InputError(f"{case.op} {fix}.")
     if op.grouped != bool(case.groups):
@@ -144,21 +143,33 @@ def _check_forms(case: "Matmul") -> None:
         raise InputError("batch_gap needs a batch. Add `batch: 8`.")
 
 
-def _check_formats(case: "Matmul") -> None:
-    if case.b_dtype and not {case.dtype, case.b_dtype} <= set(SCALED_FORMATS):
+def _check_encodings(case: "Matmul") -> None:
+    a, b = case.dtype, case.b_dtype or case.dtype
+    has_weights = a in ACTIVATION_FORMATS and b in WEIGHT_FORMATS
+    if a != b and not (has_weights or {a, b} <= set(SCALED_FORMATS)):
         raise InputError(
-            f"{case.dtype} cannot be multiplied by {case.b_dtype}. Only FP8 and FP4 mix."
+            f"{a} cannot be multiplied by {b}. FP8 and FP4 mix, and bf16, fp16 and fp32 take "
+            f"weights in {', '.join(map(str, WEIGHT_FORMATS))}."
         )
-    if case.dtype in SCALED_FORMATS and not case.scales:
-        raise InputError(f"{case.dtype} operands need scales. Use scaled_mm, with `scales`.")
-    if E2M1 in (case.dtype, case.b_dtype) and not case.operands:
-        raise InputError("e2m1 operands are never generated. Give your own to `parity check`.")
+    if case.scales and b not in WEIGHT_FORMATS:
+        raise InputError(f"{a} operands take no scales. Use e4m3 or int8, or give B a b_dtype.")
+    if not case.scales and (has_weights or a in SCALED_FORMATS):
+        raise InputError(f"{b} operands need scales. Use scaled_mm, with `scales`.")
+    if has_weights and ":" in case.scales:
+        raise InputError(f"a {a} A has no scales. Give B's alone, such as `scales: 1x128`.")
+    if case.zero_points and not (case.scales and (has_weights or a == INT8)):
+        raise InputError("zero points are for quantised weights, and for int8 with scales.")
+    if E2M1 in (a, b) and not (has_weights or case.operands):
+        raise InputError("e2m1 is generated only as weights. Give your own to `parity check`.")
+
+
+def _check_formats(case: "Matmul") -> None:
+    if case.out_dtype in FP8 and (case.activation or case.out == "addend"):
+        raise InputError(f"an {case.out_dtype} result takes no activation, and is not its addend.")
     if case.fast_accum and case.dtype not in FP8:
         raise InputError(f"fast_accum is for e4m3 and e5m2, not for {case.dtype}.")
-    if case.dtype.is_integer and case.addend is not None:
-        raise InputError("int8 operands take no addend, alpha or activation. Use matmul.")
-    if case.inputs == "single" and case.activation not in ("", "relu"):
-        raise InputError("`single` is for results that round once, unlike GELU's. Use `wide`.")
+    if case.out_dtype.is_integer and case.addend is not None:
+        raise InputError("int8 operands take no addend, alpha or activation without scales.")
     if case.dtype.is_integer and case.inputs in ("subnormal", "nonfinite"):
         raise InputError(f"int8 has no {case.inputs} values. Choose other inputs.")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from parity.backends import Target
-from parity.backends.own_kernel import lacks, replay
+from parity.backends.own_kernel import is_direct, lacks, replay
 from parity.core.arithmetic import arithmetic_of
 from parity.core.formats import FP8, FP32
 from parity.core.plan import MERGES, SCALINGS, TF32_ROUNDINGS, Plan, slice_widths
@@ -41,7 +41,7 @@ class Replay:
 
 def reproduce(product: Product, output: torch.Tensor, target: Target, hint: Plan | None) -> Replay:
     """`hint` is the plan that a log or our planner names; if it fits, there is no search."""
-    if not output.numel() or lacks(target, product.arithmetic):
+    if not (output.numel() and is_direct(product)) or lacks(target, product.arithmetic):
         return Replay((), 0)
     for plan in dict.fromkeys([hint, as_called(hint, product)]) if hint else ():
         if (found := _confirm([simplest(plan, product)], product, output, target)).plans:

@@ -103,11 +103,15 @@ class Guide:
 
     def _quick_to_judge(self, case: Case) -> Case:
         """Sides are halved as far as the space allows. They keep their alignment."""
+        depth = max(x.scale.depth if x.scale else 0 for x in case.roles.values())
         for _ in range(_HALVINGS):
             if self.work(case) <= JUDGED_WORK or self.space.shapes:
                 break
             side, size = self.random.choice(list(case.sizes.items()))
-            if (half := size // 32 * 16 + size % 16) and self.space.allows(side, half):
+            grain = max(16, depth * (side == "k"))
+            if (half := size // (2 * grain) * grain + size % grain) and self.space.allows(
+                side, half
+            ):
                 case = case.changed(**{side: half}) or case
         return case
 
@@ -126,7 +130,8 @@ class Guide:
         if not ran:
             return
         case = draw.case
-        features = case.op, case.dtype.name, case.layout, case.grad, draw.traits.get("form")
+        traits = ("form", "formats", "b_dtype", "option") if "option" in draw.traits else ("form",)
+        features = case.op, case.dtype.name, case.layout, case.grad, *map(draw.traits.get, traits)
         if (kind := self.kinds.get(choice or features)) is None:
             kind = self.kinds[choice or features] = Kind()
         kind.residues.add(case.k % RESIDUES)

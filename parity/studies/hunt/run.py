@@ -50,6 +50,7 @@ class Options:
     repro: Path | None = None
     ops: Sequence[Op[Any]] = ()  # with none: those of the config's cases, or matmul
     shapes: Sequence[tuple[int, int, int]] = ()  # with none: any
+    b_dtypes: Sequence[Format] = ()  # with none: A's format
 
 
 @dataclass(slots=True)
@@ -100,6 +101,8 @@ def hunt(
             every_call=not spec.function,
             ops=ops[spec.name],
             shapes=options.shapes,
+            b_dtypes=options.b_dtypes,
+            takes_out=spec.traits.in_worker,
         )
         for spec in config.backends
     }

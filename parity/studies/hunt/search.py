@@ -41,6 +41,7 @@ _KEPT_WITNESSES, _WITNESS_BYTES = 32, 2**24
 _SHOWN_REFUSALS = 3
 _MOST_CPU_WORK = 2**30
 _VALUES_SHARE, _VALUES_AT_ONCE = 0.3, 32  # of the time, which comes last; and cases
+_VALUES_SHARE_WITH_SHAPES = 0.7  # signs then have only the memory forms to try
 
 Watch = Callable[[Sequence["Hunter"], float], None]  # told of the hunters and the seconds so far
 
@@ -324,7 +325,8 @@ def _search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:
     start = time.monotonic()
     # A backend in this process takes its time from the others, so each gets an equal share.
     spent = dict.fromkeys(hunters, 0.0)
-    while (now := time.monotonic()) - start < seconds * (1 - _VALUES_SHARE):
+    share = _VALUES_SHARE_WITH_SHAPES if hunters[0].guide.space.shapes else _VALUES_SHARE
+    while (now := time.monotonic()) - start < seconds * (1 - share):
         hunter = min(spent, key=lambda each: (each.must_wait, spent[each]))
         hunter.step()
         spent[hunter] += time.monotonic() - now

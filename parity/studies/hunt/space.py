@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from random import Random
 from typing import Any
 
@@ -10,10 +11,10 @@ from parity.audit.budget import operand_elements, outputs
 from parity.core.arithmetic import arithmetic_of
 from parity.core.case import Case, Extent, Sizes
 from parity.core.errors import InputError
-from parity.core.formats import E2M1, FORMATS, Format
+from parity.core.formats import ACTIVATION_FORMATS, E2M1, FORMATS, FP8, WEIGHT_FORMATS, Format
 from parity.ops import op_of
-from parity.ops.matmul import MATMUL
-from parity.ops.op import OVERFLOWS, Op, Traits
+from parity.ops.matmul import MATMUL, draws
+from parity.ops.op import OVERFLOWS, Menu, Op, Traits
 
 # How a side is placed: anywhere, on a multiple of that number, next to a tile's edge, on a power of
 # two, at 1, or where an index passes a power of two.
@@ -50,12 +51,14 @@ class Space:
         every_call: bool,
         ops: Sequence[Op[Any]] = (),
         shapes: Sequence[tuple[int, int, int]] = (),
+        b_dtypes: Sequence[Format] = (),
+        takes_out: bool = True,
     ) -> None:
         """`every_call` adds gradients, vectors and empty operands, which kernels seldom take.
 
         With `shapes`, every draw has one of them as its M, N and K.
         """
-        self.shapes = shapes
+        self.shapes, self.takes_out = shapes, takes_out
         self.limits, self.plain_calls_only = LIMITS[device], not (every_call or examples)
         self.bounds: dict[str, tuple[int, int]] = {}
         self.priors: dict[str, dict[Any, float]] = {}
@@ -65,16 +68,24 @@ class Space:
             case
             for case in examples
             if (not dtypes or case.dtype in dtypes) and (not ops or op_of(case) in ops)
+            if not b_dtypes or case.roles["b"].format in b_dtypes
         ]
         if self.examples:
             self._follow_examples()
         elif examples:
-            flags = " and ".join(["--dtype"] * bool(dtypes) + ["--op"] * bool(ops))
+            chosen = {"--dtype": dtypes, "--b-dtype": b_dtypes, "--op": ops}
+            flags = " and ".join(flag for flag, values in chosen.items() if values)
             raise InputError(f"no case of the config has that {flags}. Drop one of the two.")
         elif E2M1 in dtypes:
-            raise InputError("no backend multiplies e2m1, so it cannot be hunted. Use e4m3.")
+            raise InputError("no backend multiplies e2m1, but as a weight. Use --b-dtype e2m1.")
+        elif b_dtypes:
+            dtypes = dtypes or ACTIVATION_FORMATS
+            _check_weights(dtypes, b_dtypes, ops)
+            self._follow_menus({MATMUL: draws.menu(dtypes, every_call, b_dtypes)}, dtypes, device)
         else:
-            self._follow_menus(ops or [MATMUL], dtypes or [*FORMATS.values()], device, every_call)
+            dtypes = dtypes or [*FORMATS.values()]
+            menus = {op: op.menu(dtypes, every_call) for op in ops or [MATMUL]}
+            self._follow_menus(menus, dtypes, device)
         self.plain_calls_only &= "extra" in self.priors  # an op may draw its gradients anyway
         if shapes and self.bounds.keys() - set("mnk"):
             raise InputError("--shape is for matmuls. Fix another op's sizes in a config.")
@@ -92,9 +103,8 @@ class Space:
         self.priors["example"] = dict.fromkeys(kinds.values(), 1)
 
     def _follow_menus(
-        self, ops: Sequence[Op[Any]], dtypes: Sequence[Format], device: str, every_call: bool
+        self, menus: dict[Op[Any], Menu], dtypes: Sequence[Format], device: str
     ) -> None:
-        menus = {op: op.menu(dtypes, every_call) for op in ops}
         self.bounds = {side: ends for each in menus.values() for side, ends in each.bounds.items()}
         self.priors = {side: dict(_PLACES) for side in self.bounds}
         formats = self.priors["formats"] = {}
@@ -102,6 +112,7 @@ class Space:
             arithmetic = arithmetic_of(dtype)
             usual, *others = arithmetic.outputs
             formats[dtype, usual] = 3 if arithmetic.on_tensor_cores or device == "cpu" else 1
+            others += arithmetic_of(dtype, scaled=True).outputs if dtype.is_integer else ()
             formats |= {(dtype, other): 0.5 for other in others}
         for op, menu in menus.items():
             self._ops |= dict.fromkeys(menu.priors["call"], op)
@@ -124,7 +135,8 @@ class Space:
         return case
 
     def takes(self, case: Case) -> bool:
-        return not self.shapes or (case.m, case.n, case.k) in self.shapes
+        has_shape = not self.shapes or (case.m, case.n, case.k) in self.shapes
+        return has_shape and (self.takes_out or not case.out)
 
     def unused_traits(self, case: Case) -> Collection[str]:
         return self._unused.get(op_of(case), ())
@@ -138,6 +150,7 @@ class Space:
         Each of the hunters keeps the room that its operands took.
         """
         formats = [dtype for dtype, out in self.priors.get("formats", ()) if dtype == out]
+        formats = [each for each in formats if each.size > 1 and "b_dtype" not in self.priors]
         if not (self.limits.has_giants and formats) or self.shapes:
             return []
         dtype = min(formats, key=lambda each: each.size)
@@ -192,6 +205,19 @@ class Space:
             sizes[side] = self.size(side, traits[side], random, highest=sizes[side] // 2)
         # A config's own sizes are hunted however large they are.
         return sizes if self.examples or self.work(*extent(sizes)) <= 4 * most_work else None
+
+
+def _check_weights(
+    dtypes: Sequence[Format], b_dtypes: Sequence[Format], ops: Sequence[Op[Any]]
+) -> None:
+    if set(ops) - {MATMUL}:
+        raise InputError("--b-dtype is for matmuls. Drop it, or --op.")
+    for a, b in product(dtypes, b_dtypes):
+        if not ((a in ACTIVATION_FORMATS and b in WEIGHT_FORMATS) or a == b or {a, b} == {*FP8}):
+            raise InputError(
+                f"{a} cannot be multiplied by {b}. With --dtype bf16, fp16 or fp32, --b-dtype is "
+                f"one of {', '.join(map(str, WEIGHT_FORMATS))}."
+            )
 
 
 def _kind_of(case: Case) -> tuple[object, ...]:
