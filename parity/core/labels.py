@@ -32,7 +32,6 @@ class Label(str, Enum):
     NARROW_SCORES = "narrow scores", "reduced"
     ROUNDED_PRODUCTS = "rounded products", "reduced"
     NARROWED_SCALAR = "narrowed scalar", "reduced"
-    LATE_ZERO_POINTS = "late zero points", "reduced"
     FLUSHED_SUBNORMALS = "flushed subnormals", "reduced"
     TRUNCATED_OUTPUT = "truncated output", "reduced"
     STOCHASTIC_ROUNDING = "stochastic rounding", "reduced"

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from parity.core.errors import InputError
-from parity.core.formats import ALL_FORMATS, OPERAND_FORMATS, Format
+from parity.core.formats import ALL_FORMATS, Format
 from parity.store import Run, read_run
 from parity.store.columns import RESULTS
 from parity.store.files import INFO
@@ -152,7 +152,7 @@ def _is_sound(call: Call) -> bool:
         return False
     if not call.unscaled.keys() <= {"a", "b"}:
         return False
-    if call.dtype not in OPERAND_FORMATS or call.out_dtype not in ALL_FORMATS:
+    if not {call.dtype, call.out_dtype} <= ALL_FORMATS.keys():
         return False
     matrices = dict.fromkeys(AXES, call.batch) | {"b": len(call.groups) or call.batch}
     return all(

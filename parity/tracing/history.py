@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from parity.core.formats import SCALED_FORMATS, Format
+from parity.core.formats import Format
 from parity.tracing.calls import Call
 from parity.tracing.pairing import Pairing
 from parity.tracing.sketch import SKETCH_ROUNDING, Sketch
@@ -93,7 +93,7 @@ def change_of_format(formats: set[Format], size: float) -> float:
     if len(formats) < 2:
         return SKETCH_ROUNDING
     # Scales keep the values of their formats clear of underflow.
-    underflow = max((x.smallest_subnormal for x in formats - {*SCALED_FORMATS}), default=0)
+    underflow = max((x.smallest_subnormal for x in formats if x.size > 1), default=0)
     return 1.5 * (max(each.unit_roundoff for each in formats) + underflow / (size or 1))
 
 

@@ -129,11 +129,12 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
     tensors, tokens = {"a": a, "b": b, "out": output}, message.get("tokens", 0)
     if product.c is not None and product.beta:
         tensors["c"] = product.c
+    factors = [case.roles[role] for role in case.factors]
     return Call(
         place=case.call or 0,
         layer=message["layer"],
         backward=message["backward"],
-        dtype=min(product.dtype, product.b_dtype, key=lambda each: each.precision).name,
+        dtype=min((x.format for x in factors), key=lambda each: each.precision).name,
         out_dtype=case.out_dtype.name,
         alpha=product.alpha,
         beta=product.beta,
@@ -145,7 +146,7 @@ def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torc
         activation=product.activation,
         # Both along K, so that the operands of the transposed product have the same hashes.
         unscaled={"a": tensor_hash(product.a), "b": tensor_hash(product.b.mT)}
-        if product.scale_a
+        if product.scale_b
         else {},
     )
 

@@ -81,15 +81,3 @@ def unscaled_sum_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
     )
     detail = Detail(Label.ROUNDED_TWICE, "before and after the scales")
     yield Summation(detail=detail, replay=Replay(*(each - sample.sums for each in stored)))
-
-
-def late_zero_point_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
-    """(a @ b - sum(a) * zero_b) * scale_b rounds at the size of the codes, and then cancels."""
-    scale = sample.product.scale_b
-    if not scale or scale.zeros is None:
-        return
-    sizes = replace(scale, zeros=-scale.zeros.abs()).decode(sample.product.b.double().abs())
-    magnitude = sample.pick(torch.bmm(sample.a.abs(), sizes)) * abs(sample.alpha)
-    most = 4 * sample.accumulator.unit_roundoff * magnitude
-    detail = Detail(Label.LATE_ZERO_POINTS, "they were taken off after the sums, which cancelled")
-    yield Summation(detail=detail, usual=True, replay=Replay(-most, 0 * most, most))

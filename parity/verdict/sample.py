@@ -18,7 +18,7 @@ from parity.core.formats import FP64, Format
 from parity.native.build import load
 from parity.numerics.product import Product, as_part, spread, take
 from parity.numerics.reference import reference, widen
-from parity.verdict.scan import term_sizes
+from parity.verdict.scan import as_summed, term_sizes
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -72,7 +72,7 @@ class Sample:
         wide = widen(self.product)
         self.a, self.b = wide.a, wide.b.contiguous()
 
-        sizes = term_sizes(wide, product.dtype)
+        sizes = term_sizes(as_summed(self.product, wide), product.dtype)
         blocks = block_sums(self.a, self.b, BLOCKS) * self.alpha
         addend = torch.zeros_like(blocks[0]) if wide.c is None else wide.c * wide.beta
         # fp64 sums are nearly exact for narrower results. An fp64 result has only its reference.

@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -111,7 +111,7 @@ def scan_results(
 
     def scan_block(block: ExactBlock) -> None:
         wide = block.wide
-        magnitude, spread, a_live, b_live = term_sizes(wide, dtype)
+        magnitude, spread, a_live, b_live = term_sizes(as_summed(block.source, wide), dtype)
         addend = None if wide.c is None else wide.c * wide.beta
         row_terms, column_terms = a_live.sum(2), b_live.sum(1).contiguous()
         stick = _Yardstick(
@@ -143,6 +143,14 @@ def scan_results(
 def last_roundings(product: Product) -> int:
     """At most three for alpha, beta and the addend, and three more for the scales."""
     return 3 * product.has_epilogue + 3 * bool(product.scale_b)
+
+
+def as_summed(source: Product, wide: Product) -> Product:
+    """For the sizes of its terms. (a @ b - sum(a) * zero_b) * scale_b rounds before it cancels."""
+    if not source.scale_b or (zeros := source.scale_b.zeros) is None:
+        return wide
+    scale = replace(source.scale_b, zeros=-zeros.abs())
+    return replace(wide, b=scale.decode(source.b.double().abs().contiguous()))
 
 
 def term_sizes(wide: Product, dtype: Format) -> TermSizes:

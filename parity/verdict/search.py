@@ -17,7 +17,7 @@ from parity.verdict.merges import merge_rows
 from parity.verdict.models import Model, Row
 from parity.verdict.operands import operand_rows
 from parity.verdict.promotion import promotion_rows
-from parity.verdict.quantised import decoding_rows, late_zero_point_rows, unscaled_sum_rows
+from parity.verdict.quantised import decoding_rows, unscaled_sum_rows
 from parity.verdict.sample import Sample
 from parity.verdict.scan import MIN_FOR_STATISTICS
 
@@ -38,7 +38,6 @@ class _Table(NamedTuple):
 _PROMOTIONS = _Table("summation", promotion_rows)
 _DECODINGS = _Table("operands", decoding_rows)
 _UNSCALED_SUMS = _Table("summation", unscaled_sum_rows)
-_LATE_ZERO_POINTS = _Table("summation", late_zero_point_rows)
 _OUTPUTS = _Table("output", output_rows)
 _STORES = _Table("stores", store_rows)
 _SCALARS = _Table("scalars", scalar_rows)
@@ -67,7 +66,6 @@ _LOSSES = (
     _FLUSHED_OPERANDS,
     _FLUSHED_ADDENDS,
     _FLUSHED_SUMS,
-    _LATE_ZERO_POINTS,
     _MERGES,
 )
 _BESIDE_A_FAULT = (_PROMOTIONS, _STORES, _SCALARS, _FAULTS)

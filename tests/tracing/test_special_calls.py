@@ -50,7 +50,24 @@ def grouped(*offsets):
     return torch._grouped_mm(a, b, ends(*offsets))[: offsets[-1]]
 
 
+def int4_weights(dtype, offset):
+    codes = torch.randint(0, 16, (80, 64), dtype=torch.int32)  # the last tile of N is short
+    table = torch.stack([scale(2, 80), offset * r(2, 80)], 2).to(dtype)
+    packed = torch._convert_weight_to_int4pack_for_cpu(codes, 2)
+    return torch._weight_int4pack_mm_for_cpu(r(5, 64, dtype=dtype), packed, 32, table)
+
+
 CALLS = {
+    "scaled_mm/5x80x64/bf16/nt/b_dtype=int4/scales=1x32": lambda: int4_weights(BF16, 0),
+    "scaled_mm/5x80x64/fp32/nt/b_dtype=int4/scales=1x32/zero_points=yes": lambda: int4_weights(
+        torch.float32, 1
+    ),
+    "scaled_mm/5x48x64/bf16/nt/b_dtype=int8/scales=row": lambda: torch._weight_int8pack_mm(
+        r(5, 64, dtype=BF16), torch.randint(-128, 128, (48, 64)).char(), scale(48).to(BF16)
+    ),
+    "scaled_mm/32x48x64/e4m3/nt/scales=tensor": lambda: scaled(
+        scale(), scale(), scale_result=torch.tensor(0.3)
+    ),
     "scaled_mm/32x48x64/e4m3:bf16/nt/addend=48/scales=tensor": lambda: scaled(
         scale(), scale(1), bias=r(48, dtype=BF16), out_dtype=BF16
     ),
@@ -124,7 +141,6 @@ def test_what_no_case_holds_is_counted(tmp_path):
         torch._grouped_mm(r(16, 64, dtype=BF16), r(16, 64, dtype=BF16).T, ends(32, 64))
         torch.ones(2, 2, dtype=torch.int8) @ torch.ones(2, 2, dtype=torch.int8)
     assert parity.read_run(tmp_path).info.config["unrecorded"] == {
-        "e4m3 operands cannot give e4m3 results (scaled_mm)": 1,
         "groups along K or N (aten._grouped_mm)": 1,
         "int8 operands cannot give int8 results (matmul)": 1,
     }

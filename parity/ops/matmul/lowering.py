@@ -73,8 +73,8 @@ def lower(case: Matmul, operands: Operands) -> Product:
             case.groups,
             case.activation,
             case.fast_accum,
-            E2M1 if case.roles["a"].format == case.roles["b"].format == E2M1 else None,
-            float(operands.get("scale_out", 1)),
+            unpacked=E2M1 if case.roles["a"].format == case.roles["b"].format == E2M1 else None,
+            scale_out=float(operands.get("scale_out", 1)),
         )
 
     g = operands["g"].reshape(out_shape)
