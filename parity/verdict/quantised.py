@@ -33,7 +33,7 @@ def _decodings(product: Product) -> Iterator[tuple[Detail, Factors]]:
     for format in (BF16, FP16):
         detail = Detail(Label.NARROWED_SCALAR, f"the scales were rounded to {format}")
         a, b = (x and _narrowed(x, format) for x in (product.scale_a, product.scale_b))
-        for pair in ((a, b), (a, product.scale_b), (product.scale_a, b)) if a else ((a, b),):
+        for pair in ((a, b), (product.scale_a, b)) if a else ((a, b),):
             wide = widen(replace(product, scale_a=pair[0], scale_b=pair[1]))
             yield detail, (wide.a, wide.b)
             if narrows:

@@ -66,7 +66,7 @@ CALLS = {
         r(5, 64, dtype=BF16), torch.randint(-128, 128, (48, 64)).char(), scale(48).to(BF16)
     ),
     "scaled_mm/32x48x64/e4m3/nt/scales=tensor": lambda: scaled(
-        scale(), scale(), scale_result=torch.tensor(0.3)
+        scale(), scale(), scale_result=torch.tensor(0.3), out_dtype=E4M3
     ),
     "scaled_mm/32x48x64/e4m3:bf16/nt/addend=48/scales=tensor": lambda: scaled(
         scale(), scale(1), bias=r(48, dtype=BF16), out_dtype=BF16
