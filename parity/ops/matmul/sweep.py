@@ -183,7 +183,7 @@ def _addend_shape(fields: Settings) -> Shape | None:
 
 def sweep_of(case: Matmul) -> dict[str, Any]:
     sweep: dict[str, Any] = {"shapes": f"{case.m}x{case.n}x{case.k}", "dtype": case.dtype.name}
-    if case.out_dtype != case.dtype:
+    if case.out_dtype != case.dtype or case.dtype.size == 1:
         sweep["out_dtype"] = case.out_dtype.name
     if case.op != "matmul":
         sweep["op"] = case.op
