@@ -18,7 +18,7 @@ from parity.backends.base import misfit
 from parity.core.arch import Arch
 from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
-from parity.core.errors import InputError, SetupError
+from parity.core.errors import InputError, SetupError, in_callers_terms
 from parity.core.formats import E2M1
 from parity.core.kinds import SUPPLIED
 from parity.core.rows import Result, RunInfo
@@ -112,7 +112,7 @@ def _audit(request: Request, target: Target, notes: list[str]) -> Checked:
                 outcomes[name] = replace(outcome, plans=replays[name].plans)
         results, pairs = auditor.rows(job, outcomes)
         info = describe_run("check", config, auditor.pool)
-    info = replace(info, notes=[*info.notes, *read.notes, *notes])
+    info = replace(info, notes=[*info.notes, *map(in_callers_terms, read.notes), *notes])
     results = [_indexed_as_given(row, read.plain) for row in results]
     checked = Checked(case, info, (results, pairs), replays)
     if read.results or not request.explain:

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 from parity.backends import Target
+from parity.backends.launch import numeric_variables
 from parity.core.arch import DEFAULT_ARCH
+from parity.core.config import BackendSpec
 from parity.core.errors import InputError, ParityError
 from parity.core.rows import RunInfo
 from parity.numerics.operands import Operands
@@ -175,7 +177,7 @@ class Collector:
         frameworks = self._frameworks.values()
         gpu = {key: x[key] for x in frameworks for key in ("gpu", "gpu_arch") if key in x}
         facts: dict[str, Any] = {"kind": backend, "fidelity": "measured" if gpu else "host"}
-        facts["settings"] = {}
+        facts["settings"], facts["variables"] = {}, numeric_variables(BackendSpec(backend, "torch"))
         facts["version"] = "+".join(each["version"] for each in frameworks)
         notes = [f"The program {failure}, so later calls are missing."] if failure else []
         return RunInfo(

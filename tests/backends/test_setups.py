@@ -7,13 +7,17 @@ from program import ROOT
 
 import parity
 from parity.backends import Target, find_target
+from parity.backends.calls import source_of
 from parity.backends.own_kernel import lacks
 from parity.core.arch import ARCHS, arch_of_gpu, parse_arch
 from parity.core.arithmetic import arithmetic_of
+from parity.core.config import BackendSpec
 from parity.core.formats import FP32
 from parity.findings.known import reason_for
 from parity.native.toolchain import device_flags
+from parity.ops import parse_case
 from parity.sweep import load_config
+from parity.worker.source import CallFailed, Unsupported
 
 
 def test_only_our_kernel_declines_a_gpu_with_no_row(monkeypatch):
@@ -61,3 +65,39 @@ def test_pythons_errors_name_its_arguments(arguments, named):
     with pytest.raises(ValueError, match=named) as raised:
         parity.check(**{"a": ones, "b": ones} | arguments)
     assert "--" not in str(raised.value)
+
+
+def paddle_source(name, device="cuda"):
+    return source_of(parse_case(name), BackendSpec("paddle", "paddle"), device)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "(External) cuBLAS error: 15",
+        "(NotFound) Unable to find suitable cuBLAS GEMM algorithm",
+        "Unsupported data type",
+    ],
+)
+def test_paddles_refusals_are_unsupported_unless_the_call_is_plain(error):
+    failing = {"before": [], "call": [f"raise OSError({error!r})"]}
+    for name in ("matmul/8x8x8/int8:int32/nt", "matmul/8x8x8/bf16:fp32/nn"):
+        with pytest.raises(Unsupported):
+            paddle_source(name)._replace(**failing).run({})
+    with pytest.raises(CallFailed):
+        paddle_source("matmul/8x8x8/fp32/nn")._replace(**failing).run({})
+
+
+@pytest.mark.parametrize(
+    ("name", "declined"),
+    [
+        ("matmul/1x7x8/int8:int32/nt", ""),
+        ("matmul/8x8x7/int8:int32/nt", "falls back to fp32"),
+        ("matmul/8x7x8/int8:int32/nn", "falls back to fp32"),
+        ("scaled_mm/128x128x512/e4m3:bf16/nt/scales=1x128", ""),
+        ("scaled_mm/128x128x512/e4m3:bf16/nt/scales=1x128/fast_accum=yes", "fast_accum"),
+    ],
+)
+def test_paddle_declines_what_it_would_not_really_test(name, declined):
+    why = paddle_source(name).declined
+    assert declined in why and bool(why) == bool(declined)

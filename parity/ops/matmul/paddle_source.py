@@ -22,6 +22,12 @@ _FUSED = "incubate.nn.functional"
 _CHECKS = ("(InvalidArgument)", "(Unimplemented)", "CUBLAS_STATUS_NOT_SUPPORTED", UNFIT_SCALES)
 _REFUSED = Refusal("Paddle refuses this call", (), _CHECKS, quoted=True)
 _OUT_DTYPE_REFUSED = Refusal("out_dtype refused", ("TypeError", "ValueError"), quoted=True)
+# Not for a plain call, which every GPU must take. Error 15 is CUBLAS_STATUS_NOT_SUPPORTED.
+_NO_GEMM = Refusal(
+    "Paddle refuses these formats or sizes",
+    phrases=("cuBLAS error: 15", "Unable to find suitable cuBLAS GEMM", "Unsupported data type"),
+    quoted=True,
+)
 
 
 def takes_flags(case: Matmul) -> bool:
@@ -57,7 +63,10 @@ def in_paddle(case: Matmul, spec: BackendSpec, device: str) -> Source:
         function=function_name(case),
         keywords=["out"] * bool(case.out) + ["out_dtype"] * widens(case),
         own_kernel=_needs_own_kernel(case, bool(views)) if device == "cuda" else "",
-        refusals=[no_paddle_kernel(case, device), *[_OUT_DTYPE_REFUSED] * widens(case)],
+        refusals=[
+            no_paddle_kernel(case, device),
+            *[_OUT_DTYPE_REFUSED, _NO_GEMM] * widens(case),
+        ],
     )
 
 
@@ -92,11 +101,19 @@ def _special(case: Matmul, spec: BackendSpec, device: str) -> Source:
         function=special.name,
         # Only cuBLAS has a part in a fused activation on dense operands.
         own_kernel="" if case.activation and _is_dense(case) else "this call",
-        refusals=[no_paddle_kernel(case, device), _REFUSED],
+        refusals=[no_paddle_kernel(case, device), _REFUSED, _NO_GEMM],
     )
 
 
+def _falls_back_to_fp32(case: Matmul) -> bool:
+    """Paddle's int8 GEMM needs K and the rows of both stored operands in multiples of 4."""
+    rows = case.m if case.layout[0] == "t" else case.k, case.k if case.layout[1] == "t" else case.n
+    return kind_of_feature(case) == "int8" and any(size % 4 for size in (case.k, *rows))
+
+
 def _lacks(case: Matmul, spec: BackendSpec, device: str) -> str:
+    if device == "cuda" and _falls_back_to_fp32(case):
+        return "Paddle's int8 matmul falls back to fp32 unless sizes are multiples of 4"
     if (case.transpose or spec.transpose or "flag") != "flag":
         return "this call takes transposes as flags only"
     if case.scales and case.layout != "nt":
@@ -133,7 +150,7 @@ def _per_block(case: Matmul, function: str) -> list[str]:
     turned = {"scale_a": a_lines, "scale_b": not b_lines}
     steps = [f"{name} = {name}.T.contiguous()" for name, yes in turned.items() if yes]
     options = f"is_a_1d_scaled={a_lines}, is_b_1d_scaled={b_lines}"
-    options += f", use_split_accumulator={not case.fast_accum}"
+    options += ", use_split_accumulator=True"
     operands = f"a, scale_a, b, scale_b, paddle.{case.out_dtype.long_name}"
     return [*steps, f"result = {function}({operands}, {options})"]
 
@@ -184,7 +201,7 @@ _SPECIALS = {
     ),
     "blocks": Special(
         f"{_FUSED}.fp8_gemm_blockwise",
-        ("fast_accum", "out_dtype"),
+        ("out_dtype",),  # it has a flag for fast_accum, and ignores it
         _per_block,
         ("1x128", "1x128:128x128", "128x128:1x128"),
     ),

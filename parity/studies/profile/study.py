@@ -44,8 +44,9 @@ _SAVE_SECONDS = 30
 
 
 def standard_cases() -> list[Case]:
-    """What the shipped profiles hold: the shipped configs, `compare`'s cases, and bf16 layers."""
-    cases = [case for path in shipped_configs().values() for case in load_config(path).cases]
+    """What the shipped profiles hold: the configs of healthy cases, `compare`'s, and layers."""
+    paths = [path for name, path in shipped_configs().items() if name != "faults"]
+    cases = [case for path in paths for case in load_config(path).cases]
     cases += compare_cases((), (), None)
     return [case for case in (*cases, *grid_cases()) if is_plain_matmul(case)]
 
