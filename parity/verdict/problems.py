@@ -195,7 +195,7 @@ def _try(rival: Rival, change: Tensor, errors: Tensor) -> _Trial | None:
     gain, spread, total = torch.stack(
         [gains.sum(), gains.square().sum(), errors.square().sum()]
     ).tolist()
-    if not gain > 0:
+    if not (gain > 0 and spread > 0):
         return None
     # If each row's gain is as likely to be a loss, their sum has this tail, whatever their sizes.
     return _Trial(rival, amount, left, gain / total, gain**2 / spread / 2)

@@ -69,19 +69,21 @@ def _round(values: Tensor, format: Format) -> Tensor:
 
 
 def rivals(case: Attention, has_varied_weights: bool) -> list[Model]:
-    """Equal weights are all rounded alike, which shrinks a healthy result as some rivals do."""
+    """Equal weights are all rounded alike, which moves a healthy result as the patterns do."""
     unit = case.dtype.unit_roundoff
     models = _narrow_operands() if case.dtype == FP32 else _narrow_scores(case.dtype)
     narrow_sums = Detail(Label.NARROW_SUMS, "the errors are those of a 16-bit accumulator")
     if case.dtype != FP32:
         models.append(Model(narrow_sums, is_replayed=False, sum_steps=16))
+    if not has_varied_weights:
+        return models
     # A scale that was itself rounded to bf16 is off by less than this pattern's least amount.
     scale = Detail(Label.MISAPPLIED_SCALE, "the scale is off by about {:+.2g}%")
     models.append(Model(scale, (100 * BF16.unit_roundoff, math.inf), is_signed=True, stretch=0.01))
-    if has_varied_weights and not case.grad:
-        padding = Detail(Label.PADDING_KEY, "the result fits about {:.0f} more of zeros")
+    if not case.grad:
+        padding = Detail(Label.PADDING_KEY, "the result fits about {:.0f} more, all of zeros")
         models.append(Model(padding, (0.7, math.inf), padding=1))
-    if has_varied_weights and case.dtype != FP32:
+    if case.dtype != FP32:
         truncated = Detail(Label.TRUNCATED_OUTPUT, "P or the result is rounded toward zero")
         models.append(Model(truncated, (0.6, 3), shrink=0.7 * unit))
     return models

@@ -30,7 +30,6 @@ def predict(block: Block, model: Model) -> Tensor:
 def expect(block: Block, model: Model) -> Expected:
     case = block.case
     values, variance, drift = (x.flatten(0, 2) for x in block.in_blocks(partial(_errors, model)))
-    # The last rounding, and for K and V one for each head that shares them.
     unit = math.hypot(model.unit(case), _sum_unit(block, model))
     floor = _underflow(block, model) * (case.group if block.by_keys else 1)
     deviation = (variance + drift**2 + (unit * values.nan_to_num(0)) ** 2).sqrt_() + floor
@@ -65,6 +64,7 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     if case.grad == "v":
         g = given["g"]
         variance = squares.mT.bmm(in_terms * g**2) + _underflown(weights.mT, g, tiny)
+        variance += unit**2 * _squares_by_head(block, weights, g)
         drift = weights.mT.bmm((in_scores + unit * _coherence(g) / 2) * g)
         return _set_aside(block, computed, values, variance, drift)
 
@@ -73,7 +73,8 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     variance = in_terms * squares.bmm(v**2) + _underflown(weights, v, tiny)
     # Equal keys share a rounding error, and what they sum to may cancel in some columns.
     typical = (output**2).mean(-1, keepdim=True).sqrt()
-    drift = unit / 2 * torch.minimum(weights.bmm(v.abs()), typical) + in_scores * output.abs()
+    drift = (unit / 2 + in_scores) * torch.minimum(weights.bmm(v.abs()), typical)
+    drift += in_scores * output.abs()
     if not case.grad:
         return _set_aside(block, computed, values, variance, drift)
 
@@ -81,7 +82,9 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     by_weight, total = g.bmm(v.mT), (g * output).sum(-1, keepdim=True)  # dP and D
     in_output = variance + drift**2 + (unit * output) ** 2 + tiny**2
     in_total = ((g**2 * in_output).sum(-1, keepdim=True) + (unit * total) ** 2).sqrt()
-    slopes = (by_weight - total).mul_(weights).abs_()
+    slopes = (by_weight - total).mul_(weights)
+    by_head = _squares_by_head(block, slopes, given["q"]) if case.grad == "k" else 0
+    slopes.abs_()
     overflows = slopes.amax(-1, keepdim=True) * max(scale, 1) > model.format(case).largest
     # Autograd rounds dP too. A kernel may round dS before the scale, or after it.
     noise = (in_terms.sqrt() * slopes).add_(slopes.clamp_(max=tiny / min(scale or 1, 1)))
@@ -94,6 +97,7 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         q = given["q"]
         noise.addcmul_(weights, in_total, value=2)
         variance, drift = (noise**2).mT.bmm(q**2), noise.mT.bmm(q) * _coherence(g) / 2
+        variance += unit**2 * by_head
     return _set_aside(block, computed, values, scale**2 * variance, scale * drift, overflows)
 
 
@@ -147,6 +151,15 @@ def _underflown(weights: Tensor, values: Tensor, tiny: float) -> Tensor:
     lost = weights.clamp(max=tiny).sum(-1, keepdim=True)
     squares, mean = (values**2).mean(1, keepdim=True), values.mean(1, keepdim=True)
     return lost * tiny * squares + (lost * mean) ** 2
+
+
+def _squares_by_head(block: Block, left: Tensor, right: Tensor) -> Tensor | int:
+    """Of the terms of left^T right that the heads of a group add. Each may be rounded first."""
+    if (group := block.case.group) == 1:
+        return 0
+    by_head = left.unflatten(1, (group, -1)).mT @ right.unflatten(1, (group, -1))
+    squares: Tensor = by_head.square_().sum(1)
+    return squares
 
 
 def _norms(rows: Tensor) -> Tensor:
