@@ -77,6 +77,7 @@ class Search:
         plain = Model(activation=asked_form(sample))
         self.test = Test(sample, plain, beyond_bound)
         self._fits: dict[Model, Fit] = {}
+        self._settles: dict[Fit, bool] = {}
         self._rows: dict[Hashable, Iterator[Row]] = {}
         # The best model without a fault that fits, and that has the evidence that it needs.
         self.excuse: Fit | None = None
@@ -92,8 +93,13 @@ class Search:
     @property
     def is_settled(self) -> bool:
         """Whether the excuse leaves too little unexplained for any other model to displace it."""
-        if (excuse := self.excuse) is None or not excuse.model.losses:
-            return excuse is not None and excuse.cost <= THRESHOLD
+        if (excuse := self.excuse) and excuse not in self._settles:
+            self._settles[excuse] = self._leaves_little(excuse)
+        return excuse is not None and self._settles[excuse]
+
+    def _leaves_little(self, excuse: Fit) -> bool:
+        if not excuse.model.losses:
+            return excuse.cost <= THRESHOLD
         if excuse.model.summation.size is not None or self._needs_evidence(self.plain):
             return False
         return self._lead(excuse) > max(THRESHOLD, _CLEARLY * (excuse.cost - THRESHOLD))
