@@ -203,6 +203,8 @@ def _observed(info: RunInfo, a: dict[str, Any], b: dict[str, Any]) -> Iterator[t
 
 
 def _record(row: dict[str, Any]) -> str:
+    if row["op"] == "attention":
+        return f"the {row['algorithm']} kernel" if row["algorithm"] else ""
     parts = [f"cuBLAS algorithm {row['algorithm']}"] if row["algorithm"] else []
     if not pd.isna(row["splits"]):
         parts.append("K whole" if row["splits"] == 1 else f"K in {row['splits']} slices")

@@ -229,7 +229,7 @@ def diagnose(rounds: Sequence[tuple[AnyProblem, Tensor]]) -> tuple[Detail, Place
     for cause, count in votes.most_common(1):
         if count > _MOSTLY * len(tried):
             keys = np.array(sorted(numbers[cause]))
-            named = _describe_lines(keys, 2**62, "key", "keys") if len(keys) else ""
+            named = _describe_lines(keys, 2**62, "key", "keys") if len(keys) else "some keys"
             return Detail(cause.label, cause.text.format(named)), place
     share = f"{int(marks.sum()):,} of {marks.numel():,}"
     return Detail(Label.LARGE_ERRORS, f"the probe got {share} elements wrong"), place

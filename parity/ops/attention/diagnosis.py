@@ -46,8 +46,8 @@ def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
         return {_PADDING: []}
     found: dict[Detail, list[int]] = {}
     for detail, keys, other in _other_scores(scores, unmasked):
-        if detail not in found and gives_values(other, given):
-            found[detail] = keys
+        if gives_values(other, given):  # where several would, only the keys that all share
+            found[detail] = [key for key in found.get(detail, keys) if key in keys]
     others = [(_OTHER_HEAD, sample, each) for each in range(case.kv_heads)]
     others += [(_OTHER_SAMPLE, each, head // case.group) for each in range(case.samples)]
     for detail, *place in others if not found else ():

@@ -13,6 +13,7 @@ from parity.core.config import BackendSpec
 from parity.core.formats import FP32
 from parity.core.plan import Plan
 from parity.core.sizes import show_size
+from parity.ops import op_of
 from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.paddle_source import takes_flags
 from parity.studies.explain.lab import Lab, Trial
@@ -98,6 +99,13 @@ def _without_needless_changes(lab: Lab, trial: Trial, sides: Sides, fix: Fix) ->
 
 def _stages(lab: Lab, trial: Trial, sides: Sides, plan: Plan | None) -> Iterator[list[Fix]]:
     """Likely and small changes first. Each stage's workers start side by side."""
+    if op_of(trial.case).backends:  # cuBLAS's settings do not reach these kernels
+        yield [
+            (Change(own.name, "attention", other.attention or "auto"),)
+            for own, other in (sides[::-1], sides)
+            if "attention" in own.traits.settings and own.attention != other.attention
+        ]
+        return
     settings = [lab.settings(spec, trial.case) for spec in sides]
     views = [(sides[i], settings[i], settings[1 - i]) for i in (1, 0)]
     kernels = [spec for spec in sides if spec.traits.follows_plans]

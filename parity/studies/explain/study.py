@@ -6,6 +6,7 @@ from typing import Literal
 from parity.backends import Job, Outcome
 from parity.core.case import Case
 from parity.core.config import BackendSpec
+from parity.numerics.product import Product
 from parity.studies.explain.fixes import Search, Sides, find_fix
 from parity.studies.explain.lab import Lab, NoOutput, OutOfTime, Trial, hash_of
 from parity.studies.explain.orders import Order, find_orders
@@ -71,7 +72,11 @@ def study(
     if found.outcome != "unexplained" or has_wrong_side or (any(ours) and not plans):
         return found
     found = with_replays(lab, trial, found)
-    return replace(found, outcome="reproduced") if all(r.plans for r in found.replays) else found
+    return (
+        replace(found, outcome="reproduced")
+        if found.replays and all(r.plans for r in found.replays)
+        else found
+    )
 
 
 def _beyond_settings(lab: Lab, trial: Trial, found: Study, deadline: float, when: Orders) -> Study:
@@ -91,6 +96,8 @@ def _beyond_settings(lab: Lab, trial: Trial, found: Study, deadline: float, when
 
 def with_replays(lab: Lab, trial: Trial, found: Study) -> Study:
     if found.replays or found.outcome not in ("fixed", "unexplained"):
+        return found
+    if not isinstance(trial.given.problem, Product):  # our kernel has no plan for it
         return found
     batch, m, n = trial.given.product.shape
     replays = tuple(_replay(lab, trial, spec) for spec in found.sides)
