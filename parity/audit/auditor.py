@@ -26,6 +26,7 @@ from parity.verdict import sample
 from parity.worker.driver import DriverError
 
 _SMALL, _GROUP = 2**27, 32  # the most bytes and cases in a group; two groups are held at once
+_SETTLED = Detail("the profile has decided it", "--cpu-budget computes more")
 _NO_ROOM = Detail("past the free memory", "another program may be using the GPU")
 
 
@@ -85,7 +86,7 @@ class Auditor:
             case.check_size()  # a stored run can hold a case that no config may ask for
         except InputError as error:
             return Detail("too large", str(error))
-        if not self.target.gpu and (why := budget.past_cpu_work(case, self.config.cpu_budget)):
+        if not self.target.gpu and (why := self._why_sampled(case)):
             has_twin = any(spec.traits.computes_parts for spec in self.config.backends)
             return (has_twin and make_partial(case, self.config, why)) or why
         why = budget.past_memory(case, len(self.config.backends), self.memory_budget)
@@ -129,6 +130,11 @@ class Auditor:
         probes = self.prober.probe(job.case, ran)
         return outcomes | {name: each.fault for name, each in probes.items() if each.fault}, probes
 
+    def _why_sampled(self, case: Case) -> Detail:
+        if case in self.config.settled:
+            return _SETTLED
+        return budget.past_cpu_work(case, self.config.cpu_budget)
+
     def _memory(self, case: Case) -> int:
         return budget.memory_needed(case, len(self.config.backends))
 
@@ -137,7 +143,7 @@ class Auditor:
 
     def _is_small(self, case: Case) -> bool:
         fits = self._memory(case) <= min(self.memory_budget, _SMALL)
-        return fits and budget.cpu_work(case) <= self.config.cpu_budget
+        return fits and not self._why_sampled(case)
 
     def _mark_refusal(self, outcomes: Outcomes) -> Outcomes:
         """A call that both frameworks refuse is impossible, not a fault of either."""

@@ -1,6 +1,7 @@
 """A case with its operands, which are generated or read from the file that its config names."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,6 +20,8 @@ from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.lowering import make_part
 from parity.store.tensors import in_format, read_tensor
 
+_GLANCE = 16, 4  # the outputs in the sample of a settled case, and its most rows or columns
+
 
 def make_job(case: Case, config: Config, device: str) -> Job:
     return Job.of(case, operands_of(case, config, device))
@@ -29,14 +32,19 @@ def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
     most = max(config.cpu_budget // 4, 2**20)
     if math.prod(case.batch) > most:
         return None
-    if isinstance(case, Matmul) and not (case.addend is not None or case.grad or case.operands):
+    if isinstance(case, Matmul) and _has_lines(case):
         # Its lines can be made alone. The scales are made whole, and the columns for every group.
         scales = sum(x.buffer_length for role, x in case.roles.items() if is_companion(role))
         if case.k * budget.SAMPLE_SIDE * max(len(case.groups), 1) + scales > most:
             return None
         whole = math.prod(case.batch), case.m, case.n
-        chosen = spread(whole, *budget.sample_size(case.k, config.cpu_budget))
-        return Partial(case, make_part(case, config.seed, chosen), whole, chosen, why)
+        size = _GLANCE if case in config.settled else budget.sample_size(case.k, config.cpu_budget)
+        chosen = spread(whole, *size)
+        part = make_part(case, config.seed, chosen)
+        if case.addend is not None:
+            bias = make_operand(case, config.seed, "cpu", "c")[chosen[2]].expand(part.shape)
+            part = replace(part, c=bias.contiguous(), alpha=case.alpha, beta=case.beta)
+        return Partial(case, part, whole, chosen, why)
     copies = 0 if isinstance(case, Matmul) else case.copied_elements  # a broadcast is mostly a view
     if budget.operand_elements(case) + copies > most:
         return None
@@ -46,6 +54,11 @@ def make_partial(case: Case, config: Config, why: Detail) -> Partial | None:
         return None
     chosen = spread(product.shape, *budget.sample_size(product.k, config.cpu_budget))
     return Partial(case, product.select(as_part(chosen, product)), product.shape, chosen, why)
+
+
+def _has_lines(case: Matmul) -> bool:
+    is_bias = case.addend == (case.n,) and case.is_plain and not case.vector
+    return (case.addend is None or is_bias) and not (case.grad or case.operands)
 
 
 def operands_of(case: Case, config: Config, device: str) -> Operands:

@@ -83,7 +83,10 @@ def compare(
     on_gpu = bool(find_target(wanted, device).gpu)
     profile = profile or (None if on_gpu else study.usual_profile(wanted, arch))
     chosen = study.compare_config(base, wanted, split_names(backends), profile, on_gpu=on_gpu)
-    options = Options("compare", device, out=out, scope=study.scope_of(chosen, profile))
+    changed = {} if on_gpu else study.changed_on_gpu(chosen.cases, profile)
+    if chosen.layers and changed and cpu_budget is None and backends in (None, "cublas"):
+        chosen = study.hastened(chosen, changed)
+    options = Options("compare", device, out=out, scope=study.scope_of(chosen, changed))
     finished = run_config(chosen, options, track)
     write_views(finished, fail_on=fail_on)
     given = {"--shape": shape, "--dtype": dtype, "--out-dtype": [out_dtype], "--config": [config]}

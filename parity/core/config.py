@@ -110,6 +110,7 @@ class Config:
     left_out: tuple[str, ...] = ()  # lines of case lists that give no case: "file:line: reason"
     notes: tuple[str, ...] = ()  # what was guessed or left out in reading a model
     layers: dict[Case, list[LayerUse]] = field(default_factory=dict)  # of the cases from models
+    settled: frozenset[Case] = frozenset()  # their answer is known: a CPU computes a few outputs
     unrecorded: dict[str, int] = field(default_factory=dict)  # calls a capture missed, by reason
     named: tuple[str, ...] = ()  # the backends that --backends named
 

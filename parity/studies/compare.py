@@ -109,9 +109,7 @@ def compare_config(
         own = [(replays[1].name, replays[0].name)]
         real = [(sized_name("torch", size), sized_name("cublas", size)) for size in both]
         pairs = [*pairs, *real, *own] if on_gpu else [*own, *pairs]
-    # Our kernel's twin would double the time for a model, and has no part in the answer.
-    usual = [x for x in _KINDS if x != "kernel" or on_gpu or not (profile and base.layers)]
-    backends = [spec for spec in backends if spec.kind in (kinds or usual)]
+    backends = [spec for spec in backends if spec.kind in (kinds or _KINDS)]
     pairs = [pair for pair in pairs if set(pair) <= {spec.name for spec in backends}]
     return replace(
         base,
@@ -123,21 +121,35 @@ def compare_config(
     )
 
 
-def scope_of(config: Config, profile: str | None) -> dict[str, Any]:
-    """What the reports need beyond the rows."""
-    layers = {case.name: [asdict(x) for x in uses] for case, uses in config.layers.items()}
+def changed_on_gpu(cases: Sequence[Case], profile: str | None) -> dict[Case, bool]:
+    """Whether the workspace changed the profile's sample of the real output, where that decides."""
+    if not profile or (held := read_profile(profile)).sizes != (SMALL_WORKSPACE, LARGE_WORKSPACE):
+        return {}
     changed = {}
-    if profile and {SMALL_WORKSPACE, LARGE_WORKSPACE} <= set((held := read_profile(profile)).sizes):
-        for case in config.cases:
-            choices = dict(
-                zip(held.sizes, held.cases.get(recorded_as(case).name, ()), strict=False)
-            )
-            if choices and all(choice.check.plan for choice in choices.values()):
-                small, large = choices[SMALL_WORKSPACE].check, choices[LARGE_WORKSPACE].check
-                # Another order that left the sample as it was may still change other elements.
-                if small.plan == large.plan or small.sample_hash != large.sample_hash:
-                    changed[case.name] = small.sample_hash != large.sample_hash
-    return {key: each for key, each in (("layers", layers), ("changed_on_gpu", changed)) if each}
+    for case in cases:
+        checks = [choice.check for choice in held.cases.get(recorded_as(case).name, ())]
+        if checks and all(check.plan for check in checks):
+            small, large = checks
+            # Another order that left the sample as it was may still change other elements.
+            if small.plan == large.plan or small.sample_hash != large.sample_hash:
+                changed[case] = small.sample_hash != large.sample_hash
+    return changed
+
+
+def hastened(config: Config, changed: dict[Case, bool]) -> Config:
+    """For a model with no GPU: the time goes to the layers that change, and none to our kernel."""
+    backends = tuple(spec for spec in config.backends if not spec.traits.follows_plans)
+    pairs = [x for x in config.pairs or () if set(x) <= {spec.name for spec in backends}]
+    settled = frozenset(case for case in config.layers if changed.get(case) is False)
+    return replace(config, backends=backends, pairs=tuple(pairs), settled=settled)
+
+
+def scope_of(config: Config, changed: dict[Case, bool]) -> dict[str, Any]:
+    """What the reports need beyond the rows."""
+    return {
+        "layers": {case.name: [asdict(x) for x in uses] for case, uses in config.layers.items()},
+        "changed_on_gpu": {case.name: each for case, each in changed.items()},
+    }
 
 
 def _measured(arch: Arch) -> _Lineup:

@@ -5,8 +5,9 @@ import math
 import pytest
 
 from parity.audit.budget import sample_size
-from parity.audit.jobs import make_partial
+from parity.audit.jobs import make_job, make_partial
 from parity.core.labels import NO_DETAIL
+from parity.numerics.product import as_part
 from parity.sweep import load_config
 
 
@@ -20,3 +21,14 @@ def test_the_sample_of_a_long_sum_stays_within_the_budget():
     product = make_partial(config.cases[0], config, NO_DETAIL).product
     assert config.cpu_budget // 4 < math.prod(product.shape) * product.k <= config.cpu_budget
     assert sample_size(10**6, config.cpu_budget) == (64, 16)
+
+
+@pytest.mark.parametrize("inputs", ["normal", "cancelling"])
+def test_the_sample_of_a_layer_with_a_bias_is_a_part_of_the_whole(inputs):
+    sweep = {"op": "addmm", "addend": "row", "beta": 2, "shapes": "70x90x40", "inputs": inputs}
+    config = load_config({"sweeps": [sweep]})
+    whole = make_job(config.cases[0], config, "cpu").product
+    sample = make_partial(config.cases[0], config, NO_DETAIL)
+    wanted = whole.select(as_part(sample.chosen, whole))
+    assert all(getattr(sample.product, x).equal(getattr(wanted, x)) for x in "abc")
+    assert sample.product.beta == 2
