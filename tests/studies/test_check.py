@@ -84,7 +84,7 @@ def test_explain_reports_a_set_that_holds_the_plan_of_a_16_bit_output(plan):
         (A, B.T, {}, r"cannot multiply A \[32, 2048\] by B \[24, 2048\].*transposed"),
         (np.float32(1), B, {}, "cannot multiply"),
         (np.ones((2, 3, 4)), np.ones((5, 4, 3)), {}, "do not broadcast"),
-        (A, B, {"dtype": "bf16"}, "do not fit --dtype bf16"),
+        (A, B, {"dtype": "bf16"}, "do not fit dtype=.bf16"),
         (A, B16, {}, "A is fp32 and B is bf16"),
         ("a.npy", B, {}, "not a path"),
         ([A16, B16], B16, {}, "not one tensor"),
@@ -98,10 +98,10 @@ def test_bad_operands_get_a_clear_error(a, b, options, message):
 def test_a_widened_result_is_recognised_or_hinted_at():
     widened = {"c": on_tensor_cores(Plan(), BF16).float()}
     assert parity.check(A16, B16, widened, dtype="bf16").results["out_dtype"][0] == "bf16"
-    assert "--out-dtype bf16" in parity.check(A16, B16, widened).info.notes[0]
+    assert 'out_dtype="bf16"' in parity.check(A16, B16, widened).info.notes[0]
     with pytest.raises(ValueError, match="some results fit"):
         parity.check(A16, B16, widened | {"d": on_tensor_cores(Plan(), FP32)}, dtype="bf16")
-    assert "--out-dtype fp32" in parity.check(A, B, {"c": (A @ B).astype(float)}).info.notes[0]
+    assert 'out_dtype="fp32"' in parity.check(A, B, {"c": (A @ B).astype(float)}).info.notes[0]
 
 
 def test_healthy_results_in_two_formats_are_refused_and_not_blamed():
@@ -174,7 +174,7 @@ def test_raw_bits_are_read_in_the_format_that_is_named(dtype, integers):
     assert expected.ok and not named.info.notes
     assert named.results.equals(expected.results) and implied.results.equals(expected.results)
     unnamed = parity.check(*raw[:2], {"c": raw[2]}, addend=raw[3])
-    assert unnamed.ok == (dtype == torch.bfloat16) and "--dtype fp16" in unnamed.info.notes[0]
+    assert unnamed.ok == (dtype == torch.bfloat16) and 'dtype="fp16"' in unnamed.info.notes[0]
 
 
 def test_the_command_exits_by_the_level(tmp_path):
