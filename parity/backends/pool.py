@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter
 
 import torch
@@ -23,6 +22,8 @@ from parity.core.labels import STRAY_WRITES
 from parity.numerics import passes
 from parity.worker.driver import DriverError
 
+Key = Callable[[BackendSpec], str]
+
 
 class Pool:
     def __init__(
@@ -32,6 +33,8 @@ class Pool:
         self.target, self.timeout, self.saved = target, timeout, saved or {}
         self.backends: dict[str, Backend] = {}
         self.specs: dict[str, BackendSpec] = {}
+        self.before_waiting: Callable[[str], None] | None = None  # for that backend's batch
+        self._launched: list[str] = []  # and not yet known to be ready
 
     def __enter__(self) -> "Pool":
         return self
@@ -45,14 +48,18 @@ class Pool:
         if isinstance(error, OSError | MemoryError):
             raise SetupError(f"the system refused a resource: {error!r}. Check memory and ulimit.")
 
-    def start(
-        self, specs: Iterable[BackendSpec], key: Callable[[BackendSpec], str] = attrgetter("name")
-    ) -> None:
-        started = []
+    def launch(self, specs: Iterable[BackendSpec], key: Key = attrgetter("name")) -> None:
+        """Returns at once. The next `start` waits for them."""
         for spec in specs:
             trust.remember(spec)
-            started.append(key(spec))
+            self._launched.append(key(spec))
             self.backends[key(spec)], self.specs[key(spec)] = self._create(spec), spec
+
+    def start(self, specs: Iterable[BackendSpec], key: Key = attrgetter("name")) -> None:
+        self.launch(specs, key)
+        started, self._launched = [name for name in self._launched if name in self.backends], []
+        if not started:
+            return
         # On a first run two libraries are compiled, while the workers import their frameworks.
         with ThreadPoolExecutor(1) as builder:
             numerics = builder.submit(passes.library, self.target.device)
@@ -102,8 +109,15 @@ class Pool:
         backend = self.backends[name]
         if isinstance(backend, FrameworkBackend):
             backend.submit_batch(batch)
-            return partial(backend.collect_batch, batch)
-        return partial(_one_at_a_time, backend, batch)
+
+        def wait() -> Answers:
+            if self.before_waiting:
+                self.before_waiting(name)
+            if isinstance(backend, FrameworkBackend):
+                return backend.collect_batch(batch)
+            return _one_at_a_time(backend, batch)
+
+        return wait
 
     def is_busy(self, name: str) -> bool:
         """Whether its worker has yet to answer."""

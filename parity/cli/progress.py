@@ -30,10 +30,11 @@ def track(items: Sequence[Item]) -> Iterator[Item]:
 
 
 class HuntProgress:
-    """A context manager: the time, and each backend's count of cases and of failures."""
+    """A context manager: the time, and each backend's counts, and its first failure."""
 
     def __init__(self, seconds: float) -> None:
         self._console, self._logged = Console(stderr=True), 0.0
+        self._told: set[str] = set()  # the backends whose first failure has been shown
         columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
         shown = self._console.is_terminal
         self._bar = progress.Progress(
@@ -50,6 +51,13 @@ class HuntProgress:
             self._bar.stop()
 
     def watch(self, hunters: Sequence["Hunter"], seconds: float) -> None:
+        for hunter in (x for x in hunters if x.tally.failed and x.name not in self._told):
+            self._told.add(hunter.name)
+            first = next(each for each in hunter.failures if each.state != "reduced")
+            found = (
+                f"{seconds:.0f} s, first finding in {hunter.name}: {first.state}, {first.case.name}"
+            )
+            self._console.print(found, markup=False, highlight=False, soft_wrap=True)
         counts = (f"{each.name} {each.tally.failed:,}/{each.tally.checked:,}" for each in hunters)
         text = f"{seconds:.0f} s, failed: {', '.join(counts)}"
         self._bar.update(self._task, completed=seconds, description=text)

@@ -201,6 +201,8 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
         missing.append("writes past an output that it allocates itself")
     if hunter.guide.space.plain_calls_only:
         missing.append("gradients, vectors and empty operands, unless a config has them")
+    if hunter.guide.space.examples:
+        missing.append("formats, layouts and memory forms that no case of the config has")
     declined, usual = hunter.tally.refusals.total(), shorten(str(hunter.tally.usual_refusal))
     why = f" It declined {declined:,}, mostly: {usual.rstrip('.')}." if declined else ""
     if lacking := _lacking_keywords(hunter):

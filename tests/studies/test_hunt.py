@@ -235,7 +235,7 @@ def test_ctrl_c_keeps_what_was_found(tmp_path):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        assert "failed: racy" in process.stderr.readline()  # progress, in a log
+        assert "first finding in racy: wrong, matmul/" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
         output = process.communicate()[0]
     assert process.returncode == 130 and "Stopped by Ctrl-C" in output

@@ -53,6 +53,11 @@ def grouped(*offsets):
 def int4_weights(dtype, offset):
     codes = torch.randint(0, 16, (80, 64), dtype=torch.int32)  # the last tile of N is short
     table = torch.stack([scale(2, 80), offset * r(2, 80)], 2).to(dtype)
+    if codes.is_cuda:
+        if dtype != BF16:
+            pytest.skip("on a GPU, PyTorch takes int4 weights beside bf16 only")
+        packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).byte(), 4)
+        return torch._weight_int4pack_mm(r(5, 64, dtype=dtype), packed, 32, table)
     packed = torch._convert_weight_to_int4pack_for_cpu(codes, 2)
     return torch._weight_int4pack_mm_for_cpu(r(5, 64, dtype=dtype), packed, 32, table)
 
@@ -65,8 +70,12 @@ CALLS = {
     "scaled_mm/5x48x64/bf16/nt/b_dtype=int8/scales=row": lambda: torch._weight_int8pack_mm(
         r(5, 64, dtype=BF16), torch.randint(-128, 128, (48, 64)).char(), scale(48).to(BF16)
     ),
+    # On a GPU, PyTorch 2.11 ignores scale_result.
     "scaled_mm/32x48x64/e4m3/nt/scales=tensor": lambda: scaled(
-        scale(), scale(), scale_result=torch.tensor(0.3), out_dtype=E4M3
+        scale(),
+        scale(),
+        scale_result=torch.tensor(1 if r().is_cuda else 0.3).float(),
+        out_dtype=E4M3,
     ),
     "scaled_mm/32x48x64/e4m3:bf16/nt/addend=48/scales=tensor": lambda: scaled(
         scale(), scale(1), bias=r(48, dtype=BF16), out_dtype=BF16

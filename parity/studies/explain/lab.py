@@ -62,8 +62,11 @@ class Lab:
         needed = len(workers) + sum(spec.traits.in_worker for spec in missing)
         for key in [key for key in workers if key not in wanted][: max(0, needed - self.capacity)]:
             self.pool.stop(key)
-        if missing:
-            self.pool.start(missing, _key)
+        self.pool.start(missing, _key)
+
+    def launch(self, specs: Sequence[BackendSpec]) -> None:
+        """As many as there is room for start in the background, to be ready when they are used."""
+        self.pool.launch(list({_key(x): x for x in specs}.values())[: self.capacity], _key)
 
     def info(self, spec: BackendSpec) -> dict[str, Any]:
         self.start([spec])

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
 from parity.core.case import Case
@@ -61,7 +61,8 @@ def find_remedy(
         return not late
 
     def settings() -> Iterator[_Experiment]:
-        changes, room = list(_settings(lab, spec, cases[0])), lab.capacity - 1
+        own = lab.settings(spec, cases[0])
+        changes, room = list(settings_to_try(lab, spec, cases[0], own)), lab.capacity - 1
         for start in range(0, len(changes), room):
             if not has_time():
                 return
@@ -108,9 +109,10 @@ def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -
     return row.status == "ok" and row.verdict not in flagged and row.evidence != "weak"
 
 
-def _settings(lab: Lab, spec: BackendSpec, case: Case) -> Iterator[Change]:
-    """Those that cost the least speed come first."""
-    own = lab.settings(spec, case)
+def settings_to_try(
+    lab: Lab, spec: BackendSpec, case: Case, own: dict[str, Any]
+) -> Iterator[Change]:
+    """Those that cost the least speed come first. `own` are those in effect."""
     options: list[tuple[str, object]] = [("threads", 1)]
     if lab.target.gpu or spec.traits.follows_plans:  # our kernel's twin has a GPU's settings
         options = [

@@ -23,7 +23,7 @@ from parity.verdict.problems import diagnose
 
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails
-_LOSS_SECONDS = 4  # to study each kind of lost precision, which passes by default
+_LOSS_SECONDS = 4  # to study all kinds of lost precision, which passes by default
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
 
 
@@ -76,7 +76,9 @@ def sort_failures(
         yield fault
         rivals = sum(each[0].state != "reduced" for each in queue)
         began, share = time.monotonic(), seconds / min(rivals + 2, 4) * (kinds < _MOST_KINDS)
-        share = min(share, _LOSS_SECONDS) if group[0].state == "reduced" else share
+        if group[0].state == "reduced":  # these come last
+            seconds = min(seconds, _LOSS_SECONDS)
+            share = seconds / min(len(queue) + 1, 2) * (kinds < _MOST_KINDS)
         bench = Bench(auditor.pool, hunter.name, hunter.random, on_failure=queue_if_new)
         bench.seed, bench.is_familiar = auditor.config.seed, hunter.is_familiar
         bench.workers = hunter.workers

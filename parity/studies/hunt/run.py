@@ -3,8 +3,10 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +25,20 @@ from parity.store import Run
 from parity.store.files import INFO, refuse_overwriting
 from parity.store.info import scope, with_ranks
 from parity.studies.explain.lab import Lab
-from parity.studies.explain.remedy import find_remedy
+from parity.studies.explain.remedy import find_remedy, settings_to_try
 from parity.studies.explain.repro import Repro, check_place, write_repro
 from parity.studies.hunt.faults import Fault, audit_faults, join_unstable, sort_failures
 from parity.studies.hunt.folder import hunt_folder
 from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
 from parity.studies.hunt.space import Space
+from parity.studies.hunt.turns import take_turns
 from parity.sweep.selection import with_backends
 from parity.worker.driver import DriverError
 
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
-# Seconds for sorting a backend's failures, and as many for the ways out. A GPU's cases are larger.
-_LEAST_STUDY = {"cpu": 15, "cuda": 30}
+# Seconds for sorting the failures, and as many for the ways out. A GPU's cases are larger.
+_LEAST_STUDY = {"cpu": 15, "cuda": 20}
 _COMPILING_STUDY = 3  # times as long, for a backend that compiles for each shape
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
 
@@ -111,13 +114,16 @@ def hunt(
     config = replace(config, probe=True, timeout=timeout, cpu_budget=max(config.cpu_budget, 2**33))
     seconds = max(_LEAST_STUDY[target.device], options.seconds / 3)
     with ExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(len(config.backends)))
+        lab = Lab(replace(config, known=()), stack.enter_context(Pool(target, config.timeout)))
         with auditing(config, target) as auditor:
             hunters = [Hunter(auditor, name, space) for name, space in spaces.items()]
             team.begin(auditor, hunters)
             folder = None
             if options.save:
                 folder = stack.enter_context(hunt_folder(options.out, auditor, hunters))
-            found = _find(auditor, hunters, options.seconds, seconds, watch, announce, team)
+            study = partial(_study, auditor, lab, threads, seconds, announce)
+            found = _find(auditor, hunters, options.seconds, seconds, watch, announce, team, study)
         found.run = replace(found.run, info=with_ranks(found.run.info, team.ranks))
         cut_short = scope(found.run.info).cut_short
         if folder:
@@ -127,8 +133,7 @@ def hunt(
         try:
             if not all(fault.is_loss for fault in found.faults) and not cut_short:
                 announce("Looking for a way out")
-                with Pool(target, config.timeout) as pool:
-                    _mend(found, Lab(replace(config, known=()), pool), seconds, options.repro)
+                _mend(found, lab, seconds, options.repro)
         except KeyboardInterrupt:
             found.interrupted = True
     return found
@@ -158,6 +163,7 @@ def _find(
     watch: Watch,
     announce: Callable[[str], None],
     team: Team,
+    study: Callable[[list[Hunter], list[Fault]], None],
 ) -> Hunt:
     """Searches, then sorts the failures into faults, and audits those."""
     faults: list[Fault] = []
@@ -175,12 +181,8 @@ def _find(
                 memory = min(auditor.memory_budget, auditor.target.free_memory())
                 hunter.try_giants(memory, len(hunters))
             team.pool_failures(auditor, hunters, study_seconds)
-            for hunter in (hunter for hunter in hunters if hunter.failures):
-                announce(f"Shrinking what {hunter.name} got wrong")
-                seconds = study_seconds * (_COMPILING_STUDY if hunter.compiles else 1)
-                for fault in sort_failures(auditor, hunter, seconds):
-                    faults.append(fault)  # one by one, so that Ctrl-C keeps those so far
-                join_unstable(hunter, faults)
+            if failing := [hunter for hunter in hunters if hunter.failures]:
+                study(failing, faults)
         team.merge(auditor, hunters, faults, study_seconds)
         return Hunt(_as_run(auditor, hunters, faults, [], cut_short=False), hunters, faults, taken)
     except KeyboardInterrupt:
@@ -194,6 +196,41 @@ def _find(
     faults += _unsorted(auditor, hunters, faults)
     run = _as_run(auditor, hunters, faults, notes, cut_short=True)
     return Hunt(run, hunters, faults, taken, interrupted=not notes)
+
+
+def _study(
+    auditor: Auditor,
+    lab: Lab,
+    threads: Executor,
+    seconds: float,
+    announce: Callable[[str], None],
+    hunters: list[Hunter],
+    faults: list[Fault],
+) -> None:
+    """Adds to `faults` one by one, so that Ctrl-C keeps those so far."""
+
+    def study(hunter: Hunter) -> None:
+        for fault in sort_failures(
+            auditor, hunter, seconds * (_COMPILING_STUDY if hunter.compiles else 1)
+        ):
+            faults.append(fault)
+        join_unstable(hunter, faults)
+
+    names = [hunter.name for hunter in hunters]
+    announce(f"Shrinking what {' and '.join(names)} got wrong")
+    if auditor.target.gpu:  # its workers take many seconds to start, and cores are to spare
+        lab.launch([spec for hunter in hunters for spec in _specs_to_try(lab, hunter)])
+    take_turns([partial(study, hunter) for hunter in hunters], auditor.pool, threads)
+    faults.sort(key=lambda fault: names.index(fault.backend))
+
+
+def _specs_to_try(lab: Lab, hunter: Hunter) -> list[BackendSpec]:
+    """Those with which a way out is likely to be sought."""
+    if not (wrong := [each.case for each in hunter.failures if each.state == "wrong"]):
+        return []
+    spec = next(each for each in lab.config.backends if each.name == hunter.name)
+    own = hunter.pool.backends[hunter.name].info["settings"]
+    return [spec, *(x.applied_to(spec) for x in settings_to_try(lab, spec, wrong[0], own))]
 
 
 def _record(found: Hunt) -> dict[str, Any]:
