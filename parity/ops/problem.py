@@ -79,5 +79,9 @@ class Problem(ABC, Generic[R]):
         """The right result, and how far from it any precision may lead. Both are of `shape`."""
 
     @abstractmethod
+    def off_limits(self, result: torch.Tensor) -> torch.Tensor:
+        """Marks the wrong elements."""
+
+    @abstractmethod
     def causes(self, row: int, values: torch.Tensor) -> dict[Detail, list[int]]:
         """The faults that would give this row these values, and the numbers for `{}` in each."""

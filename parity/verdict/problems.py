@@ -207,7 +207,7 @@ def diagnose(rounds: Sequence[tuple[AnyProblem, Tensor]]) -> tuple[Detail, Place
     if products:
         return terms.diagnose(products)
     problems = [(each, result) for each, result in rounds if isinstance(each, Problem)]
-    marks = torch.stack([off_limits(*each) for each in problems])
+    marks = torch.stack([problem.off_limits(result) for problem, result in problems])
     if not marks.any():
         return Detail(Label.LARGE_ERRORS, "the probe failed once, and then passed"), Place()
     place = locate_along(marks.any(0), problems[0][0].axes())
@@ -243,8 +243,3 @@ def locate_along(bad: Tensor, axes: Sequence[tuple[int, str, str]]) -> Place:
         for i, axis in enumerate(axes)
     ]
     return Place(", ".join(filter(None, parts)) or "the whole output", locate(bad).error_map)
-
-
-def off_limits(problem: Problem[Any], result: Tensor) -> Tensor:
-    right, limit = problem.answer()
-    return (result - right).abs().nan_to_num(math.inf) > limit

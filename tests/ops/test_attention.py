@@ -17,6 +17,7 @@ from parity.backends import Job
 from parity.backends.calls import source_of
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
+from parity.findings.known import is_about
 from parity.numerics.operands import make_operands
 from parity.ops import parse_case, to_problem
 from parity.ops.attention import ATTENTION, block, problem
@@ -25,7 +26,7 @@ from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.space import Space
 from parity.sweep import load_config
 from parity.sweep.writing import sweep_of
-from parity.verdict.problems import diagnose, judge, off_limits
+from parity.verdict.problems import diagnose, judge
 
 sys.path.append(str(ROOT / "benchmarks"))
 import attention_faults as planted
@@ -110,13 +111,13 @@ def test_an_impossible_sweep_is_refused(changes, message):
 def test_healthy_kernels_pass_the_verdict_and_the_probe(function):
     for case in drawn(120):
         assert judged(function, case).verdict in ("exact", "rounding"), case.name
-        assert not any(off_limits(*each).any() for each in probed(function, case)), case.name
+        assert not any(x.off_limits(y).any() for x, y in probed(function, case)), case.name
 
 
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ("short_tail_lost", "lost keys: the probe's result lacks keys 192-194"),
+        ("short_tail_lost", "lost keys: the probe's result lacks keys 192"),
         ("padding_counts", "padding key"),
         ("diagonal_leaks", "leaked keys: the mask let key 63 and every 64 on, to 191 through"),
         ("heads_interleaved", "wrong head"),
@@ -278,3 +279,42 @@ def test_invariance_tells_what_changes_a_tokens_bits(tmp_path):
     output = call("invariance", "--op", "attention", *sizes, *functions, cwd=tmp_path)
     for name, said in answers.items():
         assert f"{name} host {said}" in output
+
+
+def test_the_probe_judges_the_keys_gradient_beside_queries_with_no_key():
+    case = case_with(queries=40, keys=24, mask="causal_end", grad="v")
+    for problem_, result in probed(SDPA, case):
+        assert not problem_.off_limits(result).any() and problem_.off_limits(result * 2).any()
+
+
+@pytest.mark.long
+def test_a_hunt_finds_a_fault_with_its_rule_a_way_out_and_a_script(tmp_path):
+    function = f"--function={planted.__file__}:heads_interleaved"
+    hunt = ["hunt", "--op", "attention", function, "--seconds", 5, "--device", "cpu"]
+    output = call(*hunt, "--out", "run", "--repro", "bug.py", status=1, cwd=tmp_path)
+    assert "heads are grouped" in output and "kv_heads" in output
+    assert "K and V repeated for each head (ran it: right" in output
+    assert "it shows the finding" in output
+    call("run", "run/found.yaml", "--device", "cpu", "--out", "again", status=1, cwd=tmp_path)
+
+
+def test_with_no_backend_named_a_hunt_tries_each_kernel():
+    run = parity.hunt(seconds=0.2, device="cpu", op="attention")
+    assert list(run.info.backends) == ["flash", "math"] and not run.info.config["idle"]
+
+
+@pytest.mark.parametrize(
+    ("versions", "is_known"),
+    [
+        ({"torch": "2.11", "cudnn": "<=9.19"}, True),
+        ({"torch": ">=2.9,<2.12"}, True),
+        ({"torch": "2.1"}, False),
+        ({"cudnn": "<9.19"}, False),
+        ({"cublas": "<14"}, False),
+    ],
+)
+def test_a_known_fault_holds_for_some_versions(versions, is_known):
+    entry = {"case": "attention/*", "backend": "torch", "reason": "Reported.", **versions}
+    (known,) = load_config({"sweeps": [USUAL], "known": [entry]}).known
+    infos = {"torch": {"kind": "torch", "version": "2.11.0+cu130", "cudnn": "9.19.0"}}
+    assert is_about(known, infos, case_with().name, ["torch"]) == is_known

@@ -10,9 +10,9 @@ from parity.core.labels import Detail, Label
 from parity.ops.attention.block import HEADS, QUERIES, SAMPLES, Block, result_of
 from parity.ops.attention.probe import answer
 
-_LOST = Detail(Label.LOST_KEYS, "the probe's result lacks {}")
-_REPEATED = Detail(Label.REPEATED_KEYS, "the probe's result counts {} twice")
-_LEAKED = Detail(Label.LEAKED_KEYS, "the mask let {} through in the probe")
+_LOST = Detail(Label.LOST_KEYS, "the probe's result lacks {}, at least")
+_REPEATED = Detail(Label.REPEATED_KEYS, "the probe's result counts {} twice, at least")
+_LEAKED = Detail(Label.LEAKED_KEYS, "the mask let {} through in the probe, at least")
 _PADDING = Detail(Label.PADDING_KEY, "a key of zeros counts in the probe, beyond the last one")
 _OTHER_HEAD = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another head")
 _OTHER_SAMPLE = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another batch")

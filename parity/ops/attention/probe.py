@@ -6,10 +6,10 @@ is counted twice would not show. docs/attention.md has the method.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
 from random import Random
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ _STEP = 12  # at least, of a score for each sign. Unequal scores differ by two s
 _CODE_COLUMNS = 96  # at most; with the low column, bf16 still tells all scores apart
 _LOW = 128  # steps by which one column lowers every score, so that a key of zeros would win
 _BIAS = -(2.0**14)  # past all scores, so it hides a key
-_LARGEST_GROUP = 16
+_LARGEST_GROUP, _COLUMN_CHOICES = 16, 8
 _GRADIENT = 2.0**-4  # keeps dK inside fp16
 # Twice the worst rounding of P and of a mean of signs to bf16. A lost key moves it by 1/16 or more.
 OUTPUT_LIMIT = 2.0**-6
@@ -59,68 +59,89 @@ class AttentionProbe(Probe):
         return [*rounds, Round(self, "low", rounds[0].shift, random.getrandbits(60))]
 
     def write(self, round: Round, into: Mapping[str, Tensor]) -> None:
-        case, random, (q, k, v) = self.case, np.random.default_rng(round.key), map(into.get, "qkv")
-        assert q is not None and k is not None and v is not None
+        """In few steps, since their launches are most of a hunt's time."""
+        case, random, (q, k, v) = self.case, Random(round.key), (into[role] for role in "qkv")
+        device, is_low = q.device, round.sparse == "low" and case.k > 1
 
-        def signs(shape: Sequence[int]) -> Tensor:
-            return _signs(shape, int(random.integers(_POOLED)), q.dtype, q.device)
+        def signs(shape: Sequence[int], dtype: torch.dtype = q.dtype) -> Tensor:
+            return _signs(shape, random.randrange(_POOLED), dtype, device)
 
-        # A quarter of the columns are zero in Q. There the keys of a group differ, which dQ shows.
-        columns = np.zeros((3, case.k), np.float32)
-        order, is_low = random.permutation(case.k), round.sparse == "low" and case.k > 1
-        code = order[is_low:][: min(max(3 * case.k // 4, 1), _CODE_COLUMNS)]
-        columns[0, code], columns[1, order[0]] = query_size(case), is_low * query_size(case)
-        columns[2, order[is_low + len(code) :]] = 1
-        weights, low, is_free = _sent(torch.from_numpy(columns).to(q.dtype), q.device)
-
+        choice = random.randrange(_COLUMN_CHOICES)
+        columns = _columns(case.k, query_size(case), is_low, choice, q.dtype, device)
         # Past the groups lie codes that no key has.
         codes = signs((case.samples, case.kv_heads, 2 * self.groups, case.k))
-        targets = np.concatenate([np.arange(case.n) % self.groups, self._targets(round, random)])
-        index = _sent(torch.from_numpy(targets), q.device)
-        torch.where(is_free > 0, signs(k.shape), codes.index_select(2, index[: case.n]), out=k)
-        if is_low:
-            k[..., int(order[0])] = -_LOW
-        copied = codes.view(-1, case.k).index_select(0, index[case.n :])
-        torch.addcmul(low, copied.view(q.shape), weights, out=q)
+        by_group = codes.index_select(2, torch.arange(case.n, device=device) % self.groups)
+        own = torch.addcmul(columns.low_in_k, signs(k.shape), columns.free)
+        torch.addcmul(own, by_group, columns.coded, out=k)
+        targets = torch.from_numpy(self._targets(round, random)).to(device, non_blocking=True)
+        copied = codes.view(-1, case.k).index_select(0, targets).view(q.shape)
+        torch.addcmul(columns.low_in_q, copied, columns.weights, out=q)
         v.copy_(signs(v.shape))
         if (g := into.get("g")) is not None:
             torch.mul(signs(g.shape), _GRADIENT, out=g)
-            if (case.diagonal or 0) < 0:  # these queries have no key
+            if _has_empty_rows(case):
                 g[:, :, : case.m - case.n] = 0
         if (mask := into.get("mask")) is not None:
-            noise = _signs(mask.shape, int(random.integers(_POOLED)), torch.int8, q.device)
-            allowed = allowed_keys(case, noise)
+            allowed = allowed_keys(case, signs(mask.shape, torch.int8))
             mask.copy_(~allowed * _BIAS if mask.is_floating_point() else allowed)
 
-    def _targets(self, round: Round, random: np.random.Generator) -> np.ndarray:
+    def _targets(self, round: Round, random: Random) -> np.ndarray:
         """For each query, the row of the codes that it copies."""
         case, rows = self.case, np.arange(self.queries)
-        last = case.n - 1 if case.diagonal is None else rows % case.m + case.diagonal
-        edges = np.array([0, 1, 0, 1, -case.window, 1 - case.window])
-        kinds = random.integers(len(edges) + 2, size=len(rows))
-        at_edge = (last + edges[kinds % len(edges)]) % self.groups
-        others = np.where(kinds < len(edges), at_edge, self.groups + rows % self.groups)
-        covers = (rows + (round.key & 1) * (len(rows) % 2 == 0)) % 2 == 0
-        targets = np.where(covers, (rows // 2 + round.shift) % self.groups, others)
+        targets = (rows >> 1) + round.shift
+        other_half = slice(round.key & 1 if len(rows) % 2 == 0 else 1, None, 2)
+        others = rows[other_half]
+        kinds = np.frombuffer(random.randbytes(len(others)), np.uint8) & 7
+        edges = np.array([0, 1, 0, 1, -case.window, 1 - case.window, 0, 0])[kinds]
+        last = case.n - 1 if case.diagonal is None else others % case.m + case.diagonal
+        is_random = kinds >= 6
+        targets[other_half] = np.where(is_random, others, last + edges)
+        targets %= self.groups
+        targets[other_half] += is_random * self.groups
         return targets + rows // (case.group * case.m) * (2 * self.groups)
 
     @staticmethod
+    @torch.inference_mode()
     def fill(memory: Tensor, rounds: Sequence[tuple[Round, Mapping[str, int]]]) -> None:
+        view = _viewer(memory)
         for round, starts in rounds:
             probe = cast(AttentionProbe, round.probe)
-            probe.write(round, _views(memory, probe.case.roles, starts))
+            probe.write(
+                round, {role: view(x, starts[role]) for role, x in probe.case.roles.items()}
+            )
 
     @staticmethod
+    @torch.inference_mode()
     def count_wrong(memory: Tensor, rounds: Sequence[Answered]) -> list[int]:
-        counts = []
+        counts, view = [], _viewer(memory)
         for round, start, starts in rounds:
             case = cast(Attention, round.probe.case)
-            roles = {**case.roles, "result": Operand(case.dtype, case.result_shape)}
-            given = _views(memory, roles, {**starts, "result": start})
-            result = given.pop("result")
-            right, limit = answer(Block(case, **given))
-            counts.append((right.sub_(result).abs_().nan_to_num_(math.inf) > limit).sum())
+            given = {role: view(each, starts[role]) for role, each in case.roles.items()}
+            result = view(Operand(case.dtype, case.result_shape), start)
+            counts.append(off_limits(Block(case, **given), result).count_nonzero())
         return torch.stack(counts).tolist()
+
+
+class _Columns(NamedTuple):
+    """For each column of Q and K, its part in one round."""
+
+    coded: Tensor  # 1 where the keys of a group are equal
+    free: Tensor  # 1 where they differ, which dQ shows. There Q is zero.
+    weights: Tensor  # of Q's signs
+    low_in_q: Tensor
+    low_in_k: Tensor
+
+
+@lru_cache(maxsize=4096)
+def _columns(
+    width: int, size: float, is_low: bool, choice: int, dtype: torch.dtype, device: torch.device
+) -> _Columns:
+    order = Random(choice).sample(range(width), width)
+    coded = order[is_low:][: min(max(3 * width // 4, 1), _CODE_COLUMNS)]
+    rows = np.zeros((len(_Columns._fields), width))
+    rows[0, coded], rows[1, order[is_low + len(coded) :]], rows[2, coded] = 1, 1, size
+    rows[3:, order[0]] = size * is_low, -_LOW * is_low
+    return _Columns(*torch.from_numpy(rows).to(dtype).to(device, non_blocking=True))
 
 
 def query_size(case: Attention) -> float:
@@ -131,7 +152,7 @@ def query_size(case: Attention) -> float:
 
 def answer(block: Block) -> tuple[Tensor, Tensor]:
     """The right result, and the limit of its errors, which is infinite where none is judged."""
-    case, has_empty_rows = block.case, (block.case.diagonal or 0) < 0
+    case, has_empty_rows = block.case, _has_empty_rows(block.case)
 
     def compute(part: Block) -> tuple[Tensor, ...]:
         # These sums of signs are exact in fp32.
@@ -153,24 +174,29 @@ def answer(block: Block) -> tuple[Tensor, Tensor]:
         limit = right.new_full([1], OUTPUT_LIMIT)
     if has_empty_rows and not block.by_keys:
         limit = limit.masked_fill(block.queries[:, None] < case.m - case.n, math.inf)
-    elif has_empty_rows:  # their NaN, in a kernel that makes one, reaches every key
-        limit = limit.fill_(math.inf)
     return right, limit
 
 
-def _views(
-    memory: Tensor, roles: Mapping[str, Operand], starts: Mapping[str, int]
-) -> dict[str, Tensor]:
-    views = {}
-    for role, each in roles.items():
-        typed = memory[: len(memory) // 4 * 4].view(torch_dtype(each.format))
-        offset = typed.storage_offset() + starts[role] // each.format.size + each.offset
-        views[role] = typed.as_strided(each.shape, each.strides, offset)
-    return views
+def off_limits(block: Block, result: Tensor) -> Tensor:
+    """In a kernel that gives NaN for a query with no key, that NaN reaches every key's gradient."""
+    right, limit = answer(block)
+    for_nan = 0 if block.by_keys and _has_empty_rows(block.case) else math.inf
+    return right.sub_(result).abs_().nan_to_num_(for_nan) > limit
 
 
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.to(device, non_blocking=True)
+def _has_empty_rows(case: Attention) -> bool:
+    return (case.diagonal or 0) < 0
+
+
+def _viewer(memory: Tensor) -> Callable[[Operand, int], Tensor]:
+    """Gives an operand that starts at some byte."""
+    typed = cache(lambda format: memory[: len(memory) // 4 * 4].view(torch_dtype(format)))
+
+    def view(operand: Operand, start: int) -> Tensor:
+        offset = (memory.storage_offset() + start) // operand.format.size + operand.offset
+        return typed(operand.format).as_strided(operand.shape, operand.strides, int(offset))
+
+    return view
 
 
 def _signs(shape: Sequence[int], start: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -88,6 +88,9 @@ class Attending(Block, Problem[Model]):
         right, limit = probe.answer(self)
         return right.view(self.shape), limit.expand_as(right).reshape(self.shape)
 
+    def off_limits(self, result: Tensor) -> Tensor:
+        return probe.off_limits(self, result.reshape(self.result_shape)).view(self.shape)
+
     def causes(self, row: int, values: Tensor) -> dict[Detail, list[int]]:
         return diagnosis.causes(self, row, values)
 

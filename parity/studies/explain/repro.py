@@ -29,7 +29,6 @@ from parity.ops.probe import Round
 from parity.ops.problem import Problem
 from parity.store.files import refuse_overwriting, writing
 from parity.studies.explain.lab import Lab, Trial
-from parity.verdict.problems import off_limits
 from parity.worker.setups import SETUPS
 
 _SHRINK_SECONDS = 30
@@ -131,7 +130,7 @@ def _wrong_by_own_answer(
         if round is None:
             exact, deviation = problem.expect()
             limit = _DEVIATIONS * deviation
-        elif output is None or off_limits(problem, output).any():
+        elif output is None or problem.off_limits(output).any():
             exact, limit = problem.answer()
             break
     arrays = (each.reshape(job.case.result_shape).cpu().numpy() for each in (exact, limit))
