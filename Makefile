@@ -26,7 +26,7 @@ OUT ?= reports/nightly/$(shell date -u +%Y%m%d-%H%M%S)
 # The last night whose summary does not call it unfinished.
 BASELINE ?= $(dir $(lastword $(shell grep -sL '^\*\*Unfinished' reports/nightly/*/summary.md)))
 
-.PHONY: setup run test test-long lint nightly hunt bench cuda129
+.PHONY: setup run test test-long lint nightly hunt attention bench cuda129
 
 setup: $(INSTALLED) $(if $(GPU_BUILD),$(if $(PARITY_PADDLE_PYTHON),,$(PADDLE_INSTALLED)))
 
@@ -67,6 +67,12 @@ nightly: setup
 hunt: setup
 	$(BIN)/parity hunt configs/hunts/nightly.yaml --seconds 300 --seed $(shell date -u +%Y%m%d) \
 		--out '$(OUT)/hunt' $(ARGS)
+
+# The hunt runs even if the config fails.
+attention: setup
+	$(BIN)/parity run attention --out '$(OUT)/attention' $(ARGS); status=$$?; \
+	$(BIN)/parity hunt configs/hunts/attention.yaml --op attention --seconds 300 \
+		--seed $(shell date -u +%Y%m%d) --out '$(OUT)/attention-hunt' $(ARGS) && exit $$status
 
 bench: setup
 	$(BIN)/pip install --quiet mmasim

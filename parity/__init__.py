@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from parity.core.version import __version__
 
 if TYPE_CHECKING:
-    from parity.api import assert_matmul, check, hunt, run
-    from parity.attention import assert_attention
+    from parity.api import assert_attention, assert_matmul, check, hunt, run
     from parity.runs import Run, read_run
     from parity.traces import align, trace
     from parity.tracing.capture import capture
@@ -33,7 +32,7 @@ _HOMES = {
     "check": "api",
     "hunt": "api",
     "assert_matmul": "api",
-    "assert_attention": "attention",
+    "assert_attention": "api",
     "trace": "traces",
     "align": "traces",
     "capture": "tracing.capture",

@@ -14,7 +14,7 @@ concurrency: nightly-${{ github.ref }}
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    timeout-minutes: 180
+    timeout-minutes: 215
     env:
       DEVICE: cpu
       TORCH_INDEX: https://download.pytorch.org/whl/cpu
@@ -53,13 +53,20 @@ jobs:
         timeout-minutes: 20
         run: make hunt OUT="reports/nightly/$DEVICE" ARGS="--device $DEVICE"
 
+      - name: Attention
+        if: ${{ !cancelled() }}
+        timeout-minutes: 35
+        run: make attention OUT="reports/nightly/$DEVICE" ARGS="--device $DEVICE"
+
       - name: Write the job summary
         if: always()
         run: |
           cat "reports/nightly/$DEVICE/summary.md" >> "$GITHUB_STEP_SUMMARY" ||
             echo "The run did not finish. See the log of the Audit step." >> "$GITHUB_STEP_SUMMARY"
-          cat "reports/nightly/$DEVICE/hunt/summary.md" >> "$GITHUB_STEP_SUMMARY" ||
-            echo "The hunt did not finish. See the log of the Hunt step." >> "$GITHUB_STEP_SUMMARY"
+          for part in hunt attention attention-hunt; do
+            cat "reports/nightly/$DEVICE/$part/summary.md" >> "$GITHUB_STEP_SUMMARY" ||
+              echo "The $part did not finish. See the log of its step." >> "$GITHUB_STEP_SUMMARY"
+          done
 
       - name: Upload the rows and reports
         if: always()
@@ -73,7 +80,7 @@ jobs:
     # Off until the repository variable PARITY_GPU_RUNNER holds a self-hosted runner's label.
     if: vars.PARITY_GPU_RUNNER != ''
     runs-on: [self-hosted, "${{ vars.PARITY_GPU_RUNNER }}"]
-    timeout-minutes: 180
+    timeout-minutes: 215
     env:
       DEVICE: cuda
     steps: *steps

@@ -21,7 +21,7 @@ from parity.ops.problem import Expected, Problem, Rival
 from parity.verdict import decision, nonfinite, terms
 from parity.verdict.decision import Judgement
 from parity.verdict.fit import THRESHOLD, within_chance
-from parity.verdict.region import Place, _describe_lines, locate
+from parity.verdict.region import Place, describe_lines, locate
 
 AnyProblem = Product | Problem[Any]
 _TESTED_ROWS = 64  # evenly spaced, beside the worst ones
@@ -229,7 +229,7 @@ def diagnose(rounds: Sequence[tuple[AnyProblem, Tensor]]) -> tuple[Detail, Place
     for cause, count in votes.most_common(1):
         if count > _MOSTLY * len(tried):
             keys = np.array(sorted(numbers[cause]))
-            named = _describe_lines(keys, 2**62, "key", "keys") if len(keys) else "some keys"
+            named = describe_lines(keys, 2**62, "key", "keys") if len(keys) else "some keys"
             return Detail(cause.label, cause.text.format(named)), place
     share = f"{int(marks.sum()):,} of {marks.numel():,}"
     return Detail(Label.LARGE_ERRORS, f"the probe got {share} elements wrong"), place
@@ -239,7 +239,7 @@ def locate_along(bad: Tensor, axes: Sequence[tuple[int, str, str]]) -> Place:
     """`bad` is matrices x rows x width, and `axes` divide the first two."""
     rows = bad.any(2).view([size for size, _, _ in axes])
     parts = [
-        _describe_lines(np.flatnonzero(rows.movedim(i, 0).flatten(1).any(1).cpu().numpy()), *axis)
+        describe_lines(np.flatnonzero(rows.movedim(i, 0).flatten(1).any(1).cpu().numpy()), *axis)
         for i, axis in enumerate(axes)
     ]
     return Place(", ".join(filter(None, parts)) or "the whole output", locate(bad).error_map)

@@ -81,7 +81,7 @@ def locate(bad: torch.Tensor) -> Place:
     plane = bad.any(0)  # the matrices, laid over each other
     parts = [_describe_plane(plane)]
     if len(bad) > 1:
-        parts.insert(0, _describe_lines(matrices, len(bad), "matrix", "matrices"))
+        parts.insert(0, describe_lines(matrices, len(bad), "matrix", "matrices"))
     return Place(", ".join(filter(None, parts)) or "the whole output", str(_draw(plane)))
 
 
@@ -104,8 +104,8 @@ def _describe_plane(plane: torch.Tensor) -> str:
     if tiles := _describe_tiles(plane, rows, columns, count):
         return tiles
     lines = (
-        _describe_lines(rows, m, "row", "rows"),
-        _describe_lines(columns, n, "column", "columns"),
+        describe_lines(rows, m, "row", "rows"),
+        describe_lines(columns, n, "column", "columns"),
     )
     where = ", ".join(filter(None, lines))
     if count >= _DENSE * len(rows) * len(columns):
@@ -142,7 +142,7 @@ def _describe_tiles(plane: torch.Tensor, rows: Lines, columns: Lines, count: int
     return "; ".join(tiles) if few else ""
 
 
-def _describe_lines(hit: Lines, size: int, one: str, many: str) -> str:
+def describe_lines(hit: Lines, size: int, one: str, many: str) -> str:
     """Empty if they are all the lines, or nearly all with no pattern."""
     runs = _runs(hit)
     first, last = int(hit[0]), int(hit[-1])

@@ -292,7 +292,7 @@ def test_a_hunt_finds_a_fault_with_its_rule_a_way_out_and_a_script(tmp_path):
     function = f"--function={planted.__file__}:heads_interleaved"
     hunt = ["hunt", "--op", "attention", function, "--seconds", 5, "--device", "cpu"]
     output = call(*hunt, "--out", "run", "--repro", "bug.py", status=1, cwd=tmp_path)
-    assert "heads are grouped" in output and "kv_heads" in output
+    assert "heads are grouped" in output
     assert "K and V repeated for each head (ran it: right" in output
     assert "it shows the finding" in output
     call("run", "run/found.yaml", "--device", "cpu", "--out", "again", status=1, cwd=tmp_path)

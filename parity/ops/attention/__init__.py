@@ -28,4 +28,5 @@ ATTENTION = Op(
     same_kernel=hunt.same_kernel,
     backends=hunt.backends,
     padded=hunt.padded,
+    copies_before_padding=True,
 )

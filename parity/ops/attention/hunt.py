@@ -149,6 +149,7 @@ def variants(case: Attention, random: Random) -> list[Attention | None]:
         case.changed(v_dim=random.choice(_WIDTHS)),
         case.changed(scale=random.choice(_SCALES)),
         case.changed(queries=case.n),
+        case.changed(**{random.choice(("samples", "kv_heads", "queries")): 1}),
     ]
 
 

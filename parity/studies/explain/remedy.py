@@ -146,7 +146,8 @@ def _reshapings(case: Case) -> Iterator[tuple[str, Case]]:
             name = side.upper() if len(side) == 1 else f"the {side}"
             filler, other = op.padded(case, side, size)
             options.append((f"padding {name} with {filler} to a multiple of {multiple}", other))
-    options += [each for each in op.simplifications(case) if op.gives_same_answer(case, each[1])]
+    copies = [each for each in op.simplifications(case) if op.gives_same_answer(case, each[1])]
+    options = [*copies, *options] if op.copies_before_padding else [*options, *copies]
     options += [(f"the layout {layout}", case.changed(layout=layout)) for layout in LAYOUTS]
     for wide in (FP32, FP64) if not case.operands else ():
         # An integer result must be exact, so the wider format has to hold all of it.
