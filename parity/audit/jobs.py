@@ -18,7 +18,7 @@ from parity.numerics.product import Product, as_part, spread
 from parity.numerics.tensors import format_of
 from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.lowering import make_part
-from parity.store.tensors import in_format, read_tensor
+from parity.store.tensors import in_format, read_mask, read_tensor
 
 _GLANCE = 16, 4  # the outputs in the sample of a settled case, and its most rows or columns
 
@@ -75,7 +75,11 @@ def operands_of(case: Case, config: Config, device: str) -> Operands:
 
 def _stored(case: Case, role: str, file: Path) -> torch.Tensor:
     format = case.roles[role].format
-    tensor, wanted = read_tensor(f"{file}:{role}", format), (case.roles[role].shape, format.held)
+    wanted = case.roles[role].shape, format.held
+    if role == "mask" and format.is_integer:
+        tensor = (read_mask(f"{file}:{role}") != 0).to(torch.int8)
+    else:
+        tensor = read_tensor(f"{file}:{role}", format)
     if format != format.held or is_companion(role):
         tensor = in_format(tensor, format, f"{file}: {role}", "the case's")
     if is_companion(role) and tensor.numel() == math.prod(wanted[0]) == 1:
