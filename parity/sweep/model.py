@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import yaml
 
 from parity.core.errors import InputError
-from parity.core.formats import Format, parse_format
+from parity.core.formats import OPERAND_FORMATS, Format, parse_format
 from parity.sweep.files import read_bytes
 from parity.sweep.layer import Layer
 from parity.sweep.model_keys import GeneralKeys
@@ -53,12 +54,12 @@ class Model:
             keys.get(key) for keys in (self.keys, self.outer) for key in ("dtype", "torch_dtype")
         ]
         name = str(next(filter(None, names), "float32"))
-        try:
-            return parse_format(name)
-        except InputError:
-            raise InputError(
-                f"{self.path}: its dtype {name[:40]!r} is not audited. Add `dtype` to the sweep."
-            ) from None
+        with suppress(InputError):
+            if (format := parse_format(name)).name in OPERAND_FORMATS:
+                return format
+        raise InputError(
+            f"{self.path}: its dtype {name[:40]!r} is not audited. Add `dtype` to the sweep."
+        )
 
     def layers(self) -> tuple[list[Layer], list[str]]:
         """Each distinct layer, and notes on what was guessed or left out."""
