@@ -12,7 +12,7 @@ from parity.backends.calls import ALIGNMENT, describe_tensors
 from parity.core.case import Case
 from parity.core.labels import Detail
 from parity.numerics.tensors import torch_dtype
-from parity.worker.memory import GUARD, NAN_BYTE
+from parity.worker.memory import GUARD
 from parity.worker.source import Message
 
 _WORDS = ALIGNMENT // torch.int64.itemsize  # in a block, which no two tensors share
@@ -32,13 +32,8 @@ class Batch:
                 {**(self.calls[-1] if repeats else describe_tensors(case)), "start": size}
             )
             size += self.calls[-1]["bytes"]
-        self.memory = torch.full([size], guards.GUARD_BYTE, dtype=torch.uint8, device=device)
-        for call in self.calls:
-            for role, slot in call["operands"].items():
-                is_dense = slot["size"] == math.prod(slot["shape"]) and all(slot["strides"])
-                if role == "out" or not is_dense:
-                    start = call["start"] + slot["at"]
-                    self.memory[start : start + slot["bytes"]].fill_(NAN_BYTE)
+        self.memory = torch.empty(size, dtype=torch.uint8, device=device)
+        guards.blank(self.calls, self.memory)
 
     @staticmethod
     def of(jobs: Sequence[Job], device: str) -> "Batch":

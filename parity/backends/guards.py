@@ -1,6 +1,7 @@
 """What a call wrote where it must not: into an operand, a guard band or the gaps of `out`."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -8,7 +9,7 @@ from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.numerics import forms
 from parity.numerics.tensors import INTEGERS, bits
-from parity.worker.memory import GUARD
+from parity.worker.memory import GUARD, NAN_BYTE
 from parity.worker.source import Message
 
 Buffers = Mapping[str, torch.Tensor]  # flat, by role, as they were sent
@@ -17,16 +18,21 @@ GUARD_BYTE = 0x5A
 _NAN = -1  # NAN_BYTE, repeated
 
 
+def blank(calls: Sequence[Message], memory: torch.Tensor) -> None:
+    """Guard bands around each tensor, and NaN in each `out` and in any tensor with gaps."""
+    memory[: calls[-1]["start"] + calls[-1]["result"]["at"] if calls else 0].fill_(GUARD_BYTE)
+    for call in calls:
+        for role, slot in call["operands"].items():
+            is_dense = slot["size"] == math.prod(slot["shape"]) and all(slot["strides"])
+            if role == "out" or not is_dense:
+                start = call["start"] + slot["at"]
+                memory[start : start + slot["bytes"]].fill_(NAN_BYTE)
+
+
 def lay_out(call: Message, memory: torch.Tensor, sent: Buffers) -> None:
-    """Each operand between its guard bands. `out` is like them."""
-    for role in call["operands"]:
-        before, buffer, after = _parts(call, role, memory)
-        before.fill_(_untouched(before))
-        after.fill_(_untouched(after))
-        if role in sent:
-            buffer.copy_(bits(sent[role]))
-        else:
-            buffer.fill_(_NAN)
+    blank([call], memory)
+    for role, buffer in sent.items():
+        _parts(call, role, memory)[1].copy_(bits(buffer))
 
 
 def undo_output(case: Case, call: Message, memory: torch.Tensor, sent: Buffers) -> None:

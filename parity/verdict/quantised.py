@@ -68,11 +68,12 @@ def _rounded(values: torch.Tensor, format: Format) -> torch.Tensor:
 def unscaled_sum_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
     """With one scale in each column, a framework multiplies the codes and scales what it stored."""
     product, scale = sample.product, sample.product.scale_b
-    if not (scale and product.is_weight_only and product.narrow_output):
+    if not (scale and product.is_weight_only and product.narrow_output and product.k):
         return
     if scale.values.shape[1] != 1:
         return
-    factors = sample.pick(scale.values.double().expand(product.shape)) * sample.alpha
+    by_column = scale.per_element(product.b.shape)[:, :1].double()
+    factors = sample.pick(by_column.expand(product.shape)) * sample.alpha
     envelope = fit.test.envelope
     slack = (envelope.deviation + envelope.capacity / 8) * sample.scale
     stored = (

@@ -80,7 +80,9 @@ def rivals(case: Attention, has_varied_weights: bool) -> list[Model]:
         return models
     # A scale that was itself rounded to bf16 is off by less than this pattern's least amount.
     scale = Detail(Label.MISAPPLIED_SCALE, "the scale is off by about {:+.2g}%")
-    models.append(Model(scale, (100 * BF16.unit_roundoff, _MOST_STRETCH), is_signed=True, stretch=0.01))
+    models.append(
+        Model(scale, (100 * BF16.unit_roundoff, _MOST_STRETCH), is_signed=True, stretch=0.01)
+    )
     if not case.grad:
         padding = Detail(Label.PADDING_KEY, "the result fits about {:.0f} more, all of zeros")
         models.append(Model(padding, (0.7, math.inf), padding=1))
