@@ -21,6 +21,7 @@ from parity.tracing.calls import was_judged
 from parity.tracing.hints import SIDES
 from parity.tracing.layer_rows import LayerRow
 from parity.tracing.origins import ORIGINS, Ruling
+from parity.tracing.unmatched import Unmatched
 
 CALLS, LAYERS = "calls.csv", "layers.csv"
 _MEANINGS = {
@@ -90,7 +91,9 @@ def summarize_alignment(alignment: Alignment) -> Summary:
         Section(
             "Unmatched",
             list(_unmatched(alignment)),
-            brief=min(sum(x.outcome in ("fault", "doubt") for x in alignment.unmatched), 3),
+            brief=min(
+                sum(isinstance(x, Unmatched) for x in alignment.failing or alignment.doubts), 3
+            ),
         ),
     ]
     if not alignment.are_related:  # whatever was matched, was matched by chance
@@ -105,8 +108,8 @@ def summarize_alignment(alignment: Alignment) -> Summary:
     folders = [shlex.quote(str(trace.run.folder)) for trace in traces.values()]
     is_mendable = (alignment.failing or alignment.doubts) and alignment.are_related
     return Summary(
-        title=f"Trace A: {folders[0]}, {counted(len(alignment.a.calls), 'call')}. "
-        f"Trace B: {folders[1]}, {counted(len(alignment.b.calls), 'call')}.",
+        title=f"Trace A: {folders[0]}, {counted(len(alignment.a.run.results), 'call')}. "
+        f"Trace B: {folders[1]}, {counted(len(alignment.b.run.results), 'call')}.",
         conclusion=conclusion,
         context=context,
         tone=tone,
@@ -148,7 +151,7 @@ def _unmatched(alignment: Alignment) -> Iterator[Entry]:
     for outcome, (tag, tone) in _OUTCOMES.items():
         for each in (x for x in alignment.unmatched if x.outcome == outcome):
             trace, call = (alignment.a, alignment.b)[each.side], each.call
-            shape = trace.run.results["case"].iloc[call.place].split("/operands=")[0]
+            shape = trace.run.results["case"].iloc[call.number].split("/operands=")[0]
             yield Entry(
-                f"{SIDES[each.side]}, {place_of(call.place, call.layer)}: {shape}", tag, tone
+                f"{SIDES[each.side]}, {place_of(call.number, call.layer)}: {shape}", tag, tone
             )

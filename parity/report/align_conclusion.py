@@ -30,8 +30,8 @@ _WHERE = {
 
 def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
     """The conclusion, the lines that qualify it, and its tone."""
-    a, b = alignment.a.calls, alignment.b.calls
-    matched = f"{len(alignment.matched[0]):,} of trace A's {counted(len(a), 'call')}"
+    a, b = (len(x.run.results) for x in (alignment.a, alignment.b))
+    matched = f"{len(alignment.matched[0]):,} of trace A's {counted(a, 'call')}"
     if not (a and b) and not alignment.followed.rows:
         return [f"Nothing was compared: {SIDES[bool(a)]} holds no matmul."], [], "bad"
     if not alignment.failing and any(x.why == TOO_LONG for x in alignment.unmatched):
@@ -60,8 +60,8 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
         return ["parity could not tell whether the traces agree."], lines, "warn"
 
     verb = "matches" if len(alignment.matched[0]) == 1 else "match"
-    context = [f"{matched} {verb} {len(alignment.matched[1]):,} of trace B's {len(b):,}."]
-    if len(a) == len(b) == len(alignment.rulings) == 1:
+    context = [f"{matched} {verb} {len(alignment.matched[1]):,} of trace B's {b:,}."]
+    if a == b == len(alignment.calls) == 1:
         context = ["Trace A's only call matches trace B's."]
     layers = [x for x in alignment.followed.rows if x.origin != "unmatched"]
     if (largest := alignment.calls["output_distance"].max()) > 0:
@@ -116,7 +116,7 @@ def not_compared(alignment: Alignment) -> str:
     children = sum(count for reason, count in unrecorded.items() if reason.startswith(CHILD))
     counts = {
         "{} unrecorded": unrecorded.total() - children,
-        "{} unmatched": len(alignment.unmatched) - extra,
+        "{} unmatched": len(alignment.unmatched) - extra + alignment.lone_attentions,
         "extra rows in {}": extra,
     }
     said = [text.format(counted(count, "call")) for text, count in counts.items() if count]
@@ -134,7 +134,7 @@ def beyond_rounding(alignment: Alignment) -> list[Ruling]:
 
 def places(ruling: Ruling) -> str:
     a, b = ruling.pairing.a, ruling.pairing.b
-    return f"trace A's {place_of(a.place, a.layer)}, trace B's {place_of(b.place, b.layer)}"
+    return f"trace A's {place_of(a.number, a.layer)}, trace B's {place_of(b.number, b.layer)}"
 
 
 def _bits(alignment: Alignment) -> Iterator[str]:
@@ -175,7 +175,7 @@ def _where(row: Row) -> list[str]:
         found = (row.a, row.b) if isinstance(row, LayerRow) else (row.pairing.a, row.pairing.b)
     sides = {side: x for side, x in zip(SIDES, found, strict=True) if x}
     lines = [
-        f"  {side}: {place_of(x.place, x.layer) if isinstance(x, Call) else layer_name(x)}"
+        f"  {side}: {place_of(x.number, x.layer) if isinstance(x, Call) else layer_name(x)}"
         for side, x in sides.items()
     ]
     last = max(sides.values(), key=lambda x: x.step)
@@ -189,7 +189,7 @@ def _describe(alignment: Alignment, first: Ruling) -> list[str]:
     if first.origin == "between":
         place = first.pairing.b.place
         before = alignment.b.calls[place - 1] if place else None
-        since = f"since {place_of(before.place, before.layer)}" if before else "before that call"
+        since = f"since {place_of(before.number, before.layer)}" if before else "before that call"
         follows_loss = first.pairing.b.backward and before and not before.backward
         what = "the loss, and all else that" if follows_loss else "what"
         lines.append(f"Look at {what} trace B computes {since}.")

@@ -44,6 +44,11 @@ def coverage(alignment: Alignment) -> Iterator[str]:
     yield f"Compared too: {', '.join([counted(len(layers), 'layer'), *trained])}" + (
         f", over {steps:,} steps." if steps > 1 else "."
     )
+    if count := len(alignment.followed.attentions):
+        has_gradients = any(x.attentions["grad"].ne("").any() for x in traces)
+        yield f"{counted(count, 'attention')} matched." + (
+            " Their gradients are compared at the calls that use them." * has_gradients
+        )
     for side, trace in zip(SIDES, traces, strict=True):
         if any("torch.compile" in reason for reason in trace.unrecorded):
             yield (
@@ -93,7 +98,7 @@ def _invariance(alignment: Alignment, row: LayerRow) -> str:
 
     if not (found := next(filter(is_asked, alignment.rulings), None)):
         return ""
-    call = alignment.a.run.results.iloc[found.pairing.a.place]
+    call = alignment.a.run.results.iloc[found.pairing.a.number]
     flags = f"--n {call['n']} --k {call['k']} --dtype {call['dtype']}"
     return f"parity invariance {flags}{' --layout nn' * (call['layout'] == 'nn')}"
 

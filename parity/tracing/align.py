@@ -1,7 +1,7 @@
 """Two traces side by side: their matched calls, and where they part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from parity.tracing.matching import match
 from parity.tracing.origins import FAULTS, Ruling, rule
 from parity.tracing.pairing import ALIKE
 from parity.tracing.unmatched import Unmatched, find_unmatched
+from parity.worker.following import ATTENTION
 
 _WHEN = {"step": "int64", "phase": "str"}
 _LAYERS = dict.fromkeys(("layer_a", "layer_b"), "str")
@@ -38,6 +39,7 @@ _LAYER_COLUMNS = {
     "value": "str",
     "allowed": "float64",
 }
+_Cells = tuple[object, ...]
 Row = Ruling | Unmatched | LayerRow
 
 
@@ -71,36 +73,45 @@ class Alignment:
         return sorted([*self.rulings, *unmatched, *self.followed.rows], key=order)
 
     @cached_property
-    def ordered(self) -> list[Ruling | Unmatched]:
-        """The rows of `calls`."""
-        return [x for x in self.rows if not isinstance(x, LayerRow)]
-
-    @cached_property
     def layer_rows(self) -> list[LayerRow]:
         return [x for x in self.rows if isinstance(x, LayerRow)]
 
     @cached_property
     def calls(self) -> pd.DataFrame:
         """calls.csv. A fused call has a row for each of the calls that it stands for."""
-        return _frame(self.ordered, _CALL_COLUMNS)
+        attentions = set(map(id, self.followed.attentions))
+        rows = (x for x in self.rows if id(x) in attentions or not isinstance(x, LayerRow))
+        return _frame([cells for x in rows for cells in _call_cells(x)], _CALL_COLUMNS)
 
     @cached_property
     def layers(self) -> pd.DataFrame:
         """layers.csv. It is empty unless both traces recorded layers."""
-        return _frame(self.layer_rows, _LAYER_COLUMNS)
+        return _frame(map(_layer_cells, self.layer_rows), _LAYER_COLUMNS)
 
     @property
     def first(self) -> "pd.Series[Any] | None":
         """The earliest row that fails, of `layers` or of `calls`."""
         if not (failing := self.failing):
             return None
-        is_layer = isinstance(failing[0], LayerRow)
-        return _frame(failing[:1], _LAYER_COLUMNS if is_layer else _CALL_COLUMNS).iloc[0]
+        if isinstance(row := failing[0], LayerRow):
+            return _frame([_layer_cells(row)], _LAYER_COLUMNS).iloc[0]
+        return _frame(_call_cells(row), _CALL_COLUMNS).iloc[0]
 
     @cached_property
     def matched(self) -> tuple[set[int], set[int]]:
-        pairings = [each.pairing for each in self.rulings]
-        return {each.a.place for each in pairings}, {each.b.place for each in pairings}
+        """The numbers of each trace's calls that have a partner."""
+        pairings, (a, b) = [each.pairing for each in self.rulings], self.followed.attention_calls
+        return a | {x.a.number for x in pairings}, b | {x.b.number for x in pairings}
+
+    @property
+    def lone_attentions(self) -> int:
+        """Those without a partner, and the gradients that no matched call follows."""
+        count, pairings = 0, [each.pairing for each in self.rulings]
+        for side, trace in enumerate((self.a, self.b)):
+            last = max(((x.a, x.b)[side].number for x in pairings), default=-1)
+            for number, grad in trace.attentions[["call", "grad"]].itertuples(index=False):
+                count += number > last if grad else number not in self.matched[side]
+        return count
 
     @property
     def faults(self) -> list[Ruling]:
@@ -184,29 +195,31 @@ class Alignment:
         return f"<Alignment: {len(self.rulings)} pairs of calls, {len(self.failing)} at fault>"
 
 
-def _frame(rows: Sequence[Row], columns: dict[str, str]) -> pd.DataFrame:
-    return pd.DataFrame(map(_cells, rows), columns=list(columns)).astype(columns).assign(rank=0)
+def _frame(rows: Iterable[_Cells], columns: dict[str, str]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(columns)).astype(columns).assign(rank=0)
 
 
-def _cells(row: Row) -> tuple[object, ...]:
+def _layer_cells(row: LayerRow) -> _Cells:
+    value, layers = row.value, (x.layer if x else "" for x in (row.a, row.b))
+    found = row.distance, row.added, row.origin, row.what, row.hint
+    name = f"{value.role} {value.slot}".strip()
+    return value.step, value.phase, *layers, *found, name, row.allowed
+
+
+def _call_cells(row: Row) -> list[_Cells]:
+    """A layer's row is an attention's output."""
     if isinstance(row, LayerRow):
-        value, layers = row.value, (x.layer if x else "" for x in (row.a, row.b))
-        found = row.distance, row.added, row.origin, row.what, row.hint
-        return (
-            value.step,
-            value.phase,
-            *layers,
-            *found,
-            f"{value.role} {value.slot}".strip(),
-            row.allowed,
-        )
+        assert row.a and row.b
+        found = math.nan, row.distance, row.origin, row.what, row.hint, row.a.step, "forward"
+        layers = [x.layer.removesuffix(f"({ATTENTION})").rstrip(".") for x in (row.a, row.b)]
+        return [(a, b, *layers, *found) for a in row.a.calls for b in row.b.calls]
     if isinstance(row, Ruling):
         a, b = row.pairing.a, row.pairing.b
-        found = row.operand_distance, row.output_distance, row.origin, row.what, row.hint
-        return a.place, b.place, a.layer, b.layer, *found, max(a.step, b.step), a.phase
-    call, place, layer = row.call, row.call.place, row.call.layer
-    where = (None, place, "", layer) if row.side else (place, None, layer, "")
-    return *where, math.nan, math.nan, "unmatched", row.why, "", call.step, call.phase
+        gaps, words = (row.operand_distance, row.output_distance), (row.origin, row.what, row.hint)
+        return [(a.number, b.number, a.layer, b.layer, *gaps, *words, max(a.step, b.step), a.phase)]
+    call, number, layer = row.call, row.call.number, row.call.layer
+    where = (None, number, "", layer) if row.side else (number, None, layer, "")
+    return [(*where, math.nan, math.nan, "unmatched", row.why, "", call.step, call.phase)]
 
 
 def align_traces(folder_a: Path, folder_b: Path) -> Alignment:
@@ -216,7 +229,7 @@ def align_traces(folder_a: Path, folder_b: Path) -> Alignment:
         pairings = list(filter(is_sure, pairings))
     layers = compare_layers((a, b), pairings)
     rulings = list(rule(pairings, a.calls, b.calls, layers.drift, layers.has_kinks))
-    unmatched = find_unmatched((a, b), rulings)
+    unmatched = find_unmatched((a, b), rulings, layers.attention_calls)
     if is_lost:
         unmatched = list(map(in_doubt, unmatched))
     shown = [layers.outputs_after(side) for side in (0, 1)]

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
+
 from parity.core.errors import InputError
 from parity.core.formats import ALL_FORMATS, Format
+from parity.ops.attention import ATTENTION
 from parity.store import Run, read_run
 from parity.store.columns import RESULTS
 from parity.store.files import INFO
@@ -14,6 +17,7 @@ from parity.tracing.records import Records, damaged, left_in_file
 from parity.tracing.sketch import Sketch
 
 SKETCHES = "sketches.bin"
+FUSED = "fused attention"  # starts the reason of one that was not recorded
 # The axes of each tensor of a call.
 AXES = {"a": "mk", "b": "kn", "c": "mn", "out": "mn"}
 
@@ -22,7 +26,7 @@ AXES = {"a": "mk", "b": "kn", "c": "mn", "out": "mn"}
 class Call:
     """out = alpha * a @ b + beta * c, with any batch that shares one matrix folded into M."""
 
-    place: int
+    place: int  # among the trace's products, which its attentions are not
     layer: str
     backward: bool
     dtype: str  # the coarser, if the operands have two
@@ -37,6 +41,12 @@ class Call:
     # `tensors` holds an operand times its scales. These are hashes of its stored values, by role.
     unscaled: dict[str, str] = field(default_factory=dict)
     step: int = 0
+    attentions_before: int = 0
+
+    @property
+    def number(self) -> int:
+        """As the trace's rows count it."""
+        return self.place + self.attentions_before
 
     @property
     def phase(self) -> str:
@@ -99,6 +109,15 @@ class Trace:
         return Counter(self.run.info.config.get("unrecorded", {}))
 
     @property
+    def attentions(self) -> pd.DataFrame:
+        """The rows of its attentions and their gradients. `align` follows them as layers."""
+        return self.run.results[self.run.results["op"] == ATTENTION.name]
+
+    @property
+    def has_attention(self) -> bool:
+        return bool(len(self.attentions)) or any(x.startswith(FUSED) for x in self.unrecorded)
+
+    @property
     def value_count(self) -> int:
         """Of its layers' tensors. Older traces have none."""
         return int(self.run.info.config.get("values", 0))
@@ -135,14 +154,15 @@ def read_trace(folder: Path) -> Trace:
             f"{run.info.case_count:,} calls. Restore it, or trace the script again."
         )
     path = folder / SKETCHES
-    calls = []
-    for call, read in Records(path, Call).first(len(run.results)):
+    rows = run.results.sort_values("call", ignore_index=True)  # a spreadsheet may have sorted them
+    calls, numbers = [], rows["call"][rows["op"] != ATTENTION.name].tolist()
+    for call, read in Records(path, Call).first(len(numbers)):
         if not _is_sound(call):
             raise damaged(path)
         tensors = {r: left_in_file(x, read, partial(_tensor, r)) for r, x in call.tensors.items()}
         calls.append(replace(call, tensors=tensors))
-    rows = run.results.sort_values("call", ignore_index=True)  # a spreadsheet may have sorted them
-    if rows["call"].tolist() != [call.place for call in calls]:
+    is_in_order = [call.place for call in calls] == list(range(len(calls)))
+    if not is_in_order or numbers != [call.number for call in calls]:
         raise damaged(path)
     return Trace(replace(run, results=rows), calls)
 

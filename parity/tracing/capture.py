@@ -57,7 +57,11 @@ class Capture(Watcher):
         except InputError as error:
             raise Unrecordable(error) from None
         # Copied first, since the call may write into its addend.
-        wanted = self._operands and case not in self.calls and not tensors["a"].is_meta
+        wanted = (
+            self._operands
+            and case not in self.calls
+            and not any(x.is_meta for x in tensors.values())
+        )
         kept = with_whole_scales(case, tensors) if wanted else {}
         return case, simplified, {role: _copy(x) for role, x in kept.items()}
 

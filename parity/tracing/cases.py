@@ -19,6 +19,8 @@ def case_of(call: Mapping[str, Any], forms: Mapping[str, Any]) -> tuple[Case, bo
 
     Raises InputError with the reason, if no case can hold it.
     """
+    if reason := call.get("unjudged"):
+        raise InputError(reason)
     options = ("op", "out_dtype", *FUNCTIONS[call["op"]].case.OPTIONS)
     settings = {key: call[key] for key in options if key in call}
     tensors = {
@@ -32,10 +34,11 @@ def case_of(call: Mapping[str, Any], forms: Mapping[str, Any]) -> tuple[Case, bo
 def _case_of(options: str, *roles: tuple[str, Tensor]) -> tuple[Case, bool]:
     settings, tensors = json.loads(options), dict(roles)
     try:
-        for factor in (tensors["a"], tensors["b"]):
+        for factor in filter(None, map(tensors.get, "abq")):
             if factor.format.name not in OPERAND_FORMATS:
                 raise InputError(f"dtype {factor.dtype} is not audited")
-        settings["out_dtype"] = named_format(settings.get("out_dtype", tensors["a"].dtype))
+        if "a" in tensors:
+            settings["out_dtype"] = named_format(settings.get("out_dtype", tensors["a"].dtype))
         return FUNCTIONS[settings["op"]].case_of(tensors, settings)
     except InputError as error:
         raise InputError(str(error).partition(". ")[0].rstrip(".")) from None  # the fix is for YAML

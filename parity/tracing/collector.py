@@ -31,6 +31,7 @@ from parity.tracing.records import encode
 from parity.tracing.sketch import unpack
 from parity.tracing.stage import Stage
 from parity.tracing.values import VALUES, ValueWriter
+from parity.worker.following import ATTENTION
 from parity.worker.recorder import NO, YES
 from parity.worker.unseen import CHILD, COMPILED, UNJUDGED
 
@@ -39,8 +40,8 @@ _HOLDING = {"is": "holding"}
 _CUT_SHORT = "was stopped before its trace was finished"
 # How to make a call that cannot be recorded into ones that can, by the start of the reason.
 _EXPOSURES = {
-    "fused attention": 'Pass attn_implementation="eager" to a Hugging Face model, or run under '
-    "torch.nn.attention.sdpa_kernel(SDPBackend.MATH). In Paddle, write it with paddle.matmul.",
+    "fused attention": "parity judges scaled_dot_product_attention without dropout, in 16 or 32 "
+    "bits. Give another call's tensors to `parity check --op attention`.",
     "groups along": "Write it as one matmul for each group.",
     "scale": "Save its tensors, with the scales in their logical order, for `parity check`.",
     "a fused recurrent layer": "Step through the sequence with the layer's cell, such as LSTMCell.",
@@ -66,7 +67,8 @@ class Collector:
         refuse_overwriting(folder, (INFO, SKETCHES, VALUES))
         self._folder, self._name, self._judges = folder, name, judge
         self._stage = Stage()
-        self._calls = 0
+        self._calls = self._products = 0
+        self._attention: list[int] = []  # its number, until its output comes as a layer's
         self._frameworks: dict[str, dict[str, Any]] = {}
         self._left_out: Counter[str] = Counter()
         self._gap = ""  # as `failure` in `finish`, if the program went on but its trace did not
@@ -127,8 +129,10 @@ class Collector:
             kept = (
                 sketch(tensors["x"], False, forms["x"]["tokens"]) if tensors else sketches.get("x")
             )
+            if (message["kind"], message["role"]) == (ATTENTION, "output"):
+                message["calls"], self._attention = self._attention, []
             with writing(self._folder):
-                self._values.write(message, kept, self._calls)
+                self._values.write(message, kept, self._products)
             return
         message["tensors"] = {role: form for role, form in forms.items() if "words" not in form}
         try:
@@ -153,9 +157,15 @@ class Collector:
             row, call = keep(case, message, _placed(tensors, forms, on_gpu))
         except torch.OutOfMemoryError:  # the program has first claim on the GPU
             row, call = keep(case, message, _placed(tensors, forms, False))
-        with writing(self._folder):
-            self._sketches.write(encode(replace(call, step=self._values.next_step())))
-            self._sketches.flush()
+        if call:
+            call = replace(call, step=self._values.next_step(), place=self._products)
+            call = replace(call, attentions_before=self._calls - self._products)
+            with writing(self._folder):
+                self._sketches.write(encode(call))
+                self._sketches.flush()
+            self._products += 1
+        elif not case.grad:
+            self._attention = [self._calls]
         self._writer.append([replace(row, backend=_UNTIL_KNOWN)], [])
         self._calls += 1
 

@@ -7,7 +7,7 @@ layer's inputs and weights, and from the outputs of the layers and matmuls that 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -26,6 +26,7 @@ from parity.tracing.overlays import Overlay, have_same_name
 from parity.tracing.pairing import ALIKE, Pairing
 from parity.tracing.sketch import line_distances
 from parity.tracing.values import Value
+from parity.worker.following import ATTENTION
 
 _LEAF_GROWTH = 5.0  # as GROWTH, for one layer that calls no other
 _CLOSER = 4.0  # how much closer a later pair must be, to show that a difference was made up for
@@ -41,6 +42,8 @@ class _Scope:
     calls: float = 0.0
     size: float = 0.0  # the RMS of the last value
     is_identical: bool = True
+    scores: float = 1.0  # of an attention: the RMS of Q times that of K
+    inputs_agree: bool = True  # of an attention
 
 
 class Forward:
@@ -96,6 +99,11 @@ class Forward:
             if value.role == "weight":
                 self._weights[value.layer] = max(self._weights[value.layer], *gaps, 0)
             yield from (row for _, row in rows if row)
+            if value.kind == ATTENTION and value.role == "input":
+                inner = scopes.setdefault(value.runs[-1], _Scope())
+                inner.inputs_agree &= any(row and not row.outcome for _, row in rows)
+                if value.slot != "v":
+                    inner.scores *= max([value.x.rms, *(x.b.x.rms for x, _ in rows)])
             if rows or value.role == "weight":
                 identical[value.origin] = all(x.has_same_bits for x, _ in rows)
             is_identical = identical.get(value.origin, False)
@@ -125,6 +133,9 @@ class Forward:
         else:
             allowed = self._allowed(pair, scope)
             row = row_of(pair, pair.distance, scope.values, allowed, scope.is_identical)
+        if row.outcome and (a.kind, a.role) == (ATTENTION, "output"):
+            hint = "Q, K and V agree, so look at the mask and the scale" * scope.inputs_agree
+            return replace(row, hint=row.hint or hint)
         is_sure = a.role == "mark" or (have_same_name(a, b) and a.role != "input")
         if not row.outcome or (is_sure and not self._is_rearranged(pair, scope)):
             return row
@@ -142,9 +153,15 @@ class Forward:
         if not a.unit_roundoff:  # an index, such as a router's, may turn on the last bit
             return math.inf if level else 0
         is_leaf = a.role == b.role == "output" and a.kind.lower() == b.kind.lower()
-        is_leaf &= a.scope not in self._parents[0] and b.scope not in self._parents[1]
+        is_leaf &= (
+            a.kind != ATTENTION
+            and a.scope not in self._parents[0]
+            and b.scope not in self._parents[1]
+        )
         growth = _LEAF_GROWTH if is_leaf else GROWTH
         growth = max(growth, growth_through_exp(scope.size, pair.x, pair.y))
+        if (a.kind, a.role) == (ATTENTION, "output"):
+            growth = max(growth, growth_through_exp(scope.scores))
         if a.role == "mark" or math.prod(a.x.shape) < _FEW:
             growth *= max(scope.size / (max(pair.x.rms, pair.y.rms) or 1), 1)
         return growth * max(level, self._unit(pair)) + _sums(pair)

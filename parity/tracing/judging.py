@@ -14,19 +14,21 @@ from parity.numerics.metrics import tensor_hash
 from parity.numerics.operands import Operands
 from parity.numerics.product import Product
 from parity.numerics.scales import Scale
-from parity.ops import to_product
+from parity.ops import to_problem
 from parity.tracing.calls import Call
 from parity.tracing.sketch import Sketch, unpack
-from parity.verdict.decision import judge
+from parity.verdict.problems import AnyProblem, judge
 from parity.worker.torch_sketch import packed_sketch
 
+Recorded = tuple[Result, Call | None]  # an attention's sketches come as a layer's
 
-def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tuple[Result, Call]:
+
+def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> Recorded:
     """`tensors` holds the `result`, and those of the case's operands that the call read."""
     result = tensors["result"]
     read = {role: x for role, x in tensors.items() if role != "result"}
-    product, output = _lowered(case, tensors)
-    [judgement] = judge(product, [output])
+    problem, output = _lowered(case, tensors)
+    [judgement] = judge(problem, [output])
 
     worst = judgement.worst
     index = "" if worst is None else str([int(i) for i in np.unravel_index(worst, result.shape)])
@@ -50,11 +52,12 @@ def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tup
         error_map=judgement.place.error_map,
         call=case.call,
         layer=message["layer"],
+        algorithm=message.get("kernel", ""),
     )
-    return row, _keep(case, message, product, output)
+    return row, _keep(case, message, problem, output)
 
 
-def record_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tuple[Result, Call]:
+def record_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> Recorded:
     """Without judging it. It needs no tensors if the program has sketched them."""
     where = message["device"], _fidelity(message)
     row = Result(
@@ -68,7 +71,8 @@ def record_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> tu
     )
     if tensors:
         return row, _keep(case, message, *_lowered(case, tensors))
-    out = message["sketches"]["out"]
+    if not (out := message["sketches"].get("out")):
+        return row, None
     rows, columns = (f"s{case.out_dtype} {x.digest:x}" for x in (out.rows, out.columns))
     scalars = (
         message.get("alpha", 1.0),
@@ -92,16 +96,18 @@ def _fidelity(message: Mapping[str, Any]) -> str:
     return "host" if message["device"] == "cpu" else "measured"
 
 
-def _lowered(case: Case, tensors: Operands) -> tuple[Product, torch.Tensor]:
+def _lowered(case: Case, tensors: Operands) -> tuple[AnyProblem, torch.Tensor]:
     result = tensors["result"]
     read = {role: x for role, x in tensors.items() if role != "result"}
     unread = {role: result.new_zeros(()).expand(x.shape) for role, x in case.roles.items()}
-    product = _folded(to_product(case, unread | read))
-    return product, result.reshape(product.shape)
+    problem = to_problem(case, unread | read)
+    problem = _folded(problem) if isinstance(problem, Product) else problem
+    return problem, result.reshape(problem.shape)
 
 
 def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.is_contiguous() else tensor.mT
+    tensor = tensor.view(torch.int8) if tensor.dtype == torch.bool else tensor
+    return tensor if tensor.is_contiguous() or tensor.ndim < 2 else tensor.mT
 
 
 def _shares_one(product: Product, matrices: torch.Tensor) -> bool:
@@ -116,7 +122,11 @@ def _folded(product: Product) -> Product:
     return replace(product, a=product.a.flatten(0, 1)[None], b=product.b[:1], c=c)
 
 
-def _keep(case: Case, message: Mapping[str, Any], product: Product, output: torch.Tensor) -> Call:
+def _keep(
+    case: Case, message: Mapping[str, Any], product: AnyProblem, output: torch.Tensor
+) -> Call | None:
+    if not isinstance(product, Product):
+        return None
     sides = dict(zip(case.factors, "ab", strict=False))  # of the product, by the role in the case
     sides.setdefault("c", "c")
     parameters = {sides.get(role) for role, x in message["tensors"].items() if x["parameter"]}

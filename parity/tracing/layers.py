@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 
@@ -16,6 +16,8 @@ from parity.tracing.pairing import ALIKE, Pairing
 from parity.tracing.sketch import summed, surely_apart
 from parity.tracing.training import Training
 from parity.tracing.values import Value, read_steps
+from parity.tracing.written_out import find_written_out, with_attentions
+from parity.worker.following import ATTENTION
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,18 @@ class Layers:
     drift: dict[int, float] = field(default_factory=dict)  # that healthy updates have left, by step
     unread: int = 0  # tensors that a trace could not read
     has_kinks: bool = False  # as a ReLU has
+
+    @property
+    def attentions(self) -> list[LayerRow]:
+        """The outputs of the matched ones."""
+        pairs = (x for x in self.rows if x.a and x.b)
+        return [x for x in pairs if (x.value.kind, x.value.role) == (ATTENTION, "output")]
+
+    @property
+    def attention_calls(self) -> list[set[int]]:
+        """For each trace, the numbers of the calls that make those up."""
+        sides = ([(x.a, x.b)[side] for x in self.attentions] for side in (0, 1))
+        return [{number for x in values if x for number in x.calls} for values in sides]
 
     def outputs_after(self, side: int) -> dict[int, float]:
         """By a call's place: the distance of the outputs of the innermost layer that made it."""
@@ -41,9 +55,9 @@ class Layers:
 
 
 def compare_layers(traces: tuple[Trace, Trace], pairings: Sequence[Pairing]) -> Layers:
-    if not all(each.value_count for each in traces):
+    streams = [_steps(traces, side, pairings) for side in (0, 1)]
+    if not all(streams):
         return Layers([])
-    streams = [read_steps(each.folder, each.value_count) for each in traces]
     if not all(each.update_count for each in traces):  # the steps of one cannot be told apart
         streams = [iter([list(chain.from_iterable(each))]) for each in streams]
     lone, known, training = _Lone(traces, pairings), Known(), Training()
@@ -70,6 +84,18 @@ def compare_layers(traces: tuple[Trace, Trace], pairings: Sequence[Pairing]) -> 
         found += training.judge(values, pairs, level)
         rows += [*found, *lone.rows(values, pairs)]
     return Layers(rows, training.excused_drift, unread, training.has_kinks)
+
+
+def _steps(
+    traces: tuple[Trace, Trace], side: int, pairings: Sequence[Pairing]
+) -> Iterable[list[Value]]:
+    """Empty if it has no values. Its attention is given some if the other's may be fused."""
+    own, other = traces[side], traces[1 - side]
+    steps = read_steps(own.folder, own.value_count) if own.value_count else []
+    if (own.has_attention or other.has_attention) and "values" in own.run.info.config:
+        found = find_written_out(own.calls, {x.places[side] for x in pairings})
+        return with_attentions(steps or [[]], found) if found else steps
+    return steps
 
 
 def _with_sums(values: Sequence[Value]) -> list[Value]:

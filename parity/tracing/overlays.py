@@ -139,6 +139,8 @@ class _ValueMatcher(Matcher[Value, Overlay]):
             return None
         if a.role != b.role and not {a.role, b.role} <= {"input", "output"}:
             return None
+        if ATTENTION in (a.kind, b.kind) and (a.kind, a.slot) != (b.kind, b.slot):
+            return None
         if bool(a.unit_roundoff) != bool(b.unit_roundoff):
             return None
         if a.role == "mark" and a.layer != b.layer:
@@ -192,7 +194,7 @@ class _ValueMatcher(Matcher[Value, Overlay]):
         if a.role != b.role or None not in (a.same_as, b.same_as):
             return False
         if a.kind == b.kind == ATTENTION:
-            return a.slot == b.slot
+            return True
         if a.is_result and b.is_result:
             passes = self.passes[0][a.forward_pass], self.passes[1][b.forward_pass]
             return _span(a, b) in self.spans or list(map(len, passes)) == [1, 1]
@@ -232,6 +234,10 @@ def _orientations(b: Value) -> list[tuple[bool, Sketch]]:
 
 
 def _whole(a: Value, b: Value) -> Iterator[Overlay]:
+    """Attention's scale may have been put into Q or K, so its output alone shows another."""
+    is_scored = a.kind == ATTENTION and a.slot in ("q", "k")
+    if is_scored and a.x.norm and b.x.norm and surely_apart(a.x, b.x, ALIKE / 4):
+        b = replace(b, sketch=b.x.plus(None, own_scale=a.x.norm / b.x.norm))
     return (Overlay(a, b, a.x, y, turned) for turned, y in _orientations(b) if y.shape == a.x.shape)
 
 

@@ -283,6 +283,12 @@ def distance(x: Sketch, y: Sketch) -> float:
     return _relative([_length(left - right) for left, right in _paired(x, y)], x, y)
 
 
+def stretch(x: Sketch, y: Sketch) -> float:
+    """How much longer one is than the other. Rounding errors hardly add to a length."""
+    lengths = [math.hypot(*(_length(pair[side]) for pair in _paired(x, y))) for side in (0, 1)]
+    return 1 - min(lengths) / max(lengths) if max(lengths) else 0.0
+
+
 def line_distances(x: Sketch, y: Sketch) -> list[Array]:
     """The distance within each bin of rows, and within each bin of columns."""
     found = []

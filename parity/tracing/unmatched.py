@@ -1,12 +1,13 @@
 """Decides whether each call that has no partner is a fault."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from parity.tracing.calls import Call, Trace
+from parity.tracing.calls import FUSED, Call, Trace
 from parity.tracing.hints import SIDES
 from parity.tracing.origins import Ruling
 from parity.tracing.pairing import ALIKE, Part
@@ -33,13 +34,18 @@ class Unmatched:
         return self
 
 
-def find_unmatched(traces: tuple[Trace, Trace], rulings: Sequence[Ruling]) -> list[Unmatched]:
-    sides = [_Side(side, trace, rulings) for side, trace in enumerate(traces)]
+def find_unmatched(
+    traces: tuple[Trace, Trace], rulings: Sequence[Ruling], attentions: Sequence[Container[int]]
+) -> list[Unmatched]:
+    """`attentions` has, for each trace, the numbers of the calls that make up the matched ones."""
+    sides = [_Side(side, trace, rulings, attentions[side]) for side, trace in enumerate(traces)]
     return [*sides[0].unmatched(sides[1]), *sides[1].unmatched(sides[0])]
 
 
 class _Side:
-    def __init__(self, side: int, trace: Trace, rulings: Sequence[Ruling]) -> None:
+    def __init__(
+        self, side: int, trace: Trace, rulings: Sequence[Ruling], attention: Container[int]
+    ) -> None:
         self.side, self.trace = side, trace
         self.witnesses = Witnesses(side, trace.calls, rulings)
         self.matched = {x.pairing.places[side] for x in rulings}
@@ -57,7 +63,9 @@ class _Side:
         self.open = [
             x for x in trace.calls if x.place not in self.matched or x.place in self.partial
         ]
-        self.open_shapes = {_shape(x) for x in self.open if not (x.backward or x.weights)}
+        self.open_work = {_work(x) for x in self.open if not (x.backward or x.weights)}
+        self.attention_work = {_work(x) for x in self.open if x.number in attention}
+        self.open = [x for x in self.open if x.number not in attention]
         self.first_forward: dict[tuple[str, str], int] = {}  # by the output
         for call in trace.calls:
             if not call.backward:
@@ -78,6 +86,8 @@ class _Side:
             if self._is_recomputed(call):
                 outcome, why = "excused", "it repeats a forward call for the backward pass"
             elif not is_gradient and excused[call.hashes]:
+                if call.backward and _work(call) in self.attention_work:
+                    continue  # like a fused attention's gradients, it is compared where it is used
                 outcome, why = "excused", "a later pair that it could have fed agrees"
             elif why := self._doubt(call, other):
                 outcome = "doubt"
@@ -91,7 +101,7 @@ class _Side:
     def _is_lone_gradient(self, call: Call) -> bool:
         """Written-out attention has gradients of its own, but they only feed those of others."""
         is_repeat = self.first_forward.get(call.hashes, call.place) < call.place
-        is_inner = not call.weights and _shape(call) in self.open_shapes
+        is_inner = not call.weights and _work(call) in self.open_work
         return call.backward and not (is_repeat or is_inner)
 
     def _is_recomputed(self, call: Call) -> bool:
@@ -113,19 +123,20 @@ class _Side:
             return f"{name} stopped early"
         has_weights = call.weights or self._is_lone_gradient(call)
         for kind in sorted(_hidden_kinds(other.trace) - _hidden_kinds(self.trace)):
-            if not (has_weights and kind.startswith("fused attention")):
-                return f"{name} may have made it in a call that was not recorded: {kind}"
+            if not (has_weights and kind.startswith(FUSED)):
+                return f"{name} may have made it in a call that shows no matmul: {kind}"
         return ""
 
 
 def _hidden_kinds(trace: Trace) -> set[str]:
     """Each reason ends with the op's name in brackets, which differs between frameworks."""
-    return {reason.split(" (")[0] for reason in trace.unrecorded}
+    kinds = {x.split(" (")[0] for x in trace.unrecorded if not x.startswith(FUSED)}
+    return kinds | {FUSED} if trace.has_attention else kinds
 
 
-def _shape(call: Call) -> tuple[int, ...]:
-    """The same for a call and for its gradients."""
-    return call.batch, *sorted(call.sizes[axis] for axis in "mnk")
+def _work(call: Call) -> int:
+    """The same for a call and for its gradients, however their batches are folded."""
+    return math.prod(call.sizes.values())
 
 
 def _holds_tokens(call: Call, axis: str) -> bool:

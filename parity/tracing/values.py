@@ -12,6 +12,7 @@ import msgspec
 from parity.core.formats import HELD_FORMATS, Format
 from parity.tracing.records import Records, damaged, encode, left_in_file
 from parity.tracing.sketch import Sketch
+from parity.worker.following import ATTENTION
 
 VALUES = "layers.bin"
 
@@ -36,6 +37,7 @@ class Value:
     shape: tuple[int, ...] = ()  # as the program has it
     sketch: Sketch | None = None  # None if the tensor could not be read
     same_as: int | None = None  # the first value of this pass that has its bits, and its sketch
+    calls: tuple[int, ...] = ()  # of an attention's output: the numbers of the rows that made it
 
     @property
     def x(self) -> Sketch:
@@ -111,7 +113,7 @@ class ValueWriter:
         }
         dtype = message["tensors"]["x"]["dtype"] if sketch else ""
         value = replace(msgspec.convert({**message, **known}, Value), dtype=dtype, sketch=sketch)
-        if sketch and sketch.rows and value.role in ("input", "output"):
+        if sketch and sketch.rows and value.role in ("input", "output") and value.kind != ATTENTION:
             first = self._met.setdefault(
                 (step, dtype, sketch.shape, sketch.rows.digest), value.place
             )

@@ -93,11 +93,17 @@ class Follower(ABC):
                 self._follow(each, _Layer(self._layers.path(each), type(each).__name__))
 
     def attend(self, operands: Iterable[Any], output: Any) -> None:
-        """Each is batch x length x heads x width."""
+        """Each is batch x heads x length x width, and is kept as written-out attention has it."""
+
+        def by_heads(x: Any) -> Any:
+            (batch, heads, *matrix), total = x.shape, output.shape[1]
+            repeated = x[:, :, None].expand([batch, heads, total // heads, *matrix])
+            return repeated.reshape([batch * total, *matrix])
+
         if self.recorder.is_watching and not self.is_recomputing():
             path = f"{self._thread.layer.path}.({ATTENTION})".lstrip(".")
-            inputs = dict(zip("qkv", operands))  # noqa: B905
-            self.leave(self._begin(path, ATTENTION, inputs), None, output)
+            inputs = dict(zip("qkv", map(by_heads, operands)))  # noqa: B905
+            self.leave(self._begin(path, ATTENTION, inputs), None, by_heads(output))
 
     def mark(self, name: str, tensor: Any) -> bool:
         """Whether the tensor is this framework's."""
@@ -184,7 +190,8 @@ class Follower(ABC):
         value = {"role": role, "layer": layer.path, "kind": layer.kind, "slot": slot}
         try:
             shape = _as_matrix(tensor, role, "parameter" in more)
-            tokens = 0 if "parameter" in more else self.recorder.keep_apart(shape[0])
+            is_cached = layer.kind == ATTENTION and slot in ("k", "v")  # it recurs for each token
+            tokens = 0 if is_cached or "parameter" in more else self.recorder.keep_apart(shape[0])
             seen = {"x": self.see(tensor, shape, tokens)}
             more["shape"] = list(map(int, tensor.shape))
         except Exception:  # `align` counts it, and the program goes on

@@ -78,19 +78,9 @@ def following(follower: PaddleFollower) -> Iterator[None]:
         follower.attempt(follower.after_update)
         return result
 
-    def attend(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
-        named = (kwargs[name] for name in ("query", "key", "value") if name in kwargs)
-        if output.ndim == 4:
-            follower.attempt(
-                follower.attend, [x.detach() for x in (*args, *named)[:3]], output.detach()
-            )
-        return output
-
     wrappers = {
         (paddle.nn.Layer, "__call__"): call,
         (paddle.optimizer.Optimizer, "_apply_optimize"): update,
-        (paddle.nn.functional, "scaled_dot_product_attention"): attend,
     }
     with ExitStack() as stack:
         stack.callback(follower.close)

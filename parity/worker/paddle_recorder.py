@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +22,7 @@ import paddle
 from numpy import ascontiguousarray
 
 from .layers import Layers, Maker
+from .paddle_attention import PaddleAttention
 from .paddle_layers import PaddleFollower, following
 from .readers import load_readers, read
 from .recorder import ALIGNMENT, Recorder, Seen, Unrecordable
@@ -31,6 +33,7 @@ from .unseen import COMPILED
 # reader of those. That gives the case's settings and, by role, the axes that make a logical shape.
 _READERS = load_readers("paddle")
 _METHODS = {name for name in _READERS if name.startswith("__")}
+_ATTENTIONS = [name for name in _READERS if name.endswith("attention")]
 _KEYWORDS = {"x": "a", "input": "a", **dict.fromkeys(("y", "other", "mat2", "tensor", "vec"), "b")}
 # The other products are known by the words in their names. The first that fits applies.
 _UNRECORDED = {
@@ -70,7 +73,7 @@ class PaddleRecorder:
             # The call may write over its addend.
             addend = given.get("c")
             is_lost = addend is not None and (name.endswith("mm_") or addend is given.get("out"))
-            earlier = attempt(lambda: {"c": _seen(addend)} if is_lost else {})
+            earlier = attempt(lambda: {"c": self.see(addend)} if is_lost else {})
             result = function(*args, **kwargs)
             if result is not NotImplemented and earlier is not None:
                 attempt(lambda: self._forward(name, given, earlier, result))
@@ -82,10 +85,20 @@ class PaddleRecorder:
         @wraps(function)
         def counted(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            self._recorder.leave_out(reason)
+            getattr(self._thread, "count", self._recorder.leave_out)(reason)
             return result
 
         return counted
+
+    @contextmanager
+    def uncounted(self) -> Iterator[list[str]]:
+        """Gives the reasons of the kernels that would have been counted as unseen."""
+        reasons: list[str] = []
+        self._thread.count = reasons.append
+        try:
+            yield reasons
+        finally:
+            vars(self._thread).pop("count", None)
 
     def _forward(self, name: str, given: Message, earlier: dict[str, Seen], result: Any) -> None:
         if not paddle.in_dynamic_mode():
@@ -103,14 +116,14 @@ class PaddleRecorder:
         settings, orders = read(_READERS[name][1], {**given, **operands})
 
         def see(role: str, tensor: Any, is_read: bool = True) -> Seen:
-            seen = _seen(tensor, is_read)._replace(parameter=is_read and marks.get(role, False))
+            seen = self.see(tensor, is_read)._replace(parameter=is_read and marks.get(role, False))
             return seen.permuted(orders[role]) if role in orders else seen
 
         tensors = {role: see(role, x) for role, x in operands.items()}
         tensors.update(earlier, result=see("g", result))  # it is laid out as its gradient is
         if name == "einsum" and not (tensors := _as_bmm(given["equation"], tensors)):
             return
-        call: Message = {"framework": "paddle", "device": self._device(result), **settings}
+        call: Message = {"framework": "paddle", "device": self.device(result), **settings}
         call.update(layer=maker.path, backward=False)
         call["lacks_bias"] = maker.lacks_bias(
             call.get("bias_length", tensors["b"].form["shape"][-1])
@@ -131,7 +144,7 @@ class PaddleRecorder:
             reason = f"a gradient that Paddle does not show (paddle {name})"
             tensor.register_hook(lambda _: recorder.leave_out(reason))
 
-        if name == "einsum" or "out_dtype" in name or not hasattr(node, "_register_post_hook"):
+        if name == "einsum" or "out_dtype" in name or not self.can_hook(result):
             count_gradient(result)
             return
         if name == "linear" and "c" in operands:  # it is a matmul, and then an addition
@@ -154,20 +167,37 @@ class PaddleRecorder:
                         count_gradient(gradient)
             saved.clear()  # as Paddle frees its own, though the graph may live on
 
-        def hook(gradients: Any, incoming: Any) -> Any:
-            if recorder.is_watching:
-                recorder.attempt(f"paddle {name}", lambda: record_gradients(gradients, incoming))
-            return self._hand_back(gradients)
+        self.add_hook(f"paddle {name}", node, record_gradients)
+
+    def can_hook(self, result: Any) -> bool:
+        return hasattr(result.grad_fn, "_register_post_hook")
+
+    def add_hook(self, name: str, node: Any, step: Callable[[Any, Any], None]) -> None:
+        """`step` gets the gradients that the node gave, and those that it was given."""
+
+        def hook(gradients: Any, incoming: Any) -> list[Any]:
+            if self._recorder.is_watching:
+                self._recorder.attempt(name, lambda: step(gradients, incoming))
+            # Paddle never frees what a hook returns, so each thread returns one list every time.
+            returned: list[Any] = vars(self._thread).setdefault("returned", [])
+            returned[:] = gradients
+            return returned
 
         node._register_post_hook(hook)
 
-    def _hand_back(self, gradients: Any) -> list[Any]:
-        """Paddle never frees what a hook returns, so each thread returns one list every time."""
-        returned: list[Any] = vars(self._thread).setdefault("returned", [])
-        returned[:] = gradients
-        return returned
+    def see(self, tensor: Any, is_read: bool = True) -> Seen:
+        dtype = _DTYPES.get(tensor.dtype)
+        if dtype is None:
+            raise Unrecordable(f"dtype {str(tensor.dtype).rpartition('.')[2]} is not audited")
+        if tensor.is_dist():  # reading it would gather it from the other ranks
+            raise Unrecordable("a distributed tensor")
+        if tensor.place.is_gpu_place() and paddle.base.core.is_cuda_graph_capturing():
+            raise Unrecordable("a CUDA graph")
+        offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size() if all(tensor.shape) else 0
+        form = {"shape": list(tensor.shape), "dtype": dtype, "strides": list(tensor.strides)}
+        return Seen({**form, "offset": offset}, tensor.numpy() if is_read else None)
 
-    def _device(self, result: Any) -> str:
+    def device(self, result: Any) -> str:
         place = result.place
         device = "cuda" if place.is_gpu_place() else "cpu" if place.is_cpu_place() else str(place)
         if device not in self._devices:
@@ -197,20 +227,7 @@ def _as_multiplied(operands: Message, result: Any) -> Message:
     }
 
 
-def _seen(tensor: Any, is_read: bool = True) -> Seen:
-    dtype = _DTYPES.get(tensor.dtype)
-    if dtype is None:
-        raise Unrecordable(f"dtype {str(tensor.dtype).rpartition('.')[2]} is not audited")
-    if tensor.is_dist():  # reading it would gather it from the other ranks
-        raise Unrecordable("a distributed tensor")
-    if tensor.place.is_gpu_place() and paddle.base.core.is_cuda_graph_capturing():
-        raise Unrecordable("a CUDA graph")
-    offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size() if all(tensor.shape) else 0
-    form = {"shape": list(tensor.shape), "dtype": dtype, "strides": list(tensor.strides)}
-    return Seen({**form, "offset": offset}, tensor.numpy() if is_read else None)
-
-
-_DTYPES = {getattr(paddle, x): x for x in ("float64", "float32", "float16", "bfloat16")}
+_DTYPES = {getattr(paddle, x): x for x in ("float64", "float32", "float16", "bfloat16", "bool")}
 _DTYPE_TYPES = (paddle.base.core.DataType, paddle.base.core.VarDesc.VarType)
 
 
@@ -260,11 +277,16 @@ def watch(recorder: Recorder) -> Iterator[None]:
                 wrappers[name, id(function)] = calls.recording(name, function)
             elif reason := _why_unrecorded(name):
                 wrappers[name, id(function)] = calls.counting(f"{reason} (paddle {name})", function)
+    follower = PaddleFollower(recorder, calls.layers)
+    attention = PaddleAttention(calls, follower)
+    for path in _ATTENTIONS:
+        function = attrgetter(path)(paddle.nn.functional)
+        wrappers[function.__name__, id(function)] = attention.recording(function, _READERS[path][1])
     names = {name for name, _ in wrappers}
     # Some of Paddle's modules have imported these functions by name.
     modules = [x for name, x in list(sys.modules.items()) if name.split(".")[0] == "paddle" and x]
     with ExitStack() as stack:
-        stack.enter_context(following(PaddleFollower(recorder, calls.layers)))
+        stack.enter_context(following(follower))
         for module in modules:
             for name in names & vars(module).keys():
                 if wrapper := wrappers.get((name, id(vars(module)[name]))):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,23 +20,19 @@ from .torch_ops import Op, op_named
 
 _ABOVE_KERNELS = torch._C.DispatchKey.BackendSelect
 _AUTOGRAD = torch._C.DispatchKey.AutogradCPU
-_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?")
 
 
 @contextmanager
-def intercept(
-    watcher: Watcher, record: Callable[..., Any], attend: Callable[..., Any] | None = None
-) -> Iterator[None]:
+def intercept(watcher: Watcher, record: Callable[..., Any]) -> Iterator[None]:
     """Calls `record(name, given, call)` in place of each recorded op. Other products are counted.
 
-    `given` has the op's arguments by name, and `call()` gives its result. `attend` gets
-    the operands and the output of each fused attention, with length before heads.
+    `given` has the op's arguments by name, and `call()` gives its result.
 
     It hooks the dispatcher just above the device's kernels, below autograd and autocast. A
     function mode would turn off attention's fast path, and so change the model's bits. A dispatch
     mode would miss other threads, and the matmuls inside fused layers.
     """
-    hooks = _Hooks(watcher, record, attend)
+    hooks = _Hooks(watcher, record)
     try:
         with once_imported("torch._dynamo", hooks.hide_from_dynamo):
             hooks.cover_new_ops()
@@ -67,10 +62,8 @@ _thread = _Thread()
 
 
 class _Hooks:
-    def __init__(
-        self, watcher: Watcher, record: Callable[..., Any], attend: Callable[..., Any] | None
-    ) -> None:
-        self._watcher, self._record, self._attend = watcher, record, attend
+    def __init__(self, watcher: Watcher, record: Callable[..., Any]) -> None:
+        self._watcher, self._record = watcher, record
         self._lock = threading.RLock()
         self._libraries: dict[str, Any] = {}
         self._known: set[str] = set()
@@ -124,10 +117,6 @@ class _Hooks:
             result = call()
             if thread.calls == calls:
                 self._watcher.leave_out(op.reason)
-            if self._attend and _ATTENTION.fullmatch(op.name) and not args[0].is_nested:
-                with unobserved():
-                    *operands, output = (x.transpose(1, 2) for x in (*args[:3], result[0]))
-                    self._attend(operands, output)
             return result
         finally:
             thread.inside = False

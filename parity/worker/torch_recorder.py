@@ -27,6 +27,7 @@ class TorchRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.layers = Layers(torch.nn.Module, torch.nn.Module.named_modules, _parameters)
+        self.follower = TorchFollower(recorder, self.layers)
         # For each autograd node, the layer whose forward call made it, and the memory of that
         # call's parameters.
         self._nodes: dict[tuple[int, ...], tuple[str, set[StorageWeakRef]]] = {}
@@ -37,18 +38,21 @@ class TorchRecorder:
         with unobserved():
             before = recorder.attempt(op, partial(self._before, name, given))
         result = call()
-        for context, tensors, pick in before or ():
+        for context, tensors, reading in before or ():
             with unobserved():
-                recorder.attempt(op, partial(self._after, context, tensors, pick, result))
+                recorder.attempt(op, partial(self._after, context, tensors, reading, result))
         return result
 
-    def _after(self, context: Message, tensors: dict[str, Seen], pick: Any, result: Any) -> None:
-        result = pick(result)
+    def _after(
+        self, context: Message, tensors: dict[str, Seen], reading: Reading, result: Any
+    ) -> None:
+        result = reading.result(result)
         tokens = context["tokens"]
         sketches = {"~out": sketched(_as_stack(result), tokens)} if "~a" in tensors else {}
-        is_read = self._recorder.judges or not sketches
-        seen = _seen(result) if is_read else Seen(form_of(result), None)
+        seen = _seen(result) if self._is_read(context, bool(sketches)) else _bare(result)
         self._recorder.record(context, {**tensors, "result": seen, **sketches})
+        if context["op"] == "attention" and "grad" not in context:
+            self.follower.attend(map(reading.tensors.get, "qkv"), result)
 
     def _before(self, name: str, given: dict[str, Any]) -> list[Any]:
         first = next(iter(given.values()))
@@ -56,17 +60,17 @@ class TorchRecorder:
             return []
         check_readable(first)
         written = first if name.endswith("_") else given.get("out")
-        return [(*self._describe(each, written), each.result) for each in read_call(name, given)]
+        return [(*self._describe(each, written), each) for each in read_call(name, given)]
 
     def _describe(self, reading: Reading, written: Any) -> tuple[Message, dict[str, Seen]]:
         settings, operands, _ = reading
-        a, b = operands["a"], operands["b"]
         is_plain = _is_plain(settings, operands)
-        unread = operands if is_plain and not self._recorder.judges else [settings.get("grad")]
+        is_read = self._is_read(settings, is_plain)
         tensors = {
-            role: Seen(form_of(x), None) if role in unread else _seen(x, written)
+            role: _seen(x, written) if is_read and role != _unread(settings) else _bare(x)
             for role, x in operands.items()
         }
+        a, b = (operands[role] for role in ("qk" if "q" in operands else "ab"))
         self._introduce(a.device)
 
         # Modules that run inside the backward pass are recomputing their forward calls.
@@ -79,12 +83,6 @@ class TorchRecorder:
             parameters |= {
                 memory[role] for role, x in operands.items() if role != "a" and _is_learnt(x)
             }
-        has_tokens = not backward and memory["b"] in parameters and settings["op"] != "conv"
-        tokens = self._recorder.keep_apart(math.prod(a.shape[:-1])) if has_tokens else 0
-        for role, x in operands.items() if is_plain else ():
-            if role != "c" or settings.get("beta", 1):
-                whole = x.expand(*a.shape[:-1], b.shape[-1]) if role == "c" else x
-                tensors[f"~{role}"] = sketched(_as_stack(whole), tokens * (role != "b"))
         # Each thread numbers its own nodes, so the sizes, which a gradient shares, are added.
         sizes = sorted({*a.shape[-2:], *b.shape[-2:]} - {1})
         if backward:
@@ -95,6 +93,13 @@ class TorchRecorder:
             newest = torch._C._autograd._get_sequence_nr() - 1
             self._nodes.setdefault((newest, *sizes), (layer, parameters))
 
+        has_tokens = not backward and memory.get("b") in parameters and settings["op"] != "conv"
+        tokens = self._recorder.keep_apart(math.prod(a.shape[:-1])) if has_tokens else 0
+        for role, x in operands.items() if is_plain else ():
+            if role != "c" or settings.get("beta", 1):
+                whole = x.expand(*a.shape[:-1], b.shape[-1]) if role == "c" else x
+                tensors[f"~{role}"] = sketched(_as_stack(whole), tokens * (role != "b"))
+
         context: Message = {"framework": "torch", "device": a.device.type, "backward": backward}
         lacks_bias = maker.lacks_bias(settings.get("bias_length", b.shape[-1]))
         context.update(settings, layer=layer, lacks_bias=lacks_bias, tokens=tokens)
@@ -102,6 +107,12 @@ class TorchRecorder:
             role: each._replace(parameter=memory[role.lstrip("~")] in parameters)
             for role, each in tensors.items()
         }
+
+    def _is_read(self, settings: Message, is_sketched: bool) -> bool:
+        """Whether `parity` needs the call's whole tensors. It follows an attention as a layer."""
+        if settings["op"] == "attention":
+            return self._recorder.judges and "unjudged" not in settings
+        return self._recorder.judges or not is_sketched
 
     def _introduce(self, device: torch.device) -> None:
         if device not in self._devices:
@@ -115,10 +126,11 @@ class TorchRecorder:
 
 def _is_plain(settings: Message, operands: dict[str, torch.Tensor]) -> bool:
     """Whether its tensors are its product's as they stand. They are then sketched here."""
+    if settings["op"] not in ("matmul", "addmm", "bmm", "baddbmm"):
+        return False
     a, b = operands["a"], operands["b"]
     return (
-        settings["op"] in ("matmul", "addmm", "bmm", "baddbmm")
-        and a.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+        a.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
         and all(x.layout == torch.strided and not x.is_nested for x in operands.values())
         and all(x.ndim == 2 or (x.ndim == 3 and x.stride(0)) for x in (a, b))
         and a.ndim == b.ndim
@@ -141,10 +153,19 @@ def _parameters(module: torch.nn.Module, recurse: bool) -> list[torch.nn.Paramet
     ]
 
 
+def _unread(settings: Message) -> str | None:
+    """A product's gradient does not depend on its own operand."""
+    return settings.get("grad") if settings["op"] != "attention" else None
+
+
+def _bare(tensor: torch.Tensor) -> Seen:
+    return Seen(form_of(tensor), None)
+
+
 def _seen(tensor: torch.Tensor, written: torch.Tensor | None = None) -> Seen:
     """It is copied if it shares memory with what the call will write."""
     form = form_of(tensor)
-    if not (tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.int32)):
+    if not (tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.int32, torch.bool)):
         raise Unrecordable(f"dtype {form['dtype']} is not audited")
     if is_held(tensor):
         return held_copy(form, tensor)
@@ -181,8 +202,6 @@ def _is_parameter(tensor: torch.Tensor, maker: Maker) -> bool:
 @contextmanager
 def watch(recorder: Recorder) -> Iterator[None]:
     calls = TorchRecorder(recorder)
-    follower = TorchFollower(recorder, calls.layers)
-    attend = partial(follower.attempt, follower.attend)
     recorder.courier = courier = TorchCourier()
-    with closing(courier), intercept(recorder, calls.record, attend), following(follower):
+    with closing(courier), intercept(recorder, calls.record), following(calls.follower):
         yield

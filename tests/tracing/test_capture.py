@@ -123,7 +123,7 @@ def test_results_keep_their_bits(tmp_path, mode):
 def test_it_says_what_it_could_not_record(tmp_path, caplog):
     with capture(tmp_path):
         torch.ones(2, 2, dtype=torch.int64) @ torch.ones(2, 2, dtype=torch.int64)
-        torch.nn.functional.scaled_dot_product_attention(*r(3, 1, 2, 8, 16))
+        torch.nn.functional.scaled_dot_product_attention(*r(3, 1, 2, 8, 16).double())
         r(2, 4) @ r(3, 9)[:, :4].T
         r(2, 1).expand(2, 4) @ r(3, 4).T
     assert names(tmp_path) == ["matmul/2x3x4/fp32/nt/b_pad=5", "matmul/2x3x4/fp32/nt"]

@@ -73,6 +73,14 @@ def attend(fused, causal=True, then=HEAD):
     return then(mixed.transpose(1, 2).reshape(16, 16))
 
 
+def only_attention(fused):
+    h = HEADS.clone().requires_grad_()
+    mixed = (
+        F.scaled_dot_product_attention(h, h, h) if fused else (h @ h.mT / 7**0.5).softmax(-1) @ h
+    )
+    mixed.sum().backward()
+
+
 def masked(value, hidden=HIDDEN):
     return torch.addmm(torch.zeros(16, 16).masked_fill(hidden, value), X, Y).softmax(-1) @ W
 
@@ -118,6 +126,7 @@ HEALTHY = {
     "the same": (three, three),
     "fused attention": (partial(attend, True), partial(attend, False)),
     "fused attention, trained": tuple(partial(train, partial(attend, x)) for x in (True, False)),
+    "fused attention at the end": tuple(partial(attend, x, then=torch.sin) for x in (True, False)),
     "fused attention, repeated": (
         lambda: [attend(True) for _ in range(2)],
         lambda: [attend(False) for _ in range(2)],
@@ -262,7 +271,7 @@ UNDECIDED = {
     "no bias in one of two heads": (lambda: (addmm(), HEAD(X)), lambda: (X @ W, HEAD(X))),
     "a last alpha with no addend": (lambda: addmm(alpha=8, beta=0), lambda: X @ W),
     "a last activation": (lambda: torch._addmm_activation(BIAS, X, W), addmm),
-    "fused attention at the end": tuple(partial(attend, x, then=torch.sin) for x in (True, False)),
+    "the gradients of a last attention": tuple(partial(only_attention, x) for x in (True, False)),
 }
 
 
@@ -290,7 +299,7 @@ def test_a_fault_is_blamed_on_its_origin(traced, name):
         table = alignment.calls.to_string()
         assert alignment.exit_status() == 1 and said(alignment).startswith("The traces part"), table
         first = next(x for x in alignment.failing if not isinstance(x, LayerRow))
-        assert alignment.calls["origin"][alignment.ordered.index(first)] == origin, table
+        assert getattr(first, "origin", "unmatched") == origin, table
         assert len(alignment.faults) <= 1, table
 
 
@@ -304,7 +313,7 @@ def test_what_no_later_value_shows_is_neither_blamed_nor_passed(traced, name):
 @pytest.mark.parametrize(
     ("name", "counts"),
     [
-        ("fused attention", "1 call unrecorded and 2 calls unmatched"),
+        ("a warm-up", "1 call unmatched"),
         ("more sequences", "extra rows in 2 calls"),
     ],
 )

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -159,15 +158,12 @@ def test_a_call_with_weak_evidence_is_named(tmp_path):
 
 def test_what_cannot_be_recorded_is_counted_with_the_way_to_expose_it(tmp_path):
     q = torch.randn(1, 2, 4, 8)
-    math_only = nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)
-    for name, mode in (("fused", nullcontext()), ("exposed", math_only)):
-        with parity.trace(tmp_path / name), mode:
-            nn.functional.scaled_dot_product_attention(q, q, q)
-            torch.addmv(torch.randn(4), q[0, 0], torch.randn(8))
-    attention, another = parity.read_run(tmp_path / "fused").info.notes
-    assert "attention_for_cpu), 1 call." in attention and "SDPBackend.MATH" in attention
+    with parity.trace(tmp_path):
+        nn.functional.scaled_dot_product_attention(*[q.double()] * 3)
+        torch.addmv(torch.randn(4), q[0, 0], torch.randn(8))
+    attention, another = parity.read_run(tmp_path).info.notes
+    assert "attention in fp64 (attention), 1 call." in attention and "16 or 32 bits" in attention
     assert "aten.addmv" in another
-    assert len(rows(tmp_path / "exposed")) == 2
 
 
 def test_subclasses_of_tensors_are_recorded(tmp_path):
