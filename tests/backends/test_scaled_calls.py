@@ -114,7 +114,7 @@ def test_paddle_on_a_cpu_says_why_it_runs_none(rows):
 
 
 def test_paddles_calls_fit_its_signatures_using_test_doubles():
-    """Only a GPU build runs these five functions, so each is a double that binds its arguments."""
+    """Only a GPU build runs these six functions, so each is a double that binds its arguments."""
     script = """
         import functools, inspect, json, sys, paddle
         from parity.ops.matmul import paddle_source
@@ -125,7 +125,7 @@ def test_paddles_calls_fit_its_signatures_using_test_doubles():
             print("called", name, a.dtype)
             return a
 
-        for special in paddle_source._SPECIALS.values():
+        for special in set(paddle_source._SPECIALS.values()):
             *path, name = special.name.split(".")
             home = functools.reduce(getattr, path, paddle)
             signature = inspect.signature(getattr(home, name))
@@ -138,7 +138,9 @@ def test_paddles_calls_fit_its_signatures_using_test_doubles():
             adapter.compute(call, buffers)
     """
     spec = BackendSpec("paddle", "paddle")
-    calls = [describe_call(case, spec, "cuda") for case in load_config({"sweeps": SWEEPS}).cases]
+    weights = {"shapes": "2x32x64", "dtype": "fp16", "b_dtype": "int4", "scales": ["row", "1x64"]}
+    cases = load_config({"sweeps": [*SWEEPS, weights]}).cases
+    calls = [describe_call(case, spec, "cuda") for case in cases]
     given = json.dumps([call for call in calls if not call["source"].declined])
     command = [sys.executable, "-c", textwrap.dedent(script)]
     ran = subprocess.run(command, input=given, capture_output=True, text=True, cwd=ROOT)
@@ -148,6 +150,7 @@ def test_paddles_calls_fit_its_signatures_using_test_doubles():
         ("fp8_gemm_blockwise", "float8_e4m3fn"),
         ("batched_gemm", "bfloat16"),
         ("matmul", "int8"),
+        ("weight_only_linear", "float16"),
         ("fused_linear_activation", "float32"),
     }
 
