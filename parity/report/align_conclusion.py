@@ -84,7 +84,7 @@ def conclude(alignment: Alignment) -> tuple[list[str], list[str], str]:
     is_coarse = False
     if bits != {True}:
         sentence, is_coarse = _sensitivity(alignment, layers)
-        (conclusion if is_coarse else context).append(sentence)
+        (conclusion if is_coarse else context).append(sentence + _of_gradients(layers))
     return conclusion, context, "warn" if calls or is_coarse or not_compared(alignment) else "good"
 
 
@@ -107,6 +107,15 @@ def _sensitivity(alignment: Alignment, layers: list[LayerRow]) -> tuple[str, boo
         + " Trace both in fp32."
         * is_narrow
     ), True
+
+
+def _of_gradients(layers: list[LayerRow]) -> str:
+    rooms = [x.allowed for x in layers if x.value.role == "gradient"]
+    if not rooms:
+        return ""
+    if (room := median(rooms)) <= _COARSE:
+        return f" In most gradients, {room:.0e} would."
+    return f" In most gradients, rounding could hide {min(room, math.sqrt(2)):.0%}."
 
 
 def not_compared(alignment: Alignment) -> str:

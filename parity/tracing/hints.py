@@ -33,6 +33,8 @@ def how_far(name: str, x: Sketch, y: Sketch, size: float, allowed: float | None 
         if x.is_finite or y.is_finite:
             return f"{name} holds NaN or infinity in {SIDES[x.is_finite]} only"
         return f"{name} holds NaN or infinity in both traces, but of other kinds or in other places"
+    if allowed is not None and size <= allowed:
+        return f"{name} differs by {size:.1e}, and in length by more than rounding accounts for"
     limit = "" if allowed is None else f", where earlier differences allow {allowed:.1e}"
     return f"{name} differs by {size:.1e}{limit}"
 

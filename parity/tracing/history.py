@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from parity.core.formats import Format
+from parity.core.formats import BF16, Format
 from parity.tracing.calls import Call
 from parity.tracing.pairing import Pairing
-from parity.tracing.sketch import SKETCH_ROUNDING, Sketch
+from parity.tracing.sketch import SKETCH_ROUNDING, Sketch, distance, stretch
 
 # The code between two matmuls may magnify the largest earlier difference this many times.
 # benchmarks/trace.py shows how far a healthy port stays below that, and faults above.
@@ -19,6 +19,10 @@ _SQUASHED = 2.0  # the largest value that a softmax or a tanh gives, after dropo
 # may cross a ReLU's kink too. Noise of size d flips a share d of them: a distance of sqrt(d).
 FLIPS = 3.0
 _LOOK_BACK = 8  # calls
+# Rounding errors hardly add to a tensor's length, so a wrong factor shows well within a coarse
+# allowance. Healthy programs use a quarter of this share of it, mostly for rounded scalars.
+_STRETCH = 1 / 4
+_COARSE, _MANY = 1e-3, 256  # an allowance, and the elements over which errors average out
 
 
 class History:
@@ -27,6 +31,7 @@ class History:
     ) -> None:
         self.level = 0.0  # the largest distance so far, or the coarsest format's rounding
         self.measured = 0.0  # the largest distance so far
+        self._scalars = 0.0  # as `level`, but no scalar is rounded to fewer bits than bf16 has
         self.blamed: set[tuple[str, ...]] = set()  # pairs of parameters, by their identities
         self._calls = a, b
         self._matched = {x.a.place for x in pairings}, {x.b.place for x in pairings}
@@ -38,9 +43,9 @@ class History:
     def move_to(self, pairing: Pairing, drift: float) -> None:
         """`drift` is the distance that healthy updates have left between the weights."""
         both = pairing.a, pairing.b
-        self.level = max(
-            self.level, drift, *(each.unit_roundoff for x in both for each in x.formats)
-        )
+        unit = max(each.unit_roundoff for x in both for each in x.formats)
+        self.level = max(self.level, drift, unit)
+        self._scalars = max(self._scalars, self.measured, drift, min(unit, BF16.unit_roundoff))
         feeding = (x for side, call in enumerate(both) for x in self._feeding(side, call.place))
         self._size = max(map(output_size, feeding), default=0)
         self._follows_loss = pairing.a.backward and not self._is_backward
@@ -72,6 +77,11 @@ class History:
             return max(allowed, FLIPS * math.sqrt(self.level))
         return allowed
 
+    def is_stretched(self, pairing: Pairing, role: str) -> bool:
+        allowed = self.allowed(pairing, role) * self._scalars / (self.level or 1)
+        is_operand = role != "c" and role not in pairing.reordered
+        return is_operand and is_stretched(*pairing.tensors(role), allowed)
+
     def was_trained(self, pairing: Pairing, role: str) -> bool:
         """Whether an optimizer has changed this parameter, so that it follows from gradients."""
         x = pairing.a.tensors[role]
@@ -81,6 +91,12 @@ class History:
         if not self._has_gradients or place not in self._first_values:
             self._first_values.setdefault(place, set()).add(identity(x, role))
         return identity(x, role) not in self._first_values[place]
+
+
+def is_stretched(x: Sketch, y: Sketch, allowed: float) -> bool:
+    """Whether their lengths differ by more than errors within this allowance would make them."""
+    is_asked = allowed > _COARSE and math.prod(x.shape) >= _MANY
+    return is_asked and stretch(x, y) > _STRETCH * (allowed + distance(x, y))
 
 
 def growth_through_exp(size: float, *outputs: Sketch) -> float:

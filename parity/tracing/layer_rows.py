@@ -36,7 +36,14 @@ class LayerRow:
         return value
 
 
-def row_of(pair: Overlay, gap: float, carried: float, allowed: float, same: bool) -> LayerRow:
+def row_of(
+    pair: Overlay,
+    gap: float,
+    carried: float,
+    allowed: float,
+    same: bool,
+    is_stretched: bool = False,
+) -> LayerRow:
     """`gap` is the pair's distance, less any that is known to be noise."""
     a, b = (replace(each, sketch=None) for each in (pair.a, pair.b))
     added = math.sqrt(gap**2 - carried**2) if gap > carried else 0.0
@@ -44,7 +51,7 @@ def row_of(pair: Overlay, gap: float, carried: float, allowed: float, same: bool
     row = LayerRow(
         a, b, "upstream", "", "", "", pair.distance, added, allowed, bits, same, pair.part
     )
-    if gap > allowed:
+    if gap > allowed or is_stretched:
         what = how_far(a.name, pair.x, pair.y, pair.distance, None if same else allowed or None)
         hint = relation(a.name, pair.x, pair.y, allowed, not pair.part) if gap < math.inf else ""
         origin = "weights" if a.role == "weight" else "layer"

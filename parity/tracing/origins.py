@@ -90,7 +90,7 @@ class _Question:
             role
             for role in self.distances
             if role not in (*self.parameters, *self.rescaled)
-            and self._new_distance(role) > self.allowed[role]
+            and (self._new_distance(role) > self.allowed[role] or past.is_stretched(pairing, role))
         ]
         self.argument = None
         if not outputs.is_complete:

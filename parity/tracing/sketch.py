@@ -284,8 +284,9 @@ def distance(x: Sketch, y: Sketch) -> float:
 
 
 def stretch(x: Sketch, y: Sketch) -> float:
-    """How much longer one is than the other. Rounding errors hardly add to a length."""
-    lengths = [math.hypot(*(_length(pair[side]) for pair in _paired(x, y))) for side in (0, 1)]
+    """How much longer one is than the other, as a share of it."""
+    pairs = _paired(x, y)
+    lengths = [math.hypot(*(_length(pair[side]) for pair in pairs)) for side in (0, 1)]
     return 1 - min(lengths) / max(lengths) if max(lengths) else 0.0
 
 

@@ -8,14 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from parity.core.formats import FP32
-from parity.tracing.history import FLIPS, GROWTH, growth_through_exp
+from parity.tracing.history import FLIPS, GROWTH, growth_through_exp, is_stretched
 from parity.tracing.layer_rows import LayerRow, row_of
 from parity.tracing.overlays import Overlay
-from parity.tracing.sketch import distance_without_outliers, line_distances
+from parity.tracing.sketch import Sketch, distance_without_outliers, line_distances
 from parity.tracing.values import Value
-from parity.worker.probes import Array
+from parity.worker.probes import SUM, Array
 
 _KINKED = 0.1  # the share of zeros that shows a ReLU
+_MOSTLY_NOISE = 0.5  # a distance past which noise alone may stretch a gradient
 
 
 class Training:
@@ -53,7 +54,7 @@ class Training:
         unit = max(x.unit_roundoff for x in both)
         rounding = unit + min(unit, FP32.unit_roundoff) * GROWTH
         growth = max([GROWTH, *(growth_through_exp(x.x.rms) for x in both if x.is_result)])
-        self.has_kinks |= any(x.zeros > _KINKED and x.shape[1] > x.shape[2] ** 0.5 for x in outputs)
+        self.has_kinks |= any(map(_is_rectified, outputs))
         largest: dict[str, float] = defaultdict(float)
         for pair in pairs:
             largest[pair.a.layer] = max(largest[pair.a.layer], pair.x.rms)
@@ -65,7 +66,8 @@ class Training:
             gap = _without_outliers(pair) * (own / size if 0 < pair.distance < math.inf else 1)
             allowed = growth * max(level, rounding)
             allowed = max(allowed, FLIPS * math.sqrt(level) * self.has_kinks)
-            yield (row := row_of(pair, gap, level, allowed, level == 0))
+            is_longer = pair.distance < _MOSTLY_NOISE and is_stretched(pair.x, pair.y, allowed)
+            yield (row := row_of(pair, gap, level, allowed, level == 0, is_longer))
             level = level if row.outcome else max(level, gap)
             lines = line_distances(pair.x, pair.y)
             earlier = self._noise.get(pair.layout, lines)
@@ -99,6 +101,14 @@ class Training:
 
     def _units(self, pair: Overlay) -> list[float]:
         return [self._formats[side].get(x.parameter, 0) for side, x in enumerate((pair.a, pair.b))]
+
+
+def _is_rectified(x: Sketch) -> bool:
+    """A masked softmax has many zeros too, but its rows add up to 1."""
+    if x.zeros <= _KINKED or x.shape[1] <= x.shape[2] ** 0.5:
+        return False
+    ends = x.rows.ends if x.rows else None
+    return ends is None or not np.allclose(ends[:, SUM], 1, 0.01)
 
 
 def _without_outliers(pair: Overlay) -> float:

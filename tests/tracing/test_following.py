@@ -151,6 +151,38 @@ def test_in_16_bits_a_layer_is_held_to_its_own_inputs(aligned):
     assert blamed(aligned(partial(narrow, X.bfloat16()), partial(other, X.bfloat16()))) == ["2"]
 
 
+@pytest.mark.parametrize("factor", [1.0, 1.04])
+def test_in_16_bits_a_gradients_factor_shows_within_its_allowance(aligned, factor):
+    def run(dtype, factor):
+        model = copy.deepcopy(start).to(dtype)
+        model[3].weight.register_hook(lambda gradient: factor * gradient)
+        model(X.to(dtype)).float().sin().sum().backward()
+
+    start = network()
+    alignment = aligned(partial(run, torch.float32, 1), partial(run, torch.bfloat16, factor))
+    assert blamed(alignment) == ["3"] * (factor > 1) and alignment.ok == (factor == 1)
+    assert not (alignment.layers.eval("distance > allowed") & (factor > 1)).any()
+    assert ("In most gradients, rounding could hide" in said(alignment)) == alignment.ok
+
+
+def test_a_masked_softmax_does_not_loosen_the_gradients_as_a_relu_does(aligned):
+    hidden = torch.ones(24, 32).triu(1).bool()
+    model = nn.Sequential(*network(), Function(lambda x: x.masked_fill(hidden, -1e9).softmax(1)))
+    alignment = aligned(partial(train, model), partial(train, model, torch.float64))
+    assert alignment.layers.query("step == 0 and phase == 'backward'")["allowed"].max() < 1e-4
+
+
+@pytest.mark.parametrize("stale", [1.0, 1.05, 0.5])
+def test_an_fp8_operand_with_another_scale_than_it_was_quantised_by(aligned, stale):
+    def run(headroom, stale):
+        scale = X.abs().max() * headroom / 448
+        a, b = (x.to(torch.float8_e4m3fn) for x in (X / scale, X[:16]))
+        torch._scaled_mm(a, b.T, scale * stale, torch.ones(()), out_dtype=torch.float32)
+
+    alignment = aligned(partial(run, 1, 1), partial(run, 1.3, stale))
+    assert alignment.exit_status() == (stale != 1), alignment.calls.to_string()
+
+
 def attention(x, qkv):
     q, k, v = qkv(x).chunk(3, -1)
     return (q @ k.T / 6).softmax(-1) @ v
