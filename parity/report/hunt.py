@@ -51,7 +51,7 @@ def summarize_hunt(found: Hunt) -> Summary:
     sections = [_fault_section(found, fault) for fault in faults]
     sections += map(script_section, found.repros)
     covered = [entry for hunter in found.hunters for entry in _coverage(found, hunter)]
-    sections.append(Section("Coverage", covered, len(covered)))
+    sections.append(Section("Coverage", covered, len(covered), minor=True, whole=bool(faults)))
     sections += [_tried(found, hunter) for hunter in found.hunters if hunter.tally.checked]
     place = info.machine.get("gpu", "the CPU")
     idle = any(not hunter.tally.checked for hunter in found.hunters)
@@ -163,6 +163,7 @@ def _fault_section(found: Hunt, fault: Fault) -> Section:
         f"{name} {_VERBS[fault.smallest.state]} on {count}: {row.detail.label}",
         entries,
         len(entries),
+        whole=True,
     )
 
 
@@ -233,7 +234,9 @@ def _tried(found: Hunt, hunter: Hunter) -> Section:
         outcome = ", ".join(labels) or ("no finding" if count else "not tested")
         tone = "warn" if own or not count else "plain"
         entries.append(step(aspect.capitalize(), f"{count:>7,} cases  {outcome}", tone))
-    return Section(f"Tried on {name_of(found.run.info, [hunter.name])}", entries, len(entries))
+    return Section(
+        f"Tried on {name_of(found.run.info, [hunter.name])}", entries, len(entries), whole=True
+    )
 
 
 def _some(names: list[str]) -> str:

@@ -21,7 +21,7 @@ from parity.report.trace import summarize_any
 from parity.store import Run
 from parity.store.files import HTML
 
-SCREEN = 40  # lines
+SCREEN = 38  # lines, which leaves two of 40 for the command and its progress
 _LEAST_ROWS, _MOST_TITLES = 4, 6
 _HINT = "--verbose prints the rest."
 _Part = Table | Section
@@ -70,15 +70,14 @@ def _show(summaries: list[Summary], console: Console, footer: str) -> None:
 
     def shorten() -> bool:
         """The minor parts give way first, then the later findings, then whatever is tallest."""
-        sections = [x for x in parts if isinstance(x, Section) and shown[id(x)] > 1]
+        sections = [x for x in parts if isinstance(x, Section) and not x.whole and shown[id(x)] > 1]
         tables = [x for x in parts if isinstance(x, Table) and shown[id(x)]]
         long: list[_Part] = [x for x in sections if x.minor]
         if not long:
             if spare := [x for x in later if shown[id(x)]] + [x for x in tables if x.minor]:
                 shown[id(spare[-1])] = 0
                 return True
-            long = [x for x in sections if not x.whole]
-            long += [x for x in tables if shown[id(x)] > _LEAST_ROWS]
+            long = [*sections, *(x for x in tables if shown[id(x)] > _LEAST_ROWS)]
         if long:
             shown[id(max(long, key=height_of))] -= 1
         return bool(long)

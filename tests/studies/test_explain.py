@@ -140,6 +140,18 @@ def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep, monkeypatch):
     assert ran.returncode == 1 and "elements differ" in ran.stdout
 
 
+def test_a_repro_shows_a_write_into_the_gaps_of_out(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def f(a, b, out):\n"
+        "    out.as_strided([1], [1], out.storage_offset() + out.shape[1]).zero_()\n"
+        "    return out.copy_(a @ b)"
+    )
+    sweep = {"shapes": "4x4x1", "out": True, "out_pad": 3}
+    run = run_of({"mine": {"function": f"{tmp_path}/mine.py:f"}}, sweep)
+    repro = explain_run(run, None, 300, tmp_path / "repro.py").repro
+    assert repro.shown and "the gaps of out, at [4]" in repro.output
+
+
 def test_invariance_finds_the_ranges_of_the_planner(tmp_path):
     arguments = "--n", 64, "--k", 1024, "--dtype", "bf16", "--device", "cpu", "--out", tmp_path
     output = call("invariance", *arguments, "--backends", "kernel,paddle", status=3)

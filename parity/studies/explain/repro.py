@@ -166,6 +166,7 @@ def _write_and_run(
         case=case,
         forms=describe_tensors(case)["operands"],
         in_numpy=op_of(case).in_numpy(case),
+        has_gaps=case.out is True and case.output and not case.output.is_dense,
         sides=sides,
         data=path.with_suffix(".npz").name,
         source=source,
