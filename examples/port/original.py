@@ -8,7 +8,7 @@ from inputs import parse_arguments, read_tokens
 from transformers import GPT2LMHeadModel
 
 arguments = parse_arguments()
-# Fused attention hides its matmuls from a trace.
+# Written out, as the port's is, so that their scores are compared too.
 model = GPT2LMHeadModel.from_pretrained(arguments.model, attn_implementation="eager").eval()
 for step in range(arguments.steps):
     tokens = torch.from_numpy(read_tokens(arguments.model, step))

@@ -27,18 +27,6 @@ def seeded():
 
 
 @pytest.fixture
-def traced(tmp_path):
-    numbers = itertools.count()
-
-    def trace(program, judge=False):
-        with parity.trace(folder := tmp_path / str(next(numbers)), judge=judge):
-            program()
-        return folder
-
-    return trace
-
-
-@pytest.fixture
 def aligned(traced):
     return lambda a, b: parity.align(traced(a), traced(b))
 

@@ -19,17 +19,9 @@ from parity.report.align import summarize_alignment
 HEALTHY = {"exact", "rounding"}
 
 
-@pytest.fixture
-def traced(tmp_path):
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
-    numbers = itertools.count()
-
-    def trace(program, judge=False):
-        with parity.trace(folder := tmp_path / str(next(numbers)), judge=judge):
-            program()
-        return folder
-
-    return trace
 
 
 def with_gradients(queries=24, kv_heads=4, width=32, like=None, **options):

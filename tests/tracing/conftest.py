@@ -1,0 +1,17 @@
+import itertools
+
+import pytest
+
+import parity
+
+
+@pytest.fixture
+def traced(tmp_path):
+    numbers = itertools.count()
+
+    def trace(program, judge=False):
+        with parity.trace(folder := tmp_path / str(next(numbers)), judge=judge):
+            program()
+        return folder
+
+    return trace
