@@ -56,7 +56,8 @@ def _check_operands(product: Product) -> None:
     if groups and (a.shape[:2] != (1, sum(groups)) or min(groups) < 0):
         raise ValueError(f"groups of {groups} rows do not make up {tuple(a.shape)}")
     alike = b.dtype == a.dtype or (dtype in FP8 and product.b_dtype in FP8)
-    if not alike or product.unpacked or product.out_dtype not in product.arithmetic.outputs:
+    stored = product.out_dtype in product.arithmetic.outputs and product.out_dtype not in FP8
+    if not alike or product.unpacked or not stored:
         raise ValueError(f"{dtype} times {product.b_dtype} cannot give {product.out_dtype}")
 
 

@@ -206,7 +206,8 @@ def plain_trial(kind, rng, shape, k, **changes):
     if not runs_here(kind):
         pytest.skip(f"{kind} needs Hopper")
     dtype = changes.pop("dtype", None) or rng.choice(formats)
-    trial = Trial(shape, k, dtype, rng.choice(arithmetic_of(dtype).outputs), rng.choice(LAYOUTS))
+    outputs = [each for each in arithmetic_of(dtype).outputs if each not in FP8]
+    trial = Trial(shape, k, dtype, rng.choice(outputs), rng.choice(LAYOUTS))
     if kind == "fp8":
         trial = replace(trial, b_dtype=rng.choice(FP8), scales=rng.choice(SCALES))
     trial = replace(trial, **{"tile": rng.choice(tiles_for(path, dtype)), **changes})

@@ -373,6 +373,7 @@ def test_refuses_scales_and_groups_that_it_could_not_read():
         ({"scale_a": replace(scale, values=scale.values.half())}, "scales of a"),
         ({"scale_a": replace(scale, block=scale.block._replace(depth=192))}, "powers of two"),
         ({"scale_a": scale.to("meta")}, "one cpu device"),
+        ({"out_dtype": E4M3}, "cannot give e4m3"),
         ({"groups": (5,)}, "do not make up"),
         ({"groups": (2, 2)}, "cannot multiply"),
     ]:
