@@ -34,7 +34,8 @@ def _read(name: str, given: dict[str, Any]) -> list[tuple[dict[str, Any], dict[s
         ].size(2)
         call["mask"] = "causal_end" if is_at_end else "causal"
     if (mask := given.get("attn_bias", given.get("attn_mask"))) is not None:
-        tensors["mask"] = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+        once = (slice(None if stride else 1) for stride in mask.stride())
+        tensors["mask"] = mask[(*[None] * (4 - mask.ndim), *once)]
     if name == forward:
         return [(call, tensors, itemgetter(0))]
     tensors["g"] = next(iter(given.values()))
