@@ -49,6 +49,8 @@ def load(name: str, sources: Sequence[Path]) -> ctypes.CDLL:
                     console.print(f"Building {name}, which is done only once...", highlight=False)
                 for suffix, compiler in compilers.items():
                     flags[suffix].append(toolchain.language_standard(compiler, suffix))
+                if ".cu" in compilers:
+                    flags[".cu"] += toolchain.parallel_flags(compilers[".cu"])
                 _build(library, sources, flags)
         return ctypes.CDLL(str(library))
     except subprocess.TimeoutExpired as error:

@@ -57,6 +57,12 @@ def device_flags(capability: tuple[int, int]) -> list[str]:
     return [*_DEVICE_FLAGS, f"-gencode=arch=compute_{target},code=sm_{target}"]
 
 
+def parallel_flags(nvcc: Path) -> list[str]:
+    """From CUDA 12.1, the kernels of one file can be compiled on all cores."""
+    usage = subprocess.run([nvcc, "--help"], capture_output=True, text=True, timeout=120).stdout
+    return ["--split-compile=0"] if "--split-compile" in usage else []
+
+
 def language_standard(compiler: Path, suffix: str) -> str:
     """C++20 where this compiler accepts it for files with this suffix, else C++17."""
     if sys.platform == "win32":

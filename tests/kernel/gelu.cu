@@ -1,5 +1,5 @@
 // Holds the fp32 estimate of GELU against the fp64 value, for all 2^32 arguments.
-#include "../../parity/kernel/csrc/runs.cuh"
+#include "../../parity/kernel/csrc/bracket.cuh"
 
 namespace parity {
 

@@ -293,7 +293,7 @@ def test_groups_and_activations(kind):
 
 
 @pytest.mark.parametrize(("kind", "tile"), [x for x in FORCED if x.values[0] in ("wgmma", "fp8")])
-def test_each_tile_with_an_epilogue_in_runs(kind, tile):
+def test_each_tile_with_a_fused_epilogue(kind, tile):
     rng, trials = random.Random(str(tile)), []
     for activation, c in itertools.product(("", *ACTIVATIONS), ("", "row", "full")):
         family, alpha = rng.choice(("normal", "normal", *FAMILIES)), rng.choice((1.0, -0.3))

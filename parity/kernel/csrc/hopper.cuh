@@ -144,7 +144,7 @@ DEVICE void wait_for_stores() {
 }
 
 // Four matrices of 8 rows by 16 bytes. Lane i points at row i % 8 of matrix i / 8.
-DEVICE void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
+DEVICE void store_matrices(uint32_t row, const uint32_t* from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
@@ -169,15 +169,14 @@ DEVICE float2 load_pair(uint32_t place) {
   return pair;
 }
 
-DEVICE void load_quad(uint32_t place, float* into) {
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(into[0]), "=f"(into[1]), "=f"(into[2]), "=f"(into[3])
-               : "r"(place)
-               : "memory");
+DEVICE void store_half(uint32_t place, uint16_t bits) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(place), "h"(bits) : "memory");
 }
 
-DEVICE void prefetch_to_l1(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(global)));
+// It takes -0 to be less than +0.
+DEVICE float max_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
 }
 
 // Within one ULP.

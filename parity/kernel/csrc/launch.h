@@ -34,8 +34,8 @@ struct TmaOperand {
   int32_t box_rows;  // lines of the tile if `along_k`, else values of k
 };
 
-// An addend or an activation takes `runs` of 16 bytes where it can, and `elements` otherwise.
-enum class Store : int32_t { tma_narrow, tma_wide, runs, elements };
+// `tma_fused` is `tma_narrow` with an addend or an activation.
+enum class Store : int32_t { tma_narrow, tma_fused, tma_wide, elements };
 
 struct WgmmaJob {
   TmaOperand a, b;

@@ -55,15 +55,18 @@ class Operand {
     T* shared = reinterpret_cast<T*>(stage) + reader_.inner();
     const int pitch = reader_.along_k() ? line_pitch : k_pitch;
     const bool plain = count == depth && reader_.plain();
+    // A deep stage's many runs get a loop with no tests. A shallow one has no registers for two.
+    branch(Steps > 2 && plain, [&](auto untested) {
 #pragma unroll
-    for (int run = 0; run < reader_.runs; ++run) {
-      T* place = shared + reader_.outer(run) * pitch;
-      if (plain || reader_.plain(run, count)) {
-        copy_16_bytes_async(place, reader_.source(run));
-      } else {
-        *reinterpret_cast<Run<T>*>(place) = reader_.gather(run, count, zero);
+      for (int run = 0; run < reader_.runs; ++run) {
+        T* place = shared + reader_.outer(run) * pitch;
+        if (untested.value || plain || reader_.plain(run, count)) {
+          copy_16_bytes_async(place, reader_.source(run));
+        } else {
+          *reinterpret_cast<Run<T>*>(place) = reader_.gather(run, count, zero);
+        }
       }
-    }
+    });
     reader_.advance(count);
   }
 

@@ -18,8 +18,11 @@ struct Shape {
   using Sums = Sum[N / 2];  // one thread's
   static constexpr int m = M, n = N, stages = Stages;
   static constexpr int depth = fp8 || int8 ? box_bytes : box_elements;  // values of k in a stage
-  // FP8's producer is a whole warpgroup, whose other warps load scales.
-  static constexpr int consumer_warps = M / warp_rows, producer_warps = fp8 ? 4 : 1;
+  // Beside two warpgroups a thread has 168 registers. A producer that is a third can give its own
+  // to them. In FP8 its other warps load scales.
+  static constexpr bool shares_registers = M == 128 && (fp8 || (N == 256 && !int8));
+  static constexpr int consumer_warps = M / warp_rows;
+  static constexpr int producer_warps = fp8 || shares_registers ? 4 : 1;
   static constexpr int threads = 32 * (consumer_warps + producer_warps);
   static constexpr int a_bytes = M * box_bytes, b_bytes = N * box_bytes;
   static constexpr int stage_bytes = a_bytes + b_bytes;
@@ -167,7 +170,7 @@ DEVICE Ring<S> open_ring(const WgmmaJob& job, int fillers) {
   if (threadIdx.x == 0) {
     prefetch_map(job.a.map);
     prefetch_map(job.b.map);
-    if (job.store <= Store::tma_wide) prefetch_map(job.out);
+    if (job.store != Store::elements) prefetch_map(job.out);
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {
       init_barrier(each.full(), fillers);
       init_barrier(each.empty(), S::consumer_warps * (job.paired ? 2 : 1));

@@ -88,9 +88,9 @@ const char* encode_operand(TmaOperand& operand, const Gemm& gemm, const Matrix& 
   return encode(operand.map, view, operand.box_rows);
 }
 
-bool lies_in_runs(const Matrix& c) {
-  const bool aligned = reinterpret_cast<uintptr_t>(c.data) % 16 == 0;
-  return !c.data || (aligned && c.column_stride == 1 && (c.row_stride | c.batch_stride) % 8 == 0);
+bool lies_in_pairs(const Matrix& c) {
+  const bool aligned = reinterpret_cast<uintptr_t>(c.data) % 4 == 0;
+  return !c.data || (aligned && c.column_stride == 1 && (c.row_stride | c.batch_stride) % 2 == 0);
 }
 
 const char* encode_output(WgmmaJob& job) {
@@ -100,12 +100,13 @@ const char* encode_output(WgmmaJob& job) {
   const int bytes = wide ? 4 : 2;
   const auto view = reachable({merged ? gemm.partials : gemm.out, bytes, gemm.n, gemm.m,
                                gemm.splits * gemm.batch, gemm.n, gemm.m * gemm.n});
-  const bool aligned = view && gemm.n * bytes % 16 == 0;
-  if (!aligned || (!merged && (gemm.c.data || gemm.activation != Activation::none))) {
-    job.store = aligned && !wide && lies_in_runs(gemm.c) ? Store::runs : Store::elements;
+  const bool fused = !merged && (gemm.c.data || gemm.activation != Activation::none);
+  const bool can_fuse = !wide && !is_fp8(gemm.format) && lies_in_pairs(gemm.c);
+  if (!view || gemm.n * bytes % 16 || (fused && !can_fuse)) {
+    job.store = Store::elements;
     return nullptr;
   }
-  job.store = wide ? Store::tma_wide : Store::tma_narrow;
+  job.store = wide ? Store::tma_wide : fused ? Store::tma_fused : Store::tma_narrow;
   return encode(job.out, *view, warp_rows);
 }
 

@@ -17,7 +17,7 @@ class Consumer {
     for_each_tile<S>(job_, grid, [&](const Work<uint32_t>& work, uint32_t begin, uint32_t end) {
       Sums sums = {};
       const int blocks = ceil_div<uint32_t>(end - begin, S::depth);
-      writer.prefetch_bias(work);
+      if constexpr (!S::int8) writer.load_bias(work);
       if constexpr (S::int8) {
         multiply<Format::int8, true, true>(sums, blocks);
       } else if (job_.gemm.format == Format::fp16) {
@@ -68,9 +68,11 @@ __global__ void __launch_bounds__(S::threads, 1)
   const int warp = warp_index();
   const Ring<S> ring = open_ring<S>(job, 1);
   if (warp < S::consumer_warps) {
+    if constexpr (S::shares_registers) grow_registers<232>();
     Consumer<S>(job, ring, warp).run(grid);
-  } else if (elect_one()) {
-    produce(job, grid, ring);
+  } else {
+    if constexpr (S::shares_registers) shrink_registers<40>();
+    if (warp == S::consumer_warps && elect_one()) produce(job, grid, ring);
   }
 #else
   __trap();

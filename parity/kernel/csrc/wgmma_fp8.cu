@@ -81,7 +81,6 @@ class Consumer {
       const bool one_factor = has_one_factor(gemm_);
       const float a = one_factor ? *gemm_.scale_a.at(work.batch, 0, 0) : 1;
       const float b = one_factor ? *gemm_.scale_b.at(work.batch, 0, 0) : 1;
-      writer.prefetch_bias(work);
       multiply(sums, ceil_div<uint32_t>(end - begin, S::depth));
       const Ring<S> last = ring_.previous();
       if (scales_at_end(gemm_) && !one_factor) {
@@ -301,16 +300,14 @@ template <class S>
 __global__ void __launch_bounds__(S::threads, 1)
     wgmma_fp8_kernel(const __grid_constant__ WgmmaJob job, const Grid<uint32_t> grid) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // Three warpgroups start with 168 registers a thread, too few for totals, a run and its scales.
-  constexpr bool shares_registers = S::threads == 384;
   const int warp = warp_index();
   const bool has_scales = loads_scales(job.gemm);
   const Ring<S> ring = open_ring<S>(job, 1 + (has_scales ? a_loaders + b_loaders : 0));
   if (warp < S::consumer_warps) {
-    if constexpr (shares_registers) grow_registers<232>();
+    if constexpr (S::shares_registers) grow_registers<232>();
     Consumer<S>(job, ring, warp).run(grid);
   } else {
-    if constexpr (shares_registers) shrink_registers<40>();
+    if constexpr (S::shares_registers) shrink_registers<40>();
     const int role = warp - S::consumer_warps;
     if (role == 0) {
       if (elect_one()) produce(job, grid, ring);

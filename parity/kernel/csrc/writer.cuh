@@ -1,7 +1,7 @@
 // Takes one warp's sums from wgmma's registers to global memory, through outboxes in shared memory.
 #pragma once
 
-#include "runs.cuh"
+#include "bracket.cuh"
 
 namespace parity {
 
@@ -13,11 +13,12 @@ class Writer {
   DEVICE Writer(const WgmmaJob& job, uint32_t base, uint32_t warp, uint32_t lane)
       : job_(job), base_(base), warp_(warp), lane_(lane) {}
 
-  // While the tile is multiplied, so that no box of the epilogue waits for L2.
-  DEVICE void prefetch_bias(const Work<uint32_t>& work) const {
-    const uint32_t column = work.column + lane_ * run_length;
-    if (job_.store == Store::runs && job_.gemm.c.data && column < job_.gemm.n) {
-      prefetch_to_l1(job_.gemm.c.at<uint16_t>(work.batch, 0, column));
+  // Before the tile is multiplied, so that the epilogue does not wait for memory.
+  DEVICE void load_bias(const Work<uint32_t>& work) {
+    if (job_.store != Store::tma_fused || !has_bias()) return;
+#pragma unroll
+    for (int box = 0; box < S::n / box_elements; ++box) {
+      bias_[box] = load_addends(work.batch, 0, work.column + box * box_elements + 2 * lane_);
     }
   }
 
@@ -28,11 +29,15 @@ class Writer {
     work.row += warp_ * warp_rows;
     if (work.row >= job_.gemm.m) return;
     if (job_.store == Store::tma_wide) return store_wide(sums, work, factor);
-    if (job_.store != Store::tma_narrow) return store_finished(sums, work, factor);
+    if (job_.store == Store::elements) return store_elements(sums, work, factor);
     if constexpr (!S::int8) {
-      const bool is_fp16 = job_.gemm.out_format == Format::fp16;
-      is_fp16 ? store_narrow<Format::fp16>(sums, work, factor)
-              : store_narrow<Format::bf16>(sums, work, factor);
+      branch(job_.gemm.out_format == Format::fp16, [&](auto is_fp16) INLINED {
+        constexpr Format format = decltype(is_fp16)::value ? Format::fp16 : Format::bf16;
+        if constexpr (!S::fp8) {  // whose registers are all taken
+          if (job_.store == Store::tma_fused) return store_fused<format>(sums, work);
+        }
+        store_narrow<format>(sums, work, factor);
+      });
     }
   }
 
@@ -78,66 +83,108 @@ class Writer {
     }
   }
 
-  // The general epilogue. A box passes through the outbox, so that one copy of the code serves all.
-  DEVICE void store_finished(const Sums& sums, Work<uint32_t> work, float factor) {
-    static_assert(wide_columns == 32, "element by element, each lane takes one column");
-    const bool in_runs = !S::int8 && job_.store == Store::runs;
-#pragma unroll 1
-    for (int column = 0; column < S::n && work.column < job_.gemm.n; column += wide_columns) {
-      const uint32_t outbox = take_outbox();
+  // Registers have no run-time index. This lets one copy of a long epilogue serve every column.
+  template <class Body>
+  static DEVICE void with_columns(const Sums& sums, int column, Body body) {
 #pragma unroll
-      for (int each = 0; each < S::n; each += wide_columns) {  // registers have no run-time index
-        if (each == column) fill_wide(outbox, sums + each / 2, factor);
+    for (int each = 0; each < S::n; each += wide_columns) {
+      if (each == column) body(sums + each / 2);
+    }
+  }
+
+  // Half a box at a time, which is all that the registers hold beside the sums.
+  template <Format F>
+  DEVICE void store_fused(const Sums& sums, const Work<uint32_t>& work) {
+    const Gemm& gemm = job_.gemm;
+    const float alpha = gemm.alpha;
+    uint32_t outbox = 0;
+#pragma unroll 1
+    for (int column = 0; column < S::n; column += wide_columns) {
+      const int in_box = column % box_elements;
+      if (in_box == 0 && work.column + column >= gemm.n) break;
+      if (in_box == 0) outbox = take_outbox();
+      float values[wide_columns / 2];
+      with_columns(sums, column, [&](const float* own) INLINED {
+#pragma unroll
+        for (int i = 0; i < wide_columns / 2; ++i) values[i] = alpha * own[i];
+      });
+      if (gemm.c.data) add_addends<F>(values, work, column);
+      uint32_t pairs[wide_columns / 4];
+      uint32_t doubts = activate_pairs<F>(gemm.activation, values, pairs);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const uint32_t byte = 2 * in_box + 32 * j + lane_ / 16 * 16;
+        store_matrices(outbox + swizzled(lane_ % 16, byte), pairs + 4 * j);
       }
       __syncwarp();
-      uint32_t left = 0xFFFF;  // a bit for each of this lane's elements
-      if (in_runs) {
-        left = job_.gemm.out_format == Format::fp16 ? store_runs<Format::fp16>(outbox, work)
-                                                    : store_runs<Format::bf16>(outbox, work);
-      }
-      for (; left; left &= left - 1) {
-        const int i = __ffs(left) - 1, row = in_runs ? row_of_run(i / run_length) : i;
-        const int place = in_runs ? column_of_runs() + i % run_length : lane_;
-        const auto sum = bit_cast<typename S::Sum>(load_float(outbox + swizzled(row, 4 * place)));
-        deliver<Extras::activation>(job_.gemm, work.split, work.batch, work.row + row,
-                                    work.column + place, sum);
-      }
-      work.column += wide_columns;
-    }
-    __syncwarp();
-  }
-
-  // Each lane takes two runs of a box. Returns the elements that are in doubt.
-  template <Format F>
-  DEVICE uint32_t store_runs(uint32_t outbox, const Work<uint32_t>& work) const {
-    const Gemm& gemm = job_.gemm;
-    const uint32_t column = work.column + column_of_runs();
-    uint32_t doubts = 0;
+      for (; doubts; doubts &= doubts - 1) {
+        const int i = __ffs(doubts) - 1;
+        float x = 0;
 #pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      const uint32_t row = work.row + row_of_run(run);
-      if (row >= gemm.m || column >= gemm.n) break;
-      const uint16_t* addends = gemm.c.at<uint16_t>(work.batch, row, column);
-      const uint4 c = gemm.c.data ? *reinterpret_cast<const uint4*>(addends) : uint4{};
-      float sums[run_length];
-      load_quad(outbox + swizzled(row_of_run(run), 4 * column_of_runs()), sums);
-      load_quad(outbox + swizzled(row_of_run(run), 4 * column_of_runs() + 16), sums + 4);
-      const int64_t index = (work.batch * gemm.m + row) * gemm.n + column;
-      uint4& out = static_cast<uint4*>(gemm.out)[index / run_length];
-      doubts |= finish_run<F>(gemm, sums, c, out) << run * run_length;
+        for (int each = 0; each < wide_columns / 2; ++each) x = each == i ? values[each] : x;
+        const uint32_t place = swizzled(row_of(i), 2 * (in_box + column_of(i)));
+        store_half(outbox + place, narrow(activate(gemm.activation, x), F));
+      }
+      if (in_box == 0) continue;
+      send(outbox, work, column - in_box);
+#pragma unroll
+      for (int box = 1; box < S::n / box_elements; ++box) bias_[box - 1] = bias_[box];
     }
-    return doubts;
   }
 
-  DEVICE int row_of_run(int run) const { return lane_ / 4 + 8 * run; }
-  DEVICE int column_of_runs() const { return lane_ % 4 * run_length; }
+  template <Format F>
+  DEVICE void add_addends(float (&values)[wide_columns / 2], const Work<uint32_t>& work,
+                          int column) const {
+    const float beta = job_.gemm.beta;
+    branch(has_bias(), [&](auto is_bias) INLINED {
+#pragma unroll
+      for (int i = 0; i < wide_columns / 2; i += 2) {
+        const uint32_t place = column + column_of(i);
+        const uint32_t pair =
+            is_bias.value ? __shfl_sync(~0u, bias_[0], place % box_elements / 2)
+                          : load_addends(work.batch, work.row + row_of(i), work.column + place);
+        values[i] = fused(beta, widen(pair, F), values[i]);
+        values[i + 1] = fused(beta, widen(pair >> 16, F), values[i + 1]);
+      }
+    });
+  }
+
+  DEVICE bool has_bias() const { return job_.gemm.c.data && job_.gemm.c.row_stride == 0; }
+
+  // Two neighbours, or zeros outside the output.
+  DEVICE uint32_t load_addends(uint32_t batch, uint32_t row, uint32_t column) const {
+    if (row >= job_.gemm.m || column >= job_.gemm.n) return 0;
+    return *reinterpret_cast<const uint32_t*>(job_.gemm.c.at<uint16_t>(batch, row, column));
+  }
+
+  // Of this lane's sum number i, in the warp's part of the tile: see `wgmma`.
+  DEVICE int row_of(int i) const { return lane_ / 4 + i / 2 % 2 * 8; }
+  DEVICE int column_of(int i) const { return i / 4 * 8 + lane_ % 4 * 2 + i % 2; }
+
+  // The general epilogue.
+  DEVICE void store_elements(const Sums& sums, const Work<uint32_t>& work, float factor) {
+    static_assert(wide_columns == 32, "each lane takes one column");
+#pragma unroll 1
+    for (int column = 0; column < S::n; column += wide_columns) {
+      if (work.column + column >= job_.gemm.n) break;
+      const uint32_t outbox = take_outbox();
+      with_columns(sums, column, [&](auto own) INLINED { fill_wide(outbox, own, factor); });
+      __syncwarp();
+#pragma unroll 1
+      for (int row = 0; row < warp_rows; ++row) {
+        const auto sum = bit_cast<typename S::Sum>(load_float(outbox + swizzled(row, 4 * lane_)));
+        deliver<Extras::activation>(job_.gemm, work.split, work.batch, work.row + row,
+                                    work.column + column + lane_, sum);
+      }
+    }
+  }
 
   DEVICE void fill_wide(uint32_t outbox, const typename S::Sum* own, float scale) const {
     const auto scaled = [&](auto sum) { return S::int8 ? bit_cast<float>(sum) : scale * sum; };
 #pragma unroll
-    for (int i = 0; i < wide_columns / 4; ++i) {
-      const uint32_t place = swizzled(lane_ / 4 + i % 2 * 8, i / 2 * 32 + lane_ % 4 * 8);
-      store_pair(outbox + place, scaled(own[2 * i]), scaled(own[2 * i + 1]));
+    for (int i = 0; i < wide_columns / 2; i += 2) {
+      const uint32_t place = swizzled(row_of(i), 4 * column_of(i));
+      store_pair(outbox + place, scaled(own[i]), scaled(own[i + 1]));
     }
   }
 
@@ -164,6 +211,7 @@ class Writer {
   const WgmmaJob& job_;
   const uint32_t base_, warp_, lane_;
   uint32_t outbox_ = 0;
+  uint32_t bias_[S::n / box_elements] = {};  // this lane's pair of each box that is left
 };
 
 }  // namespace parity
