@@ -26,9 +26,9 @@ sweeps:
   # A narrower V, as in DeepSeek-V3
   - {<<: *llama, heads: 16, kv_heads: 16, head_dim: 192, v_dim: 128, queries: 400, keys: 400,
      scale: 0.135, grad: [none, all]}
-  # One head of K and V, passed with stride 0, as in Falcon 7B
-  - {op: attention, heads: 71, queries: 129, keys: 129, head_dim: 64, dtype: bf16, form: expanded,
-     mask: causal}
+  # One head of K and V, passed with stride 0, as in Gemma 2B
+  - {op: attention, heads: 8, queries: [32, 33], keys: 129, head_dim: 256, dtype: bf16,
+     form: expanded, mask: causal}
   # Encoders: BERT's padding, ViT's 197 patches, T5's bias and Whisper's cross-attention
   - &encoder {op: attention, batch: 2, heads: 12, queries: 128, keys: 128, head_dim: 64,
               dtype: [fp16, fp32], layout: tt, mask: padding, grad: [none, all]}
@@ -37,3 +37,22 @@ sweeps:
   - {<<: *encoder, queries: [1, 24], keys: 1500, mask: none, grad: none}
   # A dense mask of more than 2^32 elements
   - {op: attention, queries: 66560, keys: 66560, head_dim: 64, dtype: bf16, mask: causal_end}
+known:  # docs/faults.md has these
+  - case: "attention/*/grad=*"
+    backend: cudnn
+    label: NaN or infinity
+    cudnn: "<9.20"
+    reason: Gradients are NaN if keys % 128 = 64 and a query's scores are all far below zero.
+  - &stride-0
+    case: "attention/*/mask=*/form=expanded*"
+    backend: efficient
+    label: leaked keys
+    torch: "<2.12"
+    reason: The last query gets a wrong mask if K and V have stride 0 and queries % 32 = 1.
+  - {<<: *stride-0, label: lost keys}
+  - {<<: *stride-0, label: large errors}
+  - case: "attention/*x[0-9][0-9][0-9][0-9][0-9]*x[0-9][0-9][0-9][0-9][0-9]*x*/mask=*"
+    backend: efficient
+    label: large errors
+    torch: "<2.12"
+    reason: The last queries are wrong with a dense mask of more than 2^32 elements.

@@ -11,3 +11,21 @@ known:
     label: NaN or infinity
     torch: "<2.14"
     reason: On a CPU, a query that holds NaN gives zeros if there are few keys.
+  - case: "attention/*/grad=*"
+    backend: cudnn
+    label: NaN or infinity
+    cudnn: "<9.20"
+    reason: Gradients are NaN if keys % 128 = 64 and a query's scores are all far below zero.
+  - &stride-0
+    case: "attention/*/mask=*/form=expanded*"
+    backend: efficient
+    label: leaked keys
+    torch: "<2.12"
+    reason: The last query gets a wrong mask if K and V have stride 0 and queries % 32 = 1.
+  - {<<: *stride-0, label: lost keys}
+  - {<<: *stride-0, label: large errors}
+  - case: "attention/*x[0-9][0-9][0-9][0-9][0-9]*x[0-9][0-9][0-9][0-9][0-9]*x*/mask=*"
+    backend: efficient
+    label: large errors
+    torch: "<2.12"
+    reason: The last queries are wrong with a dense mask of more than 2^32 elements.

@@ -30,7 +30,7 @@ _OVER_BACKGROUND = 16  # times the median error, which a loss all over may have 
 _SENSITIVE_SHARE = 1 / 16  # of the elements must stand out from zero, or the evidence is weak
 _MOSTLY = 0.5  # of the squared errors, which a rival must account for to name a misfit
 _LEAST_EFFECT = 1 / 16  # of the deviation; libraries' own biases, as of a fast exp, are smaller
-_LEAST_SIZE = 0.1  # of its deviation, below which a model that has no replay is not the cause
+_NO_ERROR, _MOST_HEALTHY = 1e-3, 0.65  # the root mean square of a row's errors, in deviations
 _DIAGNOSED_ROWS = 48
 
 
@@ -153,14 +153,21 @@ def _search(part: Problem[Any], exact: Expected, result: Tensor, sizes: Tensor, 
     rivals = near.rivals()
     changes = {each: scaled(near.predict(each)) for each in rivals if each.is_replayed}
 
+    got, seen = result[part.rows], scaled(result[near.rows])
+
+    def misses(left: Tensor) -> float:
+        """Of the rounded prediction. Rows that are alike are rounded alike, as by a pattern."""
+        predicted = (values + (seen - left) * deviation).to(result.dtype)
+        return float((seen - scaled(predicted)).square().sum())
+
     def accepted(errors: Tensor, is_misfit: bool) -> list[_Trial]:
         trials = filter(None, (_try(rival, change, errors) for rival, change in changes.items()))
         least = (THRESHOLD + math.log(len(rivals))) / near.independence
-        found = (each for each in trials if each.is_shown(least, is_misfit))
+        shown = (each for each in trials if each.is_shown(least, is_misfit))
+        found = (x for x in shown if not x.rival.amounts or misses(x.left) < misses(errors))
         return sorted(found, key=lambda each: -each.share)
 
-    got = result[part.rows]
-    for trial in accepted(scaled(result[near.rows]), not fits):
+    for trial in accepted(seen, not fits):
         if trial.detail.verdict == "wrong":
             return trial.detail
         if _fits(_sizes(got, part.expect(trial.rival))):  # and it must not hide a fault
@@ -168,11 +175,12 @@ def _search(part: Problem[Any], exact: Expected, result: Tensor, sizes: Tensor, 
             return next(faults, trial.detail)
     if fits:
         return NO_DETAIL
-    for rival in (each for each in rivals if not each.is_replayed):
-        others = _sizes(got, part.expect(rival))
-        # A loss is in most rows, where a fault may be in a few.
-        if _fits(others) and others.square().mean(1).median().sqrt() > _LEAST_SIZE:
-            return rival.detail  # type: ignore[no-any-return]
+    # A loss is in many rows, where a fault may be in a few.
+    by_row = sizes.square().mean(1).sqrt()
+    if (by_row > _MOST_HEALTHY).sum() > (by_row > _NO_ERROR).sum() / 4:
+        for rival in (each for each in rivals if not each.is_replayed):
+            if _fits(_sizes(got, part.expect(rival))):
+                return Detail(*rival.detail)
     text = (
         f"errors of up to {float(sizes.max()):.3g} times a healthy kernel's, and no known loss fits"
     )
@@ -182,19 +190,15 @@ def _search(part: Problem[Any], exact: Expected, result: Tensor, sizes: Tensor, 
 def _try(rival: Rival, change: Tensor, errors: Tensor) -> _Trial | None:
     amount = 1.0
     if rival.amounts:
-        amount, (least, most) = (
-            float((change * errors).sum() / change.square().sum()),
-            rival.amounts,
-        )
+        least, most = rival.amounts
+        amount = float((change * errors).sum() / change.square().sum())
         change = amount * change
         is_slight = change.square().mean().sqrt() < _LEAST_EFFECT
         if is_slight or not least <= (abs(amount) if rival.is_signed else amount) <= most:
             return None
     left = errors - change
     gains = (errors.square() - left.square()).sum(1)
-    gain, spread, total = torch.stack(
-        [gains.sum(), gains.square().sum(), errors.square().sum()]
-    ).tolist()
+    gain, spread, total = (float(x.sum()) for x in (gains, gains.square(), errors.square()))
     if not (gain > 0 and spread > 0):
         return None
     # If each row's gain is as likely to be a loss, their sum has this tail, whatever their sizes.

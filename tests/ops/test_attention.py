@@ -318,3 +318,8 @@ def test_a_known_fault_holds_for_some_versions(versions, is_known):
     (known,) = load_config({"sweeps": [USUAL], "known": [entry]}).known
     infos = {"torch": {"kind": "torch", "version": "2.11.0+cu130", "cudnn": "9.19.0"}}
     assert is_about(known, infos, case_with().name, ["torch"]) == is_known
+
+
+def test_rows_that_are_all_rounded_alike_are_not_taken_for_a_padding_key():
+    case = case_with(batch=1, heads=3, queries=64, keys=9004, head_dim=16, inputs="positive")
+    assert judged(planted.attention, case).verdict == "rounding"

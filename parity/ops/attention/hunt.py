@@ -19,6 +19,7 @@ _WINDOWS = (1, 2, 7, 16, 32, 33, 64, 100, 128, 256)
 _GROUPS = (2, 2, 3, 4, 4, 7, 8)
 _WIDTHS = (16, 32, 40, 64, 96, 128, 192)
 _SCALES = (1.0, 0.5, 0.3, 0.125, 0.02)
+_OFFSET = 8  # less would not be 16 bytes, which kernels need, and each crash costs a worker
 _LAYOUTS = {"fused": ("tt",), "cache": ("nn", "tn")}
 
 
@@ -62,7 +63,7 @@ def draw(traits: Traits, random: Random, draw_sizes: DrawSizes) -> Attention | N
         mask=_mask(traits["mask"], random),
         scale=random.choice(_SCALES) if traits["scale"] else None,
         form=form,
-        offset=random.choice((1, 2, 4, 8)) if storage == "offset" else 0,
+        offset=_OFFSET * (storage == "offset"),
         grad=traits["gradient"],
     )
     fixed = {"kv_heads": 1} if form == "expanded" else {}
@@ -124,6 +125,7 @@ def features(case: Attention) -> dict[str, Any]:
         "there is an offset": bool(case.offset),
         "Q has its length first": case.layout[0] == "t",
         "K and V have their length first": case.layout[1] == "t",
+        "there is one query": case.m == 1,
         "queries = keys": case.m == case.n,
         "queries > keys": case.m > case.n,
         "queries < keys": case.m < case.n,

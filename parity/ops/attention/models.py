@@ -25,6 +25,7 @@ class Model(Rival):
     rounded: tuple[str, ...] = ()
     narrowed: Format | None = None  # the operands are rounded to it
     tf32: str = ""  # or to TF32, in this way
+    spares: str = ""  # the roles that are not, since cuBLAS decides for each product
     sum_steps: int = 0  # terms after which an accumulator is rounded to 16 bits
     shrink: float = 0.0  # the result loses this share
     padding: int = 0  # keys and values of zeros that count
@@ -37,7 +38,9 @@ class Model(Rival):
         """The roundoff of P, of dS and of the result."""
         return _TF32_UNIT if self.tf32 else self.format(case).unit_roundoff + 2 * self.shrink
 
-    def cut(self, values: Tensor) -> Tensor:
+    def cut(self, values: Tensor, role: str = "") -> Tensor:
+        if role and role in self.spares:
+            return values
         if self.tf32:
             return cut_to_tf32(values.float(), self.tf32).double()
         return _round(values, self.narrowed) if self.narrowed else values
@@ -46,11 +49,11 @@ class Model(Rival):
         def stored(place: str, values: Tensor) -> Tensor:
             if place not in self.rounded:
                 return values
-            return self.cut(values) if self.tf32 else _round(values, self.format(block.case))
+            return self.cut(values, "q") if self.tf32 else _round(values, self.format(block.case))
 
         scale = block.case.factor * (1 + self.stretch)
-        q = q if {"q", "qk"} & set(self.rounded) else self.cut(q)
-        k = k if "qk" in self.rounded else self.cut(k)
+        q = q if {"q", "qk"} & set(self.rounded) else self.cut(q, "q")
+        k = k if "qk" in self.rounded else self.cut(k, "k")
         if "qk" in self.rounded:
             root = math.sqrt(abs(scale))
             q, k, scale = stored("qk", q * root), stored("qk", k * root), math.copysign(1, scale)
@@ -115,6 +118,10 @@ def _narrow_operands() -> list[Model]:
         for way, how in (("even", "rounded"), ("zero", "truncated"))
         for places in ((), ("q",), ("qk",))
     ]
+    in_part = Detail(Label.TF32, "the operands of some products were rounded to 11 bits")
+    models += [Model(in_part, rounded=("qk",), tf32="even", spares=x) for x in ("qk", "pvg")]
+    by_size = Detail(Label.TF32, "the errors have its size, though no replay gives them")
+    models.append(Model(by_size, is_replayed=False, tf32="even", spares="qkpvg"))
     for format, label in ((BF16, Label.BF16_OPERANDS), (FP16, Label.FP16_OPERANDS)):
         for places, also in (((), ""), (("product", "scores"), ", and so were the scores")):
             detail = Detail(label, f"the operands were rounded to {format}{also}")

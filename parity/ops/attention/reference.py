@@ -19,7 +19,7 @@ from parity.ops.problem import Expected
 _SCORE_UNIT = 2.0**-22  # of |q| |k| + |score|: fp32 sums, three TF32 passes, and a fast exp
 _TRUNCATION = FP32.unit_roundoff / 4  # of a sum, which a tensor core may lose for each term
 _LEAST_WEIGHT = 2.0**-64  # Paddle's softmax gives a masked key e^-64, which is this one's error
-_SHARED = 1 / 8  # of dS's errors, which repeated keys may have in common
+_SHARED = 1 / 8  # of dS's errors at least, which repeated keys may have in common
 
 
 def predict(block: Block, model: Model) -> Tensor:
@@ -44,8 +44,9 @@ class _Pass:
         finite = {role: each.nan_to_num(0, 0, 0) for role, each in self.given.items()}
         scores = model.scores(block, finite["q"], finite["k"])
         self.weights, self.top = softmax(scores, model.padding)
-        self.cut = {role: model.cut(each) for role, each in finite.items()}
-        self.values = result_of(block.case, model.cut(self.weights), self.cut) * (1 - model.shrink)
+        self.cut = {role: model.cut(each, role) for role, each in finite.items()}
+        weights = model.cut(self.weights, "p")
+        self.values = result_of(block.case, weights, self.cut) * (1 - model.shrink)
 
 
 def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,7 +92,7 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     noise += weights * (unit / 2 * by_weight.abs_() + _SCORE_UNIT * _norms(g) * _norms(v).mT)
     if case.grad == "q":
         k = given["k"]
-        variance = (noise**2).bmm(k**2) + (_SHARED * noise.bmm(k)) ** 2
+        variance = (noise**2).bmm(k**2) + (_coherence(v).clamp(min=_SHARED) * noise.bmm(k)) ** 2
         drift = 2 * in_total * weights.bmm(k)  # a whole row shares it, so its tail counts
     else:
         q = given["q"]

@@ -19,6 +19,7 @@ from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.values import has_own_values
 
 _CASES_PER_FIT, _MOST_FITS = {"cpu": 300, "cuda": 500}, 8
+_COMPILED_PER_FIT = 120  # where each new shape takes a second
 _HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
 _NEARLY_ALWAYS = 0.97
 _FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have several causes
@@ -75,6 +76,9 @@ class _Fitting:
         self.tried = {each.case for each in self.seen}
         # Slow cases must leave time for a rule to be fitted, and then tested.
         self.seconds_per_fit = (bench.deadline - time.monotonic()) / 3
+        self.cases_per_fit = _CASES_PER_FIT[bench.pool.target.device]
+        if bench.pool.specs[bench.name].compiles_each_shape:
+            self.seconds_per_fit, self.cases_per_fit = self.seconds_per_fit / 2, _COMPILED_PER_FIT
 
     def refine(self, patience: int) -> TestedRule:
         """Tries neighbours of the failures and fits a rule, until new cases agree with it.
@@ -113,7 +117,7 @@ class _Fitting:
         return tested
 
     def _try_neighbours(self, parents: Sequence[Sighting]) -> list[Sighting]:
-        random, count = self.bench.random, _CASES_PER_FIT[self.bench.pool.target.device]
+        random, count = self.bench.random, self.cases_per_fit
         fresh = (_neighbour(random.choice(parents), self.guide, random) for _ in range(count))
         cases = [case for case in fresh if case and case not in self.tried]
         self.tried.update(cases)

@@ -39,7 +39,7 @@ from parity.worker.driver import DriverError
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
 # Seconds for sorting the failures, and as many for the ways out. A GPU's cases are larger.
 _LEAST_STUDY = {"cpu": 15, "cuda": 20}
-_COMPILING_STUDY = 3  # times as long, for a backend that compiles for each shape
+_COMPILING_STUDY = 4  # times as long, for a backend that compiles for each shape
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
 
 

@@ -299,6 +299,8 @@ def more_workers(pool: Pool, hunters: Sequence[Hunter]) -> Iterator[None]:
         spare = (room - share * (len(remote) - slow)) // max(slow, 1)
         for hunter in remote:
             count = min(spare, _MOST_WORKERS) if hunter.compiles else share
+            if pool.specs[hunter.name].attention and not hunter.compiles:  # it asks no cuBLAS
+                count = min(count, 2)
             names = [f"{hunter.name} ({i})" for i in range(2, count + 1)]
             hunter.workers += names
             extra += [replace(pool.specs[hunter.name], name=name) for name in names]
