@@ -47,6 +47,10 @@ known:
     backend: torch
     finding: error
     reason: PyTorch's matmul and linear raise if only A has a batch and out is transposed.
+  - case: "addmm/1x*/out=addend/*addend_layout=t*"
+    backend: torch
+    finding: error
+    reason: On Hopper, PyTorch 2.11's addmm raises if out is a transposed addend of one row.
   - case: "*/bf16/*batch_gap=*"
     backend: torch
     finding: wrong
@@ -65,11 +69,11 @@ known:
     reason: On Hopper, the fused bf16 GELU gives infinity for finite inputs above 1.7e38.
   - {<<: *huge-gelu, backend: paddle}
   - &relu-of-nan
-    case: "linear/*/fp32/*inputs=nonfinite/*activation=relu"
+    case: "linear/*/*inputs=nonfinite/*activation=relu"
     backend: torch
     finding: wrong
     label: NaN or infinity
-    reason: On Hopper, the fused ReLU in TF32 turns NaN into 0 on some shapes.
+    reason: On Hopper, the fused ReLU on tensor cores turns NaN into 0 on some shapes.
   - {<<: *relu-of-nan, backend: paddle}
   - case: "matmul*[/x]0[/x]*_batch=*"
     backend: paddle

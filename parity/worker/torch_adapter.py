@@ -54,6 +54,9 @@ class TorchAdapter:
             names[role] = buffers[role].as_strided(form["shape"], form["strides"], offset)
         self.run(call, names)
         result: torch.Tensor = names["result"]
+        if result.is_cuda and not result.numel():
+            # A launch of no blocks leaves an error, which would be blamed on the next call.
+            result.new_ones(1)
         return result.contiguous()
 
     def run(self, call: Message, names: dict[str, Any]) -> None:

@@ -235,3 +235,20 @@ def test_a_hunt_draws_no_out_for_a_backend_that_makes_its_own():
     space = Space((), [FP32], "cpu", every_call=True, takes_out=False)
     forms = {draw.traits["form"] for draw in Guide(space, Random(0)).draws(2000)}
     assert "pad" in forms and not forms & {"out", "strided out", "out as addend"}
+
+
+def test_weights_that_run_in_few_calls_are_reached_beside_those_that_run_in_many():
+    guide = Guide(Space((), [], "cpu", every_call=False, b_dtypes=[INT8, INT4]), Random(0))
+    ran = set()
+    for draw in (draw for _ in range(40) for draw in guide.draws(50)):
+        case = draw.case
+        takes_int4 = (case.dtype, case.out_dtype, case.scales, case.k % 32) == (
+            BF16,
+            BF16,
+            "1x32",
+            0,
+        )
+        runs = takes_int4 if case.b_dtype == INT4 else case.scales == "row"
+        guide.note(draw, runs, 1e-4, None)
+        ran |= {case.b_dtype} if runs else set()
+    assert ran == {INT8, INT4}

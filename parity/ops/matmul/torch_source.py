@@ -69,6 +69,9 @@ def in_torch(case: Matmul, spec: BackendSpec, device: str) -> Source:
         Refusal(f"{special.name} refuses {what}", (), phrases, quoted=True)
         for what, phrases in _REFUSALS.items()
     ]
+    if "scale_out" in case.roles and case.scales != "tensor":
+        label = "cuBLAS has no FP8 result with these scales"
+        refusals.append(Refusal(label, (), ("CUBLAS_STATUS_INVALID_VALUE",)))
     return torch_source(
         case,
         _before(case, spec),

@@ -12,6 +12,7 @@ from parity.audit.rows import Rows
 from parity.core.case import Case
 from parity.core.labels import Detail, Label
 from parity.core.rows import FAULTS, Result
+from parity.ops import op_of
 from parity.studies.explain.remedy import Remedy
 from parity.studies.hunt.aspects import aspect_to_blame
 from parity.studies.hunt.narrowing import TestedRule, generalise, shrink, size_of
@@ -121,6 +122,26 @@ def join_unstable(hunter: Hunter, faults: list[Fault]) -> None:
             faults[:] = [each for each in faults if each is not fault]
 
 
+def join_alike(auditor: Auditor, name: str, faults: list[Fault]) -> None:
+    """Faults that were studied apart, in case an entry of `known` held for only one of them."""
+    firsts: dict[object, Fault] = {}
+    for fault in [x for x in faults if x.backend == name and x.rule and x.rule.holds]:
+        assert fault.rule is not None
+        first = fault.smallest
+        detail = first.detail or Detail(_label_of(auditor, name, first))
+        known = auditor.reason_for(first.case, [name], first.state, detail)
+        key = (
+            first.state,
+            detail.label,
+            known,
+            op_of(first.case),
+            frozenset(map(str, fault.rule.rule)),
+        )
+        if (host := firsts.setdefault(key, fault)) is not fault:
+            host.members = [*host.members, *fault.members]
+            faults[:] = [each for each in faults if each is not fault]
+
+
 def _is_its_stray(auditor: Auditor, fault: Fault, failure: Sighting) -> bool:
     """A lone failure just outside a rule that holds. No rule of its own could be fitted to it."""
     if not (fault.rule and fault.rule.holds and failure.symptom == fault.smallest.symptom):
@@ -132,7 +153,7 @@ def _is_its_stray(auditor: Auditor, fault: Fault, failure: Sighting) -> bool:
 
 
 def _is_known_by_label(hunter: Hunter, fault: Fault) -> bool:
-    about = hunter.maybe_known(fault.smallest.case)
+    about = hunter.maybe_known(fault.smallest.case, "wrong")
     return any(known.label for known in itertools.compress(hunter.config.known, about))
 
 
@@ -205,10 +226,10 @@ def _setting_apart(
 
 def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     seed, group = fault.smallest, fault.members
-    coverage = hunter.maybe_known(seed.case)
+    coverage = hunter.maybe_known(seed.case, seed.state)
 
     def stays(case: Case) -> bool:
-        return hunter.maybe_known(case) == coverage and hunter.guide.space.takes(case)
+        return hunter.maybe_known(case, seed.state) == coverage and hunter.guide.space.takes(case)
 
     if seed.is_costly:
         again = Bench(bench.pool, bench.name, bench.random).run([seed.round])

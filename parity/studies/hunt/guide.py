@@ -10,6 +10,7 @@ from typing import Any
 
 from parity.core.case import Case
 from parity.core.choices import ALL_FAMILIES
+from parity.core.formats import Format
 from parity.cublas.choice import Choice
 from parity.ops import op_of
 from parity.ops.op import Traits
@@ -18,6 +19,7 @@ from parity.studies.hunt.space import Space
 RESIDUES = 64  # K is followed modulo this, the usual depth of a tile
 _VARIED = 0.6  # the share of draws that vary an earlier case; the rest are fresh
 _LEAST_RATE = 0.01  # a trait that never ran is still tried this often, in case others were to blame
+_SOUGHT, _PATIENCE = 0.5, 1000  # the share and the count of draws for weights that have not yet run
 _SLOW = 0.004  # seconds; a call that takes longer counts for less
 _LARGE_SHARE, _LARGE_FACTOR = 0.03, 16  # a few draws are this much larger than the others
 # The families that are run through the whole verdict. The two that see the most come twice.
@@ -71,10 +73,15 @@ class Guide:
             if kinds
             else []
         )
+        weights = self.scores.get("b_dtype", {})
+        unrun = [x for x, score in weights.items() if not score.ran and score.tried < _PATIENCE]
         drawn = []
         for index in range(count):
             traits = {trait: each[index] for trait, each in values.items()}
-            if parents and random.random() < _VARIED:
+            if unrun and random.random() < _SOUGHT:
+                traits = self._seeking(random.choice(unrun))
+                case = self.space.case(traits, random, self.most_work)
+            elif parents and random.random() < _VARIED:
                 case, traits = self._vary(parents[index], traits)
             else:
                 large = random.random() < _LARGE_SHARE
@@ -84,6 +91,12 @@ class Guide:
             if case and self.space.takes(case):
                 drawn.append(Draw(case, traits))
         return drawn
+
+    def _seeking(self, b_dtype: Format) -> Traits:
+        """By the priors alone: what was learnt from one kind of weights may shut out another."""
+        priors = self.space.priors.items()
+        traits = {x: self.random.choices([*odds], [*odds.values()])[0] for x, odds in priors}
+        return traits | {"b_dtype": b_dtype}
 
     def fresh(self, count: int) -> list[Draw]:
         """Up to `count` draws that vary no earlier case."""

@@ -117,6 +117,9 @@ def _conditions(table: Table, own: Mask, sides: Collection[str]) -> Iterator[Con
     """Candidates, the plainest first. `own` marks the failures that are surely of this kind."""
     for name, column in table.items():
         first = column[0].item()
+        is_of_choice = name in Choice._fields or "slices" in name
+        if is_of_choice and table["algorithm"][0] == _NO_CHOICE.algorithm:
+            continue  # a call that raised has no choice because it failed, not the reverse
         if column.dtype.kind == "b":
             yield Condition(name, "=", first)
         elif column.dtype.kind == "U":

@@ -27,7 +27,7 @@ from parity.store.info import scope, with_ranks
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import find_remedy, settings_to_try
 from parity.studies.explain.repro import Repro, check_place, write_repro
-from parity.studies.hunt.faults import Fault, audit_faults, join_unstable, sort_failures
+from parity.studies.hunt.faults import Fault, audit_faults, join_alike, join_unstable, sort_failures
 from parity.studies.hunt.folder import hunt_folder
 from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
@@ -215,6 +215,7 @@ def _study(
         ):
             faults.append(fault)
         join_unstable(hunter, faults)
+        join_alike(auditor, hunter.name, faults)
 
     names = [hunter.name for hunter in hunters]
     announce(f"Shrinking what {' and '.join(names)} got wrong")

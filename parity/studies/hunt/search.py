@@ -179,15 +179,20 @@ class Hunter:
             seen = bench.run(probe_of(case).covering_rounds(self.random, 1)[:1])
             self._note([(Draw(case, {}), each) for each in seen], steer=False)
 
-    def maybe_known(self, case: Case) -> tuple[bool, ...]:
-        """For each `known` entry, whether it is about this backend on this case."""
+    def maybe_known(self, case: Case, state: str = "") -> tuple[bool, ...]:
+        """For each `known` entry, whether it is about this backend, case and any state."""
         infos = {self.name: self.pool.backends[self.name].info}
-        return tuple(is_about(known, infos, case.name, [self.name]) for known in self.config.known)
+        return tuple(
+            (not state or known.finding in (None, state))
+            and is_about(known, infos, case.name, [self.name])
+            for known in self.config.known
+        )
 
     def group_of(self, failure: Sighting) -> Hashable:
         """A known finding must not hide another that merely looks like it."""
         case = failure.case
-        return failure.symptom, op_of(case), has_own_values(case), self.maybe_known(case)
+        about = self.maybe_known(case, failure.state)
+        return failure.symptom, op_of(case), has_own_values(case), about
 
     def is_familiar(self, failure: Sighting) -> bool:
         return self.group_of(failure) in self.groups
