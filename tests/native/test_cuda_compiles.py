@@ -19,7 +19,8 @@ pytestmark = pytest.mark.nvcc
 
 PACKAGE = Path(__file__).parents[2] / "parity"
 HOPPER_SOURCES = [PACKAGE / "kernel/csrc" / name for name in ("wgmma.cu", "wgmma_fp8.cu")]
-DEVICE_SOURCES = sorted(PACKAGE.rglob("*.cu"))
+# worker/sketch.cu is in no library: NVRTC compiles it, with names that its caller defines.
+DEVICE_SOURCES = sorted(PACKAGE.glob("*/csrc/*.cu"))
 # The host files of the libraries that have device code.
 HOST_SOURCES = sorted({path for each in DEVICE_SOURCES for path in each.parent.glob("*.cpp")})
 # torch.utils.cpp_extension adds these to every device build.
