@@ -78,7 +78,8 @@ class Collector:
             info = self._info(_UNTIL_KNOWN, _CUT_SHORT, {})
             self._writer = stack.enter_context(RunWriter(self._folder, info))
             self._sketches = stack.enter_context((self._folder / SKETCHES).open("wb"))
-            self._values = ValueWriter(stack.enter_context((self._folder / VALUES).open("wb")))
+            self._layers = stack.enter_context((self._folder / VALUES).open("wb", 2**20))
+            self._values = ValueWriter(self._layers)
             self._stack = stack.pop_all()
         return self
 
@@ -179,6 +180,7 @@ class Collector:
             self._info(backend, failure, self._values.counts), created=self._writer.info.created
         )
         with writing(self._folder):
+            self._layers.flush()
             replace_file(self._folder / RESULTS.file, RESULTS.header + from_frame(RESULTS, rows))
             replace_file(self._folder / INFO, dump_info(info))
         return read_run(self._folder)

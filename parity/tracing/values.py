@@ -120,7 +120,6 @@ class ValueWriter:
             if first != value.place:
                 value = replace(value, sketch=None, same_as=first)
         self._file.write(encode(value))
-        self._file.flush()
         self._has_ended |= value.role == "update"
         self.counts["values"] += 1
         self.counts["updates"] += value.role == "update"

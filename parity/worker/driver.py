@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 
 
@@ -88,22 +87,20 @@ class Module:
         self._context, module = ctypes.c_void_p(), ctypes.c_void_p()
         self._kernels = [ctypes.c_void_p() for _ in names]
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
-        with self._current():
+        _call("cuCtxPushCurrent_v2", self._context)
+        try:
             _call("cuModuleLoadData", ctypes.byref(module), cubin)
             for kernel, name in zip(self._kernels, names):  # noqa: B905
                 _call("cuModuleGetFunction", ctypes.byref(kernel), module, name.encode())
+        finally:
+            _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
     def launch(self, blocks: Sequence[int], threads: int, stream: int, argument: bytes) -> None:
         """Each kernel in turn, with its count of blocks."""
-        rest = threads, 1, 1, 0, ctypes.c_void_p(stream), (ctypes.c_char_p * 1)(argument), None
-        with self._current():
-            for kernel, count in zip(self._kernels, blocks):  # noqa: B905
-                _call("cuLaunchKernel", kernel, count, 1, 1, *rest)
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
+        rest = threads, 1, 1, 0, ctypes.c_void_p(stream), ctypes.byref(ctypes.c_char_p(argument))
         _call("cuCtxPushCurrent_v2", self._context)
         try:
-            yield
+            for kernel, count in zip(self._kernels, blocks):  # noqa: B905
+                _call("cuLaunchKernel", kernel, count, 1, 1, *rest, None)
         finally:
             _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))

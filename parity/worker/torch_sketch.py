@@ -47,13 +47,13 @@ def _tables(size: int, device: torch.device) -> _Tables:
 
 def packed_sketch(stack: torch.Tensor, tokens: int = 0) -> torch.Tensor:
     """Of a batch of matrices, as 64-bit words: the rows, the columns, the largest and a count."""
-    widths, lines = bin_widths(stack.shape, tokens), len(stack) * max(*stack.shape[1:], 1)
-    tables = _tables(1 << max(lines, *stack.shape[1:], 2**12).bit_length(), stack.device)
-    if stack.is_cuda and stack.numel():
-        stack = _native(stack).resolve_neg()
+    batch, height, length = stack.shape
+    tables = _tables(1 << max((batch or 1) * max(height, length), 2**12).bit_length(), stack.device)
+    if stack.is_cuda and stack.numel() and not stack.is_neg():
+        stack = _native(stack)
         if module := kernels(stack.dtype, stack.get_device()):
-            return launch_sketch(module, stack, tables, widths)
-    return _with_ops(stack, tables, widths)
+            return launch_sketch(module, stack, tables, tokens)
+    return _with_ops(stack, tables, bin_widths(stack.shape, tokens))
 
 
 def _native(given: torch.Tensor) -> torch.Tensor:

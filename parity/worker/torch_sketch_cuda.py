@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from . import driver
-from .probes import HASHED_NAN, KEPT, LARGEST, TALLIES
+from .probes import HASHED_NAN, KEPT, LARGEST, TALLIES, bin_widths
 
 _ELEMENTS = {
     torch.float64: "double",
@@ -55,29 +56,40 @@ def kernels(dtype: torch.dtype, device: int) -> driver.Module | None:
         return None
 
 
-def launch_sketch(
-    module: driver.Module,
-    stack: torch.Tensor,
-    tables: Sequence[torch.Tensor],
-    widths: Sequence[int],
-) -> torch.Tensor:
-    """On the program's current stream. `widths` has the lines in a bin of rows, and of columns."""
-    (batch, *shape), (matrix_stride, *strides) = stack.shape, stack.stride()
-    sides, all_blocks, all_bins, scratch_size, size = [], 0, 0, 0, 0
-    for axis, width in enumerate(widths):
-        lines, length = batch * shape[axis], shape[1 - axis]
+class _Plan(NamedTuple):
+    sides: list[tuple[tuple[int, ...], int, int]]  # sizes, and where partial and packed sums start
+    blocks: tuple[int, int]  # of each kernel
+    scratch: int  # words
+    packed: int
+
+
+@lru_cache(maxsize=1024)
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...], tokens: int) -> _Plan:
+    sides, all_blocks, all_bins, scratch, packed = [], 0, 0, 0, 0
+    for axis, width in enumerate(bin_widths(shape, tokens), 1):
+        lines, length = shape[0] * shape[axis], shape[3 - axis]
         segments, bins = -(-length // _SEGMENT), -(-lines // width)
         blocks = -(-lines // _THREADS) * segments
-        form = lines, shape[axis], length, strides[axis], strides[1 - axis]
-        sides.append(((*form, segments, blocks, width, bins), scratch_size, size))
+        form = lines, shape[axis], length, strides[axis], strides[3 - axis]
+        sides.append(((*form, segments, blocks, width, bins), _WORD * scratch, _WORD * packed))
         all_blocks, all_bins = all_blocks + blocks, all_bins + 2 + bins
-        scratch_size += lines * segments * _PARTIAL
-        size += (2 + bins) * KEPT + 2 * bins
-    scratch, packed = (stack.new_empty(n, dtype=torch.int64) for n in (scratch_size, size + 2))
-    fields = [stack.data_ptr(), matrix_stride, *(x.data_ptr() for x in tables)]
-    fields.append(packed.data_ptr() + _WORD * size)
-    for side, partials, start in sides:
-        fields += *side, scratch.data_ptr() + _WORD * partials, packed.data_ptr() + _WORD * start
+        scratch += lines * segments * _PARTIAL
+        packed += (2 + bins) * KEPT + 2 * bins
+    return _Plan(sides, (all_blocks, all_bins), scratch, packed)
+
+
+def launch_sketch(
+    module: driver.Module, stack: torch.Tensor, tables: Sequence[torch.Tensor], tokens: int
+) -> torch.Tensor:
+    """On the program's current stream."""
+    plan = _plan(stack.shape, strides := stack.stride(), tokens)
+    scratch = stack.new_empty(plan.scratch, dtype=torch.int64)
+    packed = scratch.new_empty(plan.packed + 2)
+    partials, sums = scratch.data_ptr(), packed.data_ptr()
+    fields = [stack.data_ptr(), strides[0], *map(torch.Tensor.data_ptr, tables)]
+    fields.append(sums + _WORD * plan.packed)
+    for sizes, in_partials, in_sums in plan.sides:
+        fields += *sizes, partials + in_partials, sums + in_sums
     stream = torch._C._cuda_getCurrentRawStream(stack.get_device())
-    module.launch((all_blocks, all_bins), _THREADS, stream, _JOB.pack(*fields))
+    module.launch(plan.blocks, _THREADS, stream, _JOB.pack(*fields))
     return packed
