@@ -92,12 +92,14 @@ def gaps(run: Run, marked: Marked) -> list[str]:
     known = results.loc[results["known"] != "", "finding"]
     not_run = results["status"].isin(NOT_RUN)
     more = "" if not_run.all() else "more "
+    is_partly_judged = results["label"] == Label.PARTLY_JUDGED
     counts = [
         ((known == "wrong").sum(), "is known to be wrong", "are known to be wrong"),
         (known.isin(FAULTS).sum(), "is a known fault", "are known faults"),
         ((known == "reduced").sum(), "is known to be reduced", "are known to be reduced"),
         (not_run.sum(), f"{more}did not run", f"{more}did not run"),
         (is_sample(results).sum(), "was only sampled", "were only sampled"),
+        (is_partly_judged.sum(), "was only partly judged", "were only partly judged"),
         (len(run.info.left_out), "listed call was left out", "listed calls were left out"),
     ]
     clauses = [f"{count:,} {one if count == 1 else many}" for count, one, many in counts if count]
@@ -157,6 +159,8 @@ def _of_evidence(run: Run) -> Iterator[str]:
     if unprobed := int((callable_again & (passed["evidence"] == "statistical")).sum()):
         why = "The probe was off" if probe_is_off else "The probe could not cover every call"
         yield f"{why}, so {counted(unprobed, 'result')} passed on statistics alone."
+    if len(partly := passed[passed["label"] == Label.PARTLY_JUDGED]):
+        yield f"{partly['case'].iloc[0]} was {partly['detail'].iloc[0]}."
     if excused := int((passed["label"] == Label.OVERFLOW).sum()):
         yield f"In {counted(excused, 'result')}, NaN or infinity passed, as the sums can overflow."
 

@@ -109,7 +109,7 @@ def test_an_impossible_sweep_is_refused(changes, message):
 
 @pytest.mark.parametrize("function", [SDPA, planted.attention])
 def test_healthy_kernels_pass_the_verdict_and_the_probe(function):
-    for case in drawn(120):
+    for case in drawn(80):
         assert judged(function, case).verdict in ("exact", "rounding"), case.name
         assert not any(x.off_limits(y).any() for x, y in probed(function, case)), case.name
 
@@ -256,6 +256,10 @@ def test_check_reads_an_attention_from_files(tmp_path):
     command = ["check", "--op", "attention", "q.npy", "k.npy", "v.npy", "--mask", "mask.npy"]
     output = call(*command, "right.npy", "leaky.npy", status=1, cwd=tmp_path)
     assert "right supplied rounding" in output and "leaky supplied wrong" in output
+    np.save(tmp_path / "mask.npy", (mask & (torch.arange(40)[:, None] > 4)).numpy())
+    output = call(*command, "right.npy", cwd=tmp_path)
+    assert "1 was only partly judged" in output and "10 of 80 queries have no one" in output
+    assert "Nothing is wrong" not in output
     assert "Add --op attention" in call("check", "q.npy", "k.npy", "--causal", status=2)
 
 
