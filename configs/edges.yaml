@@ -57,6 +57,9 @@ sweeps:
   - {op: [matmul, bmm], batch: 3, shapes: *form, dtype: *two, expand: [a, b, ab]}
   - {op: [matmul, addmm], shapes: [*form, 5x6x0], dtype: *two, out: true}
   - {op: [bmm, baddbmm], batch: 3, shapes: *form, dtype: *two, out: true}
+  - {op: addmm, shapes: *form, dtype: *two, out: true, out_pad: [0, 3], out_offset: 1, out_layout: [n, t]}
+  - {op: addmm, shapes: *form, dtype: *two, out: [false, addend], addend_pad: 2, addend_layout: [n, t]}
+  - {op: baddbmm, batch: 3, shapes: *form, dtype: *two, batch_gap: 5, out: [false, true, addend]}
 
   # Convolutions: each step of the window, groups, channels-last and the gradients, in 1-D to 3-D.
   # Each needs a keyword that a matmul function lacks, so such a function is not given them.

@@ -205,9 +205,9 @@ def test_the_page_on_accepting_a_gpu_runs(tmp_path):
 
 
 def test_the_page_on_a_missing_gpu_runs(tmp_path):
-    replaying, for_blackwell, on_gpu = typed_on("compare.md")
+    _, for_blackwell, on_gpu = typed_on("compare.md")
     # studies/test_compare.py checks the page's output of the replay.
-    assert on_gpu == replaying and replaying in typed_on("README.md")
+    assert on_gpu in typed_on("README.md")
     _, session, measured = code_blocks("compare.md", "")
     sample = call("report", ROOT / "reports/sample", "--out", tmp_path / "sample")
     assert_shown(measured.split("\n", 1)[1], sample)

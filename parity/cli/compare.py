@@ -81,7 +81,7 @@ def compare(
     from parity.store.files import HTML
 
     on_gpu = bool(find_target(wanted, device).gpu)
-    profile = profile or (None if on_gpu else study.usual_profile(wanted, arch))
+    profile = profile or (None if on_gpu else study.usual_profile(wanted, arch, base.cases))
     chosen = study.compare_config(base, wanted, split_names(backends), profile, on_gpu=on_gpu)
     changed = {} if on_gpu else study.changed_on_gpu(chosen.cases, profile)
     if chosen.layers and changed and cpu_budget is None and backends in (None, "cublas"):

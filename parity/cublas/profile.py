@@ -20,6 +20,7 @@ from parity.ops.matmul.case import Matmul, is_plain_matmul
 
 FORMAT = 1
 NOT_RECORDED = "not in the profile"
+NOT_REPRODUCED = "recorded, but not reproduced"
 # Of JSON, with room for 250,000 cases. A value of three bytes can take a hundred once it is read,
 # so values and objects are limited too, and counted by their punctuation.
 MAX_BYTES, MAX_VALUES, MAX_OBJECTS = 2**25, 3_200_000, 100_000
@@ -62,7 +63,7 @@ class Choice(msgspec.Struct, frozen=True):
     @staticmethod
     def of(line: str, case: Case, check: Check) -> "Choice":
         """Drops the line's time and addresses, and with the letters many cases then share it."""
-        line = re.sub(r"^.*?(?=\[Trace\])| \w+=0X\w+", "", line)
+        line = re.sub(r"^.*?(?=\[Trace\])| \w+=0[xX]\w+", "", line)
         used = re.search(r"(?<=workSpaceSizeInBytes=)\d+", line)
         letters = {str(case.m): "M", str(case.n): "N", str(case.k): "K"}
         line = re.sub(

@@ -11,7 +11,13 @@ from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config, LayerUse
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import BF16, FP16, FP32, Format
-from parity.cublas.profile import read_profile, recorded_as, shipped_profiles
+from parity.cublas.profile import (
+    NOT_REPRODUCED,
+    Choice,
+    read_profile,
+    recorded_as,
+    shipped_profiles,
+)
 from parity.ops.matmul.case import Matmul
 from parity.sweep import load_config
 from parity.sweep.files import read_bytes
@@ -81,12 +87,15 @@ def is_model(source: str) -> bool:
     return b'"sweeps"' not in read_bytes(path, MAX_BYTES).replace(b"\0", b"")
 
 
-def usual_profile(arch: Arch, asked: str) -> str | None:
-    """The shipped profile of the GPU that was asked for by name, else Hopper's usual one. That is
-    the best guide to any other architecture with two workspace sizes, and is labelled as such."""
+def usual_profile(arch: Arch, asked: str, cases: Sequence[Case]) -> str | None:
+    """The shipped profile of the GPU that was asked for by name, else the first that holds the most
+    cases. Hopper is the best guide to any architecture with two sizes, and is labelled as such."""
     if (name := asked.strip().lower()) in shipped_profiles():
         return name
-    return None if arch.workspace == SMALL_WORKSPACE else "h100"
+    if arch.workspace == SMALL_WORKSPACE:
+        return None
+    names = {recorded_as(case).name for case in cases}
+    return max(shipped_profiles(), key=lambda name: len(names & read_profile(name).cases.keys()))
 
 
 def compare_config(
@@ -125,15 +134,20 @@ def changed_on_gpu(cases: Sequence[Case], profile: str | None) -> dict[Case, boo
     """Whether the workspace changed the profile's sample of the real output, where that decides."""
     if not profile or (held := read_profile(profile)).sizes != (SMALL_WORKSPACE, LARGE_WORKSPACE):
         return {}
-    changed = {}
-    for case in cases:
-        checks = [choice.check for choice in held.cases.get(recorded_as(case).name, ())]
-        if checks and all(check.plan for check in checks):
-            small, large = checks
-            # Another order that left the sample as it was may still change other elements.
-            if small.plan == large.plan or small.sample_hash != large.sample_hash:
-                changed[case] = small.sample_hash != large.sample_hash
-    return changed
+    recorded = {case: held.cases.get(recorded_as(case).name) for case in cases}
+    answers = {case: _changes(*choices) for case, choices in recorded.items() if choices}
+    return {case: answer for case, answer in answers.items() if answer is not None}
+
+
+def _changes(small: Choice, large: Choice) -> bool | None:
+    checks = small.check, large.check
+    if not all(check.plan or check.why_not.label == NOT_REPRODUCED for check in checks):
+        return None  # a wrong result or a failure must stay in view
+    if small.check.sample_hash != large.check.sample_hash:
+        return True
+    # Another order that left the sample as it was may still change other elements.
+    is_one_order = small.check.plan == large.check.plan if small.check.plan else small == large
+    return False if is_one_order and (small.check.plan or small.log) else None
 
 
 def hastened(config: Config, changed: dict[Case, bool]) -> Config:

@@ -19,7 +19,9 @@ from parity.cublas.profile import (
     recorded_as,
     shipped_profiles,
 )
-from parity.studies.profile.study import standard_cases
+from parity.studies.compare import compare_cases
+from parity.studies.profile.study import grid_cases, standard_cases
+from parity.sweep import load_config
 
 SIZES = {"8m": "8.125MiB", "32m": "32MiB"}
 LOST_TAIL = "matmul/128x128x11528/bf16/nn"
@@ -69,11 +71,11 @@ def test_a_size_that_was_not_recorded_is_not_guessed_either():
 def test_the_shipped_profiles_are_small_and_hold_the_standard_cases():
     assert list(shipped_profiles()) == ["h100", "h200"]
     assert sum(path.stat().st_size for path in shipped_profiles().values()) < 2**20
-    names = {recorded_as(case).name for case in standard_cases()}
-    for name in shipped_profiles():
+    earlier = [*grid_cases(), *compare_cases((), (), None), *load_config("hopper").cases]
+    for name, cases in (("h100", earlier), ("h200", standard_cases())):
         profile = read_profile(name)
         assert name.upper() in profile.source.gpu
-        assert not names - profile.cases.keys()
+        assert not {recorded_as(case).name for case in cases} - profile.cases.keys()
 
 
 @pytest.mark.parametrize("change", [{}, {"gpu": "NVIDIA H200"}, {"cublas": "13.2.0"}])

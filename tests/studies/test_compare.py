@@ -90,7 +90,6 @@ def test_with_no_gpu_it_names_the_cases_that_differ_on_a_real_h100(sample, tmp_p
         f"On {sample.info.machine['gpu']} with cuBLAS 13.1.0, the workspace changes the bits of "
         f"{len(named)} of"
     )
-    assert_on_the_page("--arch sm90\nOn", output)
 
 
 def test_blackwell_has_one_count_and_labels_hopper_as_a_guide(tmp_path):
@@ -159,6 +158,12 @@ def test_a_models_config_is_answered_from_the_gpu_that_is_named(tmp_path):
         r"^\| down_proj \| weight grad \|( same \|){4} \d+\+? \|$", table, re.MULTILINE
     )
     assert "| lm_head | forward | ? | ? | ? | ? | ? |" in table
+
+
+def test_a_shipped_model_is_decided_by_the_profile_that_holds_it(tmp_path):
+    output = compare(tmp_path, "--arch", "sm90", "--config", "Qwen2.5-7B", "--backends", "cublas")
+    assert "undecided" not in output
+    assert_on_the_page("--config Qwen2.5-7B\nOn", output)
 
 
 def test_a_larger_cpu_budget_runs_the_frameworks(tmp_path):

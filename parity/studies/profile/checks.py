@@ -10,14 +10,13 @@ from parity.core.case import Case
 from parity.core.labels import Detail
 from parity.core.plan import Plan
 from parity.cublas.log import Observed
-from parity.cublas.profile import Check
+from parity.cublas.profile import NOT_REPRODUCED, Check
 from parity.kernel import twin
 from parity.numerics.metrics import tensor_hash
 from parity.numerics.product import Product
 from parity.studies.profile.trials import Sampled
 from parity.verdict.decision import judge
 
-NOT_REPRODUCED = "recorded, but not reproduced"
 WRONG = "recorded as wrong on the real GPU"
 _faults: dict[tuple[Sampled, str], str] = {}  # by the samples' hash, which many cases share
 

@@ -48,7 +48,7 @@ def standard_cases() -> list[Case]:
     paths = [path for name, path in shipped_configs().items() if name != "faults"]
     cases = [case for path in paths for case in load_config(path).cases]
     cases += compare_cases((), (), None)
-    return [case for case in (*cases, *grid_cases()) if is_plain_matmul(case)]
+    return [case for case in (*cases, *grid_cases(), *model_cases()) if is_plain_matmul(case)]
 
 
 def grid_cases() -> Iterator[Case]:
@@ -61,8 +61,11 @@ def grid_cases() -> Iterator[Case]:
 
 def model_cases() -> list[Case]:
     """What `compare` asks about each shipped model, in its own format and in bf16."""
-    found = (read_cases(name, dtypes).cases for name in shipped_models() for dtypes in ((), [BF16]))
-    return list(dict.fromkeys(itertools.chain.from_iterable(found)))
+    cases: list[Case] = []
+    for name in shipped_models():
+        cases += (own := read_cases(name).cases)
+        cases += read_cases(name, [BF16]).cases if own[0].dtype != BF16 else ()
+    return list(dict.fromkeys(cases))
 
 
 def record_profile(cases: Iterable[Case], out: Path, track: Track = iter) -> tuple[Profile, int]:
