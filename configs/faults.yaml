@@ -1,4 +1,4 @@
-# A case of each matmul fault in docs/faults.md. The run shows which of them this machine has.
+# A case of the faults in docs/faults.md. The run shows which of them this machine has.
 name: faults
 backends: {torch: {}, paddle: {}}
 pairs: []
@@ -8,7 +8,7 @@ sweeps:
   - {shapes: 1x8x113984, dtype: fp16}
   - {shapes: 8x16x3073, dtype: bf16, layout: tn}
   - {shapes: 1x16x48656, dtype: e4m3}
-  - {op: linear, bias: true, shapes: 64x64x64, dtype: bf16, activation: gelu_tanh, inputs: huge}
+  - {op: linear, bias: true, shapes: 64x64x8, dtype: bf16, activation: gelu_tanh, inputs: huge}
   - {op: linear, bias: true, shapes: 256x256x256, activation: relu, inputs: nonfinite}
   - {op: linear, bias: true, shapes: 256x256x8, activation: gelu_tanh}
   - {op: linear, bias: true, shapes: 0x8x8, activation: relu}
@@ -31,10 +31,12 @@ sweeps:
   - {shapes: 16x16x64, dtype: bf16, inputs: subnormal}
   - {a_batch: 3, shapes: 8x8x8, out: true, out_layout: t}
   - {shapes: 64x64x121, dtype: bf16, pad: 3}
-  - {op: baddbmm, batch: 3, shapes: [32x32x27, 64x64x27], dtype: bf16, inputs: nonfinite}
-  - {op: addmm, shapes: [64x64x11, 256x64x11], dtype: bf16, inputs: nonfinite}
   - {shapes: 16x16x0, dtype: e4m3}
   - {shapes: 1x32x64, dtype: int8, layout: tn}
+  - {shapes: 4x8x12, dtype: bf16, b_dtype: int8}
+
+  # Attention on a CPU.
+  - {op: attention, heads: 2, queries: 16, keys: [5, 16], head_dim: 8, inputs: nonfinite}
 
   # PyTorch on Hopper.
   - {shapes: 1x16x0, dtype: e4m3, layout: nn, bias: true}

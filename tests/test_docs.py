@@ -19,6 +19,7 @@ from parity import read_run
 from parity.cli import app
 from parity.core.errors import InputError
 from parity.sweep import load_config, shipped_configs
+from parity.sweep.selection import with_only
 
 _PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {path.name: path for path in _PATHS}
@@ -215,3 +216,11 @@ def test_the_page_on_a_missing_gpu_runs(tmp_path):
     assert written == (ROOT / "reports/sample/summary.md").read_text()
     output = call(*for_blackwell, cwd=tmp_path, env=NO_GPU)
     assert_shown(session.split("\n", 1)[1], output)
+
+
+@pytest.mark.parametrize("page", ["faults.md", "scaled.md"])
+def test_each_listed_fault_has_cases_that_show_it(page):
+    globs = re.findall(r"`(?:parity run (\w+) --only )?'(.*?)'`", PAGES[page].read_text())
+    assert len(globs) > 5
+    for config, glob in globs:
+        assert with_only(load_config(config or "faults"), glob).cases

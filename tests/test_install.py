@@ -76,7 +76,7 @@ def test_the_readmes_commands_work_in_order(env, tmp_path):
 @pytest.mark.long
 def test_the_readmes_commands_on_transformer_shapes_work(env, tmp_path):
     type_in(filter(on_transformer_shapes, COMMANDS), tmp_path, env)
-    for name, more in (("hopper", set()), ("compare-sm100", {"cublas"})):
+    for name, more in (("hopper", set()), ("compare-sm90", {"cublas"})):
         results = read_run(next(tmp_path.glob(f"reports/{name}-*"))).results
         ran = set(results.loc[results["status"] == "ok", "backend"].str.partition("-")[0])
         assert ran == {"kernel", "torch", "paddle"} | more
