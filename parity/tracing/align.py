@@ -113,10 +113,6 @@ class Alignment:
                 count += number > last if grad else number not in self.matched[side]
         return count
 
-    @property
-    def faults(self) -> list[Ruling]:
-        return [each for each in self.rulings if each.origin in FAULTS]
-
     @cached_property
     def failing(self) -> list[Row]:
         """The rows that exit 1. Between unrelated traces, a missing partner says nothing."""

@@ -32,12 +32,8 @@ def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> Rec
 
     worst = judgement.worst
     index = "" if worst is None else str([int(i) for i in np.unravel_index(worst, result.shape)])
-    row = Result(
-        case,
-        "",
-        "ok",
-        message["device"],
-        _fidelity(message),
+    row = replace(
+        _row(case, message, "ok"),
         verdict=judgement.verdict,
         detail=judgement.detail,
         metrics=judgement.metrics,
@@ -50,25 +46,13 @@ def judge_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> Rec
         evidence=judgement.evidence,
         region=judgement.place.region,
         error_map=judgement.place.error_map,
-        call=case.call,
-        layer=message["layer"],
-        algorithm=message.get("kernel", ""),
     )
     return row, _keep(case, message, problem, output)
 
 
 def record_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> Recorded:
     """Without judging it. It needs no tensors if the program has sketched them."""
-    where = message["device"], _fidelity(message)
-    row = Result(
-        case,
-        "",
-        "skipped",
-        *where,
-        detail=Detail("not judged"),
-        call=case.call,
-        layer=message["layer"],
-    )
+    row = replace(_row(case, message, "skipped"), detail=Detail("not judged"))
     if tensors:
         return row, _keep(case, message, *_lowered(case, tensors))
     if not (out := message["sketches"].get("out")):
@@ -92,8 +76,10 @@ def record_call(case: Case, message: Mapping[str, Any], tensors: Operands) -> Re
     )
 
 
-def _fidelity(message: Mapping[str, Any]) -> str:
-    return "host" if message["device"] == "cpu" else "measured"
+def _row(case: Case, message: Mapping[str, Any], status: str) -> Result:
+    where = message["device"], "host" if message["device"] == "cpu" else "measured"
+    layer, kernel = message["layer"], message.get("kernel", "")
+    return Result(case, "", status, *where, call=case.call, layer=layer, algorithm=kernel)
 
 
 def _lowered(case: Case, tensors: Operands) -> tuple[AnyProblem, torch.Tensor]:

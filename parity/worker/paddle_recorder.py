@@ -11,7 +11,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from operator import attrgetter
 from pathlib import Path
@@ -280,8 +280,9 @@ def watch(recorder: Recorder) -> Iterator[None]:
     follower = PaddleFollower(recorder, calls.layers)
     attention = PaddleAttention(calls, follower)
     for path in _ATTENTIONS:
-        function = attrgetter(path)(paddle.nn.functional)
-        wrappers[function.__name__, id(function)] = attention.recording(function, _READERS[path][1])
+        with suppress(AttributeError):  # not every release has it
+            function, (_, reader) = attrgetter(path)(paddle.nn.functional), _READERS[path]
+            wrappers[function.__name__, id(function)] = attention.recording(function, reader)
     names = {name for name, _ in wrappers}
     # Some of Paddle's modules have imported these functions by name.
     modules = [x for name, x in list(sys.modules.items()) if name.split(".")[0] == "paddle" and x]

@@ -57,7 +57,7 @@ def kernels(dtype: torch.dtype, device: int) -> driver.Module | None:
 
 
 class _Plan(NamedTuple):
-    sides: list[tuple[tuple[int, ...], int, int]]  # sizes, and where partial and packed sums start
+    sides: Sequence[tuple[Sequence[int], int, int]]  # sizes; where partial and packed sums start
     blocks: tuple[int, int]  # of each kernel
     scratch: int  # words
     packed: int

@@ -12,6 +12,7 @@ from torch import nn
 import parity
 from parity.core.errors import InputError
 from parity.tracing.judging import sketch
+from parity.tracing.origins import FAULTS
 from parity.tracing.sketch import distance
 
 
@@ -40,7 +41,7 @@ def origins(alignment):
 
 
 def blamed(alignment):
-    return [(x.pairing.b.place, x.origin) for x in alignment.faults]
+    return [(x.pairing.b.place, x.origin) for x in alignment.rulings if x.origin in FAULTS]
 
 
 def assert_agree(alignment):
@@ -113,7 +114,7 @@ def test_attention_by_token_or_by_batch_with_its_scale_anywhere(aligned, scale):
     alignment = aligned(lambda: layer(x, x, x)[0], written_out)
     if scale == 1:
         assert blamed(alignment) == [(3, "between")]
-        assert alignment.faults[0].hint == "the left operand is 2 times as large in trace B"
+        assert alignment.first["hint"] == "the left operand is 2 times as large in trace B"
     else:
         assert alignment.ok and "unmatched" not in origins(alignment)
 

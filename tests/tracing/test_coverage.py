@@ -16,6 +16,7 @@ import parity
 from parity.report.align import summarize_alignment
 from parity.tracing.judging import sketch
 from parity.tracing.layer_rows import LayerRow
+from parity.tracing.origins import FAULTS
 from parity.tracing.sketch import are_identical, nonfinite_values_differ
 from parity.tracing.trace import trace_block
 
@@ -300,7 +301,7 @@ def test_a_fault_is_blamed_on_its_origin(traced, name):
         assert alignment.exit_status() == 1 and said(alignment).startswith("The traces part"), table
         first = next(x for x in alignment.failing if not isinstance(x, LayerRow))
         assert getattr(first, "origin", "unmatched") == origin, table
-        assert len(alignment.faults) <= 1, table
+        assert sum(x.origin in FAULTS for x in alignment.rulings) <= 1, table
 
 
 @pytest.mark.parametrize("name", UNDECIDED)
