@@ -14,11 +14,12 @@ import numpy as np
 WIDTH, HEADS, KV_HEADS, HIDDEN, DEPTH, WORDS = 64, 4, 2, 96, 2, 50
 HEAD = WIDTH // HEADS
 # Each with the port's layer that shows it first, and the phase.
+ATTENTION = "blocks.0.attention.(attention)"
 MISTAKES = {
-    "theta": ("blocks.0.attention.out", "forward"),  # 10,000 for 500,000
-    "interleaved": ("blocks.0.attention.out", "forward"),  # rotates neighbours, not halves
-    "tiled_heads": ("blocks.0.attention.out", "forward"),  # K and V are tiled, not repeated
-    "unrotated_k": ("blocks.0.attention.out", "forward"),
+    "theta": (ATTENTION, "forward"),  # 10,000 for 500,000
+    "interleaved": (ATTENTION, "forward"),  # rotates neighbours, not halves
+    "tiled_heads": (ATTENTION, "forward"),  # K and V are tiled, not repeated
+    "unrotated_k": (ATTENTION, "forward"),
     "centred_norm": ("blocks.0.norm1", "forward"),  # subtracts the mean
     "epsilon_outside": ("blocks.0.norm1", "forward"),  # of the root
     "gate_swapped": ("blocks.0.down", "forward"),
