@@ -41,3 +41,6 @@ sweeps:
   # PyTorch on Hopper.
   - {shapes: 1x16x0, dtype: e4m3, layout: nn, bias: true}
   - {shapes: 256x256x384, dtype: e4m3, scales: "1x128:128x128"}
+  - {shapes: 16x16x16, dtype: e4m3, out_dtype: e4m3}
+  - {shapes: 4x8x32, dtype: bf16, b_dtype: int8, layout: tt}
+  - {op: addmm, shapes: 1x2x2, dtype: fp16, out: addend, addend_layout: t}

@@ -7,10 +7,13 @@ import pytest
 import torch
 
 import parity
+from parity.backends import Pool, find_target
 from parity.core.formats import BF16, E2M1, E4M3, FP16, FP32, FP64, INT4, INT8
 from parity.numerics.operands import make_operands
 from parity.ops import parse_case, to_product
 from parity.ops.matmul.paddle_source import packed_weights
+from parity.studies.explain.lab import Lab
+from parity.studies.explain.repro import write_repro
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.space import Space
@@ -252,3 +255,20 @@ def test_weights_that_run_in_few_calls_are_reached_beside_those_that_run_in_many
         guide.note(draw, runs, 1e-4, None)
         ran |= {case.b_dtype} if runs else set()
     assert ran == {INT8, INT4}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name",
+    [
+        "scaled_mm/8x16x64/bf16/nt/b_dtype=int4/scales=1x32/zero_points=yes",
+        "scaled_mm/8x16x64/e4m3/nt/scales=tensor",
+    ],
+)
+def test_a_script_shows_a_function_that_forgets_its_scales(tmp_path, name):
+    source = "def f(a, b, **_):\n    return (a.float() @ b.float()).to(a.dtype)\n"
+    (tmp_path / "f.py").write_text(source)
+    config = load_config({"backends": {"f": {"function": f"{tmp_path}/f.py:f"}}}, needs_cases=False)
+    with Pool(find_target(None, "cpu"), 60) as pool:
+        repro = write_repro(Lab(config, pool), parse_case(name), config.backends, tmp_path / "r.py")
+    assert repro.shown

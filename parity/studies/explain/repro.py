@@ -109,7 +109,9 @@ def _wrong_answer(lab: Lab, job: Job, spec: BackendSpec) -> tuple[Job, dict[str,
         exact = reference(tried.product).double()
         output = lab.run(Trial(tried), spec).output
         error = (
-            math.inf if output is None else float((output - exact).abs().nan_to_num(math.inf).max())
+            math.inf
+            if output is None
+            else float((output.double() - exact).abs().nan_to_num(math.inf).max())
         )
         if round is None or error >= 0.5:
             break
