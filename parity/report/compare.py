@@ -1,6 +1,5 @@
 """The answer of `parity compare`, worked out from the stored run alone."""
 
-import json
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -14,14 +13,11 @@ from parity.findings.marks import Marked, exit_status
 from parity.findings.undecided import decided_nothing
 from parity.report.changes import SIZES, Changes, change_tables, read_changes
 from parity.report.conclusion import conclude, doubts, unfinished
-from parity.report.defaults import FRAMEWORKS, about_builds, about_defaults
+from parity.report.defaults import about_builds, about_defaults
 from parity.report.parts import Entry, Section, Summary, counted
 from parity.store import Run
 from parity.store.info import scope
 from parity.studies.compare import sized_name
-
-# `measurement` of the run in reports/sample. A test keeps the two alike.
-HOPPER_MEASUREMENT = Path(__file__).with_name("hopper.json")
 
 
 def summarize_compare(run: Run, marked: Marked, audit: Summary, fail_on: str) -> Summary:
@@ -39,7 +35,7 @@ def summarize_compare(run: Run, marked: Marked, audit: Summary, fail_on: str) ->
     )
     if changes is None:
         return replace(summary, context=list(dict.fromkeys([*context, said[0], *doubts(run)])))
-    aside = [*said, *([] if on_gpu else [*audit.notes, _shipped_measurement()])]
+    aside = said if on_gpu else [*said, *audit.notes]
     reasons = [Entry(f"{case}: {why}") for case, why in changes.undecided.items()]
     fails = tone == "bad" or exit_status(run, fail_on) == 1
     shown = ("Findings", *["Differences"] * (fail_on == "different")) if fails else ()
@@ -88,22 +84,6 @@ def next_command(run: Run, flags: Sequence[str]) -> str:
         words = [word for name in run.cases for word in ("--case", name)]
     words += ["--out", file_to_extend(changes.profile)]
     return f"parity profile {shlex.join(words)}  # on an {changes.gpu}"
-
-
-def measurement(run: Run) -> dict[str, str | int]:
-    large = arch_of_gpu(run.info.arch).workspace
-    torch, paddle = (sized_name(kind, large) for kind in FRAMEWORKS)
-    at_small, cases = _count(run, torch, sized_name("paddle", SMALL_WORKSPACE))
-    backends = run.info.backends
-    return {
-        "gpu": run.info.machine["gpu"],
-        "torch": backends[torch]["version"],
-        "paddle": backends[paddle]["version"],
-        "cublas": backends[paddle]["cublas"],
-        "cases": cases,
-        "differ_at_small": at_small,
-        "differ_at_large": _count(run, torch, paddle)[0],
-    }
 
 
 def _count(run: Run, a: str, b: str) -> tuple[int, int]:
@@ -170,12 +150,3 @@ def _judging_by(changes: Changes) -> str:
 def _counts(changes: Changes) -> str:
     undecided = f"; {len(changes.undecided):,} more undecided" if changes.undecided else ""
     return f"{len(changes.changed):,} of {counted(changes.decided, 'case')} ({SIZES}){undecided}"
-
-
-def _shipped_measurement() -> str:
-    seen = json.loads(HOPPER_MEASUREMENT.read_text())
-    return (
-        "Not from this run, but measured on Hopper ({gpu}, PyTorch {torch}, Paddle {paddle}, "
-        "cuBLAS {cublas}): of {cases} cases, {differ_at_small} differ with Paddle at 8.125 MiB "
-        "and {differ_at_large} at 32 MiB."
-    ).format(**seen)

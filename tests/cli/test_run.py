@@ -10,7 +10,6 @@ import warm
 from program import ROOT, call, environment
 
 from parity import read_run
-from parity.report.compare import HOPPER_MEASUREMENT, measurement
 
 CPU = "--device", "cpu"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -144,7 +143,6 @@ def test_compare_without_a_gpu_models_and_says_so(tmp_path):
     formats = "--dtype", "BF16", "--dtype", "torch.float32"
     output = call("compare", "--arch", "B200", *shapes, *formats, "--out", tmp_path, *CPU)
     assert "so nothing is measured on it" in output
-    assert "Not from this run" in (tmp_path / "summary.md").read_text()
     assert "PyTorch at 32 MiB differs" not in output
     run = read_run(tmp_path)
     large = run.results[(run.results["k"] == 32768) & (run.results["dtype"] == "bf16")]
@@ -163,10 +161,8 @@ def test_compare_compares_once_where_the_sizes_are_equal(tmp_path):
     assert list(read_run(tmp_path).info.backends) == ["kernel-8m", "torch", "paddle"]
 
 
-def test_the_shipped_measurement_is_the_samples():
-    sample = read_run(ROOT / "reports/sample")
-    assert json.loads(HOPPER_MEASUREMENT.read_text()) == measurement(sample)
-    assert set(sample.results["fidelity"]) == {"measured"}
+def test_the_sample_was_measured():
+    assert set(read_run(ROOT / "reports/sample").results["fidelity"]) == {"measured"}
 
 
 def test_doctor_tries_each_backend():
