@@ -12,7 +12,6 @@ from parity.core.arithmetic import Arithmetic, arithmetic_of
 from parity.core.config import BackendSpec
 from parity.core.formats import FP8, FP32
 from parity.core.labels import NO_DETAIL, Detail
-from parity.core.operand import Operand
 from parity.core.plan import Plan
 from parity.core.sizes import show_size
 from parity.core.version import __version__
@@ -50,7 +49,9 @@ class KernelBackend:
             return Outcome("unsupported", Detail(f"our kernel has no {case.op}"))
         if case.reuse:
             return Outcome("unsupported", Detail("our kernel is called once on its tensors"))
-        if (out := case.output) and (case.out is not True or out.offset or not _is_dense(out)):
+        if (out := case.output) and (
+            case.out is not True or out.offset or out.order or not out.is_dense
+        ):
             return Outcome("unsupported", Detail("our kernel writes a dense output of its own"))
         product = _decoded(given)
         dtype, arch = product.dtype, self.target.arch
@@ -76,10 +77,6 @@ class KernelBackend:
 
     def close(self) -> None:
         """There is nothing to free: each product allocates its own workspace."""
-
-
-def _is_dense(out: Operand) -> bool:
-    return out.is_dense and not out.order
 
 
 def is_direct(product: Product) -> bool:

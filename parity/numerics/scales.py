@@ -19,8 +19,10 @@ class Scale:
     zeros: torch.Tensor | None = None  # the zero points, laid out as `values`
 
     @staticmethod
-    def of(values: torch.Tensor, block: Block, role: str) -> "Scale":
-        return Scale(values, block, block, role)
+    def of(
+        values: torch.Tensor, block: Block, role: str, zeros: torch.Tensor | None = None
+    ) -> "Scale":
+        return Scale(values, block, block, role, zeros)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         """In place, so `codes` is a copy of the operand in a wide format."""

@@ -96,7 +96,7 @@ def _scale(case: Matmul, operands: Operands, role: str, batch: tuple[int, ...]) 
         _stack(torch.atleast_2d(operands[name]), batch)
         for name in case.roles[role].companions(role)
     )
-    return Scale(values, block, block, role, *zeros)
+    return Scale.of(values, block, role, *zeros)
 
 
 def _stack(matrices: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:

@@ -149,9 +149,8 @@ class Space:
 
         Each of the hunters keeps the room that its operands took.
         """
-        formats = [dtype for dtype, out in self.priors.get("formats", ()) if dtype == out]
-        formats = [each for each in formats if each.size > 1 and "b_dtype" not in self.priors]
-        if not (self.limits.has_giants and formats) or self.shapes:
+        formats = [x for x, out in self.priors.get("formats", ()) if x == out and x.size > 1]
+        if not (self.limits.has_giants and formats) or self.shapes or "b_dtype" in self.priors:
             return []
         dtype = min(formats, key=lambda each: each.size)
 
