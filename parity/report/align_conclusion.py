@@ -199,7 +199,8 @@ def _describe(alignment: Alignment, first: Ruling) -> list[str]:
         place = first.pairing.b.place
         before = alignment.b.calls[place - 1] if place else None
         since = f"since {place_of(before.number, before.layer)}" if before else "before that call"
-        follows_loss = first.pairing.b.backward and before and not before.backward
+        sides = (first.pairing.a, alignment.a.calls), (first.pairing.b, alignment.b.calls)
+        follows_loss = any(x.backward and not calls[x.place - 1].backward for x, calls in sides)
         what = "the loss, and all else that" if follows_loss else "what"
         lines.append(f"Look at {what} trace B computes {since}.")
         pairings = (each.pairing for each in alignment.rulings)

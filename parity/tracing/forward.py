@@ -178,10 +178,12 @@ class Forward:
         for later in islice(self._values, number + 1, None):
             if later.forward_pass != value.forward_pass:
                 break
-            if later.origin == value.origin:
+            first = self._firsts[in_any_view(later.x)]
+            if later.origin == value.origin or first == number:
                 reached.update(later.runs)
             is_sibling = (later.runs, later.role) == (value.runs, value.role)
-            is_new = later.same_as is None and self._firsts[in_any_view(later.x)] >= number
+            is_new = later.same_as is None and first >= number
+            is_new &= self._values[first].scope in reached  # a view is as old as its tensor
             if is_new and later.role != "weight" and not is_sibling:
                 for pair in self._pairs[later.place] if later.scope in reached else ():
                     if later.unit_roundoff and not self._is_rearranged(pair, scope):

@@ -109,12 +109,12 @@ def test_other_module_trees_and_layouts(aligned):
         assert (alignment := aligned(a, b)).ok, alignment.layers.to_string()
 
 
-def test_a_view_of_an_earlier_tensor_excuses_no_layer(aligned):
+def test_a_view_of_another_branchs_tensor_excuses_no_layer(aligned):
     def program(norm):
-        def mix(x, norm, other):
-            return norm(x) + other(x.view(24, 4, 8)).flatten(1)
+        def mix(x, norm, first, second):
+            return norm(x) + second(first(x).view(24, 4, 8)).flatten(1)
 
-        return partial(Function(mix, norm, nn.Tanh()), X)
+        return partial(Function(mix, norm, nn.Tanh(), nn.GELU()), X)
 
     other = Function(lambda x: F.layer_norm(x, [32], eps=1e-3))
     norm = nn.LayerNorm(32, elementwise_affine=False)

@@ -65,8 +65,8 @@ def test_a_narrower_layer_is_a_call_and_no_fault(tiny):
 def test_the_command_leads_with_the_place_and_a_proven_hint(tiny, tmp_path):
     output = call("align", "original", "not transposed", "--out", tmp_path, cwd=tiny, status=1)
     assert output.startswith(
-        "The traces part at a parameter. Nothing was judged in trace A. Nothing was judged in "
-        "trace B. trace A: call 6 in transformer.h.1.attn.c_attn "
+        "The traces part at a parameter. Nothing was judged in trace A or trace B. "
+        "trace A: call 6 in transformer.h.1.attn.c_attn "
         "trace B: call 9 in blocks.1.attention.k"
     )
     assert "the weight in trace B is the transpose of that in trace A" in output

@@ -36,7 +36,9 @@ FAULTS = {
     "no bias": after_loading("model.blocks[1].up.bias = None", "arguments", "blocks.1.up"),
     "other GELU": Version("approximate=True", "approximate=False", "between", "blocks.0.down"),
     "epsilon": after_loading("model.blocks[0].norm1._epsilon = 1e-6", "between", f"{ATTENTION}.q"),
-    "no scale": Version(" / (width // self.heads) ** 0.5", "", "between", ATTENTION),
+    "no scale": Version(
+        " / (width // self.heads) ** 0.5", "", "between", "blocks.{each}.attention"
+    ),
     "dropout on": Version("model.eval()", "model.train()", "between", "blocks.0.up"),
 }
 # More mistakes that ports are known for. They were chosen after the rules, as a check on them.
