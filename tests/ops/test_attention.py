@@ -327,3 +327,17 @@ def test_a_known_fault_holds_for_some_versions(versions, is_known):
 def test_rows_that_are_all_rounded_alike_are_not_taken_for_a_padding_key():
     case = case_with(batch=1, heads=3, queries=64, keys=9004, head_dim=16, inputs="positive")
     assert judged(planted.attention, case).verdict == "rounding"
+
+
+@pytest.mark.parametrize("grad", "qk")
+def test_a_backward_pass_may_take_ds_from_the_rounded_weights(grad):
+    """As PyTorch's efficient kernel does. In fp16, a sharp softmax's small weights underflow."""
+    for queries, keys in ((1, 4), (2, 9), (3, 40), (70, 70)):
+        case = case_with(queries=queries, keys=keys, dtype="fp16", inputs="integers", grad=grad)
+        job = job_of(case.changed(head_dim=8 if keys < 10 else 64))
+        q, k, v, g = (getattr(job.problem, role).float() for role in "qkvg")
+        weights = (q @ k.mT * job.case.factor).softmax(-1).half().float()
+        total = (g * (weights @ v).half()).sum(-1, keepdim=True)
+        slopes = (weights * (g @ v.mT - total) * job.case.factor).half().float()
+        result = (slopes @ k if grad == "q" else slopes.mT @ q).half()
+        assert judge(job.problem, [result])[0].verdict == "rounding", job.case.name

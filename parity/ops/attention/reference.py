@@ -83,12 +83,15 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     by_weight, total = g.bmm(v.mT), (g * output).sum(-1, keepdim=True)  # dP and D
     in_output = variance + drift**2 + (unit * output) ** 2 + tiny**2
     in_total = ((g**2 * in_output).sum(-1, keepdim=True) + (unit * total) ** 2).sqrt()
-    slopes = (by_weight - total).mul_(weights)
+    slopes = by_weight - total
+    underflown = weights.clamp(max=tiny).mul_(slopes).abs_()  # dS may come from the rounded P
+    slopes.mul_(weights)
     by_head = _squares_by_head(block, slopes, given["q"]) if case.grad == "k" else 0
     slopes.abs_()
     overflows = slopes.amax(-1, keepdim=True) * max(scale, 1) > model.format(case).largest
     # Autograd rounds dP too. A kernel may round dS before the scale, or after it.
     noise = (in_terms.sqrt() * slopes).add_(slopes.clamp_(max=tiny / min(scale or 1, 1)))
+    noise += underflown
     noise += weights * (unit / 2 * by_weight.abs_() + _SCORE_UNIT * _norms(g) * _norms(v).mT)
     if case.grad == "q":
         k = given["k"]
