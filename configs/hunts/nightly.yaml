@@ -47,10 +47,10 @@ known:
     backend: torch
     finding: error
     reason: PyTorch's matmul and linear raise if only A has a batch and out is transposed.
-  - case: "addmm/1x*/out=addend/*addend_layout=t*"
+  - case: "[al]*/1x*/addend=*/out=*_layout=t*"
     backend: torch
     finding: error
-    reason: On Hopper, PyTorch 2.11's addmm raises if out is a transposed addend of one row.
+    reason: On Hopper, PyTorch 2.11's addmm and linear raise if out is one transposed row.
   - case: "*/bf16/*batch_gap=*"
     backend: torch
     finding: wrong
