@@ -64,7 +64,7 @@ TILES = (
     Tile("wgmma", (INT8,), 64, 64, 0.08, 0.7, stages=12),
     Tile("mma", (*_HALVES, FP32, INT8), 128, 128, 1.8, 5.0, resident=2),
     Tile("mma", (*_HALVES, FP32, INT8), 64, 64, 1.4, 3.0, resident=4),
-    Tile("mma", (FP64,), 128, 128, 5.0, 6.0),
+    Tile("mma", (FP64,), 128, 128, 6.1, 6.0),
     Tile("mma", (FP64,), 64, 64, 7.3, 3.0, resident=4),
     Tile("fma", (FP32,), 128, 256, 11.8, 8.0),
     Tile("fma", (FP32,), 128, 128, 12.6, 8.0, resident=2),
