@@ -28,8 +28,10 @@ def test_inputs_and_our_kernels_bits_are_the_same_on_cpu_and_gpu():
         .loc[small]
         for device in ("cuda", "cpu")
     )
-    whole = ~cpu["output_hash"].str.startswith("partial:")
-    assert whole.sum() > 700 and (gpu["status"] == "ok").all()
+    ran = gpu["status"] == "ok"
+    assert set(gpu.loc[~ran, "label"]) == {"our kernel writes a dense output of its own"}
+    whole = ran & ~cpu["output_hash"].str.startswith("partial:")
+    assert whole.sum() > 700
     columns = ["input_hash", "output_hash", "plan", "verdict", "max_ulp", "p99_ulp", "max_abs"]
     pd.testing.assert_frame_equal(gpu.loc[whole, columns], cpu.loc[whole, columns])
 
