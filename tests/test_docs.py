@@ -173,7 +173,7 @@ def test_the_page_on_porting_a_model_runs(tmp_path):
 
 def test_the_page_on_testing_a_kernel_runs(tmp_path):
     (checking,) = typed_on("check.md")
-    passing, saving = code_blocks("check.md", "python")
+    passing, saving, _signatures = code_blocks("check.md", "python")
     message, session = code_blocks("check.md", "")
     source = f"{passing}print('passed')\n{saving}{passing.splitlines()[-1]}"
     failing = python("-c", source, cwd=tmp_path)
@@ -206,7 +206,8 @@ def test_the_page_on_accepting_a_gpu_runs(tmp_path):
 
 
 def test_the_page_on_a_missing_gpu_runs(tmp_path):
-    _, for_blackwell, on_gpu = typed_on("compare.md")
+    *recording, _, for_blackwell, on_gpu = typed_on("compare.md")
+    assert {name for name, *_ in recording} == {"profile"}  # these need a GPU
     # studies/test_compare.py checks the page's output of the replay.
     assert on_gpu in typed_on("README.md")
     _, session, measured = code_blocks("compare.md", "")
@@ -218,9 +219,8 @@ def test_the_page_on_a_missing_gpu_runs(tmp_path):
     assert_shown(session.split("\n", 1)[1], output)
 
 
-@pytest.mark.parametrize("page", ["faults.md", "scaled.md"])
-def test_each_listed_fault_has_cases_that_show_it(page):
-    globs = re.findall(r"`(?:parity run (\w+) --only )?'(.*?)'`", PAGES[page].read_text())
+def test_each_listed_fault_has_cases_that_show_it():
+    globs = re.findall(r"`(?:parity run (\w+) --only )?'(.*?)'`", PAGES["faults.md"].read_text())
     assert len(globs) > 5
     for config, glob in globs:
         assert with_only(load_config(config or "faults"), glob).cases

@@ -12,7 +12,7 @@ from parity.cublas import vector
 _MERGES = {"COMPUTE_TYPE": "wide", "OUTPUT_TYPE": "narrow", "INPLACE": "serial", "NONE": "wide"}
 _FORMATS = {"R_16F": FP16, "R_16BF": BF16, "R_32F": FP32, "R_64F": FP64}
 _FORMATS |= {"R_8F_E4M3": E4M3, "R_8F_E5M2": E5M2, "R_8I": INT8}
-# The rules below were found by replaying Hopper results bit for bit; docs/replay.md has them.
+# The rules below were found by replaying Hopper results bit for bit; docs/kernel.md has them.
 _CUTLASS = ("12", "20", "21", "22", "23", "24")
 SQUARE_SCALES_GRAIN = 512  # cuBLAS reads 128x128 scales four at a time, and never cuts between them
 _DEALT = ("35", "55", "63")

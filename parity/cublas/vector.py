@@ -1,4 +1,4 @@
-"""The orders of cuBLAS's vector kernels, which use no tensor core. docs/profiles.md has them."""
+"""The orders of cuBLAS's vector kernels, which use no tensor core. docs/kernel.md has them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

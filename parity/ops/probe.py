@@ -1,7 +1,7 @@
 """Operands on which every order of summation, and every named loss, gives the same integers.
 
 One factor is dense: each element is 1 or -1. The other is sparse: each of its lines is 1 or -1 at
-no more than 128 values of k, and 0 elsewhere. So bf16 holds every partial sum. docs/probe.md has
+no more than 128 values of k, and 0 elsewhere. So bf16 holds every partial sum. docs/verdicts.md has
 the method.
 """
 

@@ -1,4 +1,4 @@
-"""Says where each difference between two traces comes from. docs/traces.md lists the origins."""
+"""Says where each difference between two traces comes from. docs/trace.md lists the origins."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

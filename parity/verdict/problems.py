@@ -1,6 +1,6 @@
 """The verdict of any op. One that is no `Product` supplies a reference and models to the same test.
 
-docs/attention.md has the method.
+docs/ops.md has the method.
 """
 
 import math

@@ -1,4 +1,4 @@
-// The probe's operands, and the one right answer to them. docs/probe.md has the method.
+// The probe's operands, and the one right answer to them. docs/verdicts.md has the method.
 //
 // A line is what one operand gives to one sum: a row of A, or a column of B. Each k is written as
 // turn * stride + residue, with at most 128 turns. A sparse line is live at one residue only, and a

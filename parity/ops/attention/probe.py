@@ -2,7 +2,7 @@
 
 Q and K are signs, scaled so that unequal scores lie far apart. Softmax is then the mean over a
 query's best allowed keys. Keys come in equal groups, or dQ and dK would be zero, and a key that
-is counted twice would not show. docs/attention.md has the method.
+is counted twice would not show. docs/ops.md has the method.
 """
 
 import math
