@@ -10,7 +10,7 @@ from parity.audit.loop import Options, run_config
 from parity.core.arch import parse_arch
 from parity.core.errors import InputError, bad_choice
 from parity.core.formats import E2M1, FP64, Format, parse_format
-from parity.core.labels import Label
+from parity.core.labels import NOTHING_JUDGED, Label
 from parity.core.rows import VERDICTS
 from parity.ops import op_named
 from parity.report import write_views
@@ -162,6 +162,8 @@ def assert_attention(
         raise InputError("grads and grad_output go together. Give both, or neither.")
     if grads is not None and not (isinstance(grads, Sequence) and len(grads) == 3):
         raise InputError("grads is (dq, dk, dv). Put None for one that is not to be judged.")
+    if grads is not None and all(each is None for each in grads):
+        raise InputError("all three grads are None. Call backward first, or leave grads out.")
     operands = {role: as_tensor(x, role) for role, x in zip("qkv", (q, k, v), strict=True)}
     if attn_mask is not None:
         operands["mask"] = as_mask(attn_mask, "attn_mask")
@@ -179,11 +181,16 @@ def assert_attention(
 def _require(checked: audit.Checked, allow: str) -> None:
     __tracebackhide__ = True
     (row,), _ = checked.rows
+    if row.detail.label == NOTHING_JUDGED:
+        raise InputError(
+            f"nothing in {row.backend} can be judged: {row.detail.text}. Give each query an "
+            "allowed key, or for dK and dV a zero row of grad_output."
+        )
     if VERDICTS.index(row.verdict) > VERDICTS.index(allow):
         raise AssertionError(describe_failure(row, allow, checked.info.notes))
     if row.evidence == "weak":
         warnings.warn(describe_weakness(row), stacklevel=3)
-    elif row.detail.label == Label.PARTLY_JUDGED:
+    if row.detail.label == Label.PARTLY_JUDGED:
         warnings.warn(f"{row.backend} passed, but {row.detail.text}.", stacklevel=3)
 
 

@@ -10,7 +10,7 @@ import torch
 from parity.audit.probing import Probed
 from parity.backends import Job, Outcome, Partial, Pool
 from parity.core.case import Case
-from parity.core.labels import NO_DETAIL, Detail, Label
+from parity.core.labels import NO_DETAIL, NOTHING_JUDGED, Detail, Label
 from parity.core.rows import Metrics, Pair, Result
 from parity.numerics.metrics import measure, tensor_hash
 from parity.verdict.decision import Judgement
@@ -42,7 +42,10 @@ def make_rows(
     results = {}
     for name, outcome in outcomes.items():
         row = _row(pool, job.case, name, outcome, input_hash, job.product.k if outcome.plans else 0)
-        if name in outputs:
+        if name in outputs and name not in probes and _is_empty(judgements[keys[name]]):
+            why = Detail(NOTHING_JUDGED, judgements[keys[name]].detail.text)
+            row = row if outcome.defect else replace(row, status="skipped", detail=why)
+        elif name in outputs:
             row = _judged(row, judgements[keys[name]], hashes[name], job)
             if name in probes and not outcome.defect:
                 row = _with_probe(row, probes[name])
@@ -53,6 +56,10 @@ def make_rows(
         return measure(distinct[a_hash], distinct[b_hash], against_reference=False)
 
     return list(results.values()), [_pair(results[a], results[b], distance) for a, b in pairs]
+
+
+def _is_empty(judgement: Judgement) -> bool:
+    return judgement.detail.label == Label.PARTLY_JUDGED and not judgement.metrics.compared
 
 
 def rows_without_output(pool: Pool, case: Case, outcome: Outcome, pairs: Pairs) -> Rows:

@@ -82,4 +82,5 @@ class Detail(NamedTuple):
 
 
 NO_DETAIL = Detail()
+NOTHING_JUDGED = "no element has one right answer"  # the label of such a `skipped` row
 STRAY_WRITES = Label.OPERAND_CHANGED, Label.OUT_OF_BOUNDS

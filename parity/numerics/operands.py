@@ -49,11 +49,18 @@ def generate(
         run_pass("generate", out, out, line_ids, lines, length, key, *kind)
         return out
 
-    if role == "zero_b":  # whole numbers, over all of the range
-        return drawn(INT8, "single", INT8 if case.roles["b"].format == INT8 else INT4).float()
+    if role == "zero_b":  # over all of the range
+        zeros = drawn(INT8, "single", INT8 if case.roles["b"].format == INT8 else INT4).float()
+        return zeros + (zeros % 3 == 0) / 2 if _has_half_zero_points(case) else zeros
     format = case.roles[role].format
     values = drawn(format, case.inputs, format if role == "b" else case.dtype)
     return _fitted_scales(case, role, values) if role.startswith("scale") else values
+
+
+def _has_half_zero_points(case: Case) -> bool:
+    """Fitted ones are seldom whole. In int8, a code less a half would not fit bf16."""
+    weights = case.roles["b"]
+    return case.inputs == "single" and weights.zero_points and weights.format == INT4
 
 
 def _fitted_scales(case: Case, role: str, scales: torch.Tensor) -> torch.Tensor:
@@ -66,7 +73,9 @@ def _fitted_scales(case: Case, role: str, scales: torch.Tensor) -> torch.Tensor:
     if case.roles["a"].scale:
         return scales
     # Beside an unscaled A they are numbers of its format, and so is a scale times a zero point.
+    is_negative = (bits(scales) & 1).bool() & (case.inputs == "single")  # as GGUF's may be
     if case.dtype == FP16:
         scales = scales.clamp(2**-12, 2**6)
-    kept = case.dtype.precision - INT4.precision * operand.zero_points
+    scales = scales.where(~is_negative, -scales)
+    kept = case.dtype.precision - INT4.precision * operand.zero_points - _has_half_zero_points(case)
     return (bits(scales) & -(1 << FP32.precision - kept)).view(torch.float32)

@@ -115,7 +115,12 @@ def ways_out(remedy: Remedy) -> list[Entry]:
         said = f"run again here, it was not {remedy.verdict}. The fault may come and go."
         return [step("Not now", said, "warn")]
     if remedy.ways:
-        return [step("Avoided by", _way_out(way, remedy), "good") for way in remedy.ways]
+        return [
+            step("Avoided by", _way_out(way, remedy), "good")
+            if way.mended == len(remedy.cases)
+            else step("Rarer with", _way_out(way, remedy), "warn")
+            for way in remedy.ways
+        ]
     tried = "".join(f"{change.as_config()}; " for change in remedy.tried)
     late = " The time ran out before all were tried." if remedy.out_of_time else ""
     return [step("No way out", f"tried {tried}padding, other layouts and formats.{late}", "warn")]

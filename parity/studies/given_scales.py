@@ -29,6 +29,16 @@ def read_scales(
         scale = from_bits(stored, in_bytes, name)
         shape = Operand(FP32, tuple(operand.shape), scale=block).companions(role)[name].shape
         scales[name] = _in_fp32(scale, name).expand(shape)
+        if not is_a_scaled and not scales[name].isfinite().all():
+            raise InputError(
+                f"{name} holds NaN or infinity. Each scale of a weight must be finite."
+            )
+        groups, k = shape[-2] if role == "b" and shape else 1, a.shape[-1]
+        if not is_a_scaled and groups > 1 and k % groups == 0 and k // groups != block.depth:
+            notes.append(
+                f"{name} was read as groups of {block.depth:,}, the last one shorter. Groups of "
+                f"{k // groups:,} have no verdict, since their size is no power of two."
+            )
         if stored.dtype == RAW_BYTES:
             notes.append(f"{name} holds bytes, which were read as {in_bytes}.")
         if not fits(scale, FP32):

@@ -247,6 +247,26 @@ def test_assert_attention_judges_the_output_and_each_gradient():
         check(grad_output=g[:1], grads=(dq, dk, dv))
 
 
+def test_gradients_that_cannot_be_judged_do_not_pass():
+    q, k, v, g = torch.randn(4, 1, 2, 16, 8, generator=torch.Generator().manual_seed(0))
+    mask = torch.ones(16, 16).tril().bool() & (torch.arange(16) > 0)  # the first query sees no key
+    check = partial(parity.assert_attention, SDPA(q, k, v, mask), q, k, v, mask, grad_output=g)
+    with pytest.raises(ValueError, match="all three grads are None"):
+        check(grads=(None, None, None))
+    with pytest.warns(match="2 of 32 queries"), pytest.raises(ValueError, match="nothing in dk"):
+        check(grads=(None, k * math.nan, None))
+
+
+def detaches_k(q, k, v):
+    return SDPA(q, k.detach(), v)
+
+
+def test_a_function_that_loses_one_gradient_fails_and_does_not_decline():
+    sweep = {"op": "attention", "queries": 8, "keys": 8, "head_dim": 8, "grad": "all"}
+    run = parity.run({"backends": {"mine": {"function": detaches_k}}, "sweeps": [sweep]})
+    assert dict(run.results[["grad", "status"]].values) == {"q": "ok", "k": "error", "v": "ok"}
+
+
 def test_check_reads_an_attention_from_files(tmp_path):
     q, k, v = torch.randn(3, 1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
     mask = torch.arange(40) < 33
@@ -260,6 +280,8 @@ def test_check_reads_an_attention_from_files(tmp_path):
     output = call(*command, "right.npy", cwd=tmp_path)
     assert "1 was only partly judged" in output and "10 of 80 queries have no one" in output
     assert "Nothing is wrong" not in output
+    np.save(tmp_path / "mask.npy", np.zeros(40, bool))
+    assert "no element has one right answer" in call(*command, "right.npy", status=3, cwd=tmp_path)
     assert "Add --op attention" in call("check", "q.npy", "k.npy", "--causal", status=2)
 
 

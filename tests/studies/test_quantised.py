@@ -82,6 +82,21 @@ def test_generated_weights_take_every_value_of_their_format(format, values):
     assert set((b.float().abs() if format == E2M1 else b).flatten().tolist()) == set(values)
 
 
+def test_any_values_include_negative_scales_and_half_zero_points_that_stay_exact():
+    name = "scaled_mm/4x64x256/bf16/nt/inputs=single/b_dtype=int4/scales=1x32/zero_points=yes"
+    _, _, zeros, scales = parts(product_of(name))
+    assert set(scales.sign().unique().tolist()) == {-1, 1}
+    assert set((zeros % 1).unique().tolist()) == {0, 0.5}
+    assert torch.equal((zeros * scales).bfloat16().float(), zeros * scales)
+
+
+def test_groups_that_are_no_power_of_two_get_a_hint():
+    a, b, scales = torch.ones(2, 384), torch.ones(384, 8).char(), torch.tensor([[1.0], [2.0]])
+    result = a @ (b * scales.repeat_interleave(192, 0))
+    with pytest.raises(AssertionError, match=r"read as groups of 256.*Groups of 192"):
+        parity.assert_matmul(result, a, b, b_dtype="int4", scale_b=scales.expand(2, 8))
+
+
 def test_every_healthy_way_to_decode_passes():
     random = Random(0)
     for seed in range(60):
@@ -187,6 +202,7 @@ def test_weights_are_packed_as_paddle_packs_them(format, largest):
         ({"zero_b": torch.zeros(8, 2)}, "one zero point for each scale. It looks transposed"),
         ({"zero_b": torch.full([2, 8], 8)}, "subtract 8 from B and from zero_b"),
         ({"zero_b": torch.nan}, "must be finite"),
+        ({"scale_b": torch.full([2, 8], torch.nan)}, "scale of a weight must be finite"),
         ({"scale_out": 2.0}, "scale_out goes with e4m3 and e5m2 results"),
         ({"b": torch.full([64, 8], 15, dtype=torch.uint8)}, "int4 is -8 to 7"),
         ({"b": torch.full([64, 8], -9, dtype=torch.int8)}, "do not fit b_dtype"),

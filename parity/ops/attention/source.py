@@ -35,7 +35,9 @@ def in_torch(case: Attention, spec: BackendSpec, device: str) -> Source:
 
 
 def in_function(case: Attention, spec: BackendSpec, device: str) -> Source:
-    return function_source(case, _before(case, spec), _operands(case), _options(case))
+    # All three need a gradient, so that a function that loses one fails, and does not decline.
+    leaves = [f"{x} = {x}.detach().requires_grad_()" for x in "qkv" if case.grad not in ("", x)]
+    return function_source(case, _before(case, spec) + leaves, _operands(case), _options(case))
 
 
 def in_paddle(case: Attention, spec: BackendSpec, device: str) -> Source:
