@@ -23,7 +23,7 @@ NOT_RECORDED = "not in the profile"
 NOT_REPRODUCED = "recorded, but not reproduced"
 # Of JSON, with room for 250,000 cases. A value of three bytes can take a hundred once it is read,
 # so values and objects are limited too, and counted by their punctuation.
-MAX_BYTES, MAX_VALUES, MAX_OBJECTS = 2**25, 3_200_000, 100_000
+MAX_BYTES, MAX_VALUES, MAX_OBJECTS = 2**25, 4_000_000, 100_000
 _SHIPPED = Path(__file__).with_name("profiles")
 _XZ_MEMORY = 2**27  # `xz -9` needs half of it
 _XZ_MAGIC = b"\xfd7zXZ"

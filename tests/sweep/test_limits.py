@@ -61,7 +61,7 @@ def files(tmp_path_factory):
         (f"profile --case matmul/{CUBE}/fp32/nn --out p.json", "limit of 2^54"),
         ("invariance --n 1000000 --k 1000000", "limit of 2^36"),
         ("compare --arch sm90 --profile objects.json.xz", "100,000 JSON objects"),
-        ("compare --arch sm90 --profile values.json.xz", "3,200,000 JSON values"),
+        ("compare --arch sm90 --profile values.json.xz", "4,000,000 JSON values"),
         ("compare --arch sm90 --profile plan.json.xz", "valid plan"),
         ("compare --arch sm90 --config config.json", "`num_local_experts` is past the limit"),
         ("run stored.yaml", "would grow"),
