@@ -24,7 +24,10 @@ def rows_of(run, backend):
 
 def test_our_kernel_and_pytorch_are_never_blamed_falsely(edges):
     kernel, pytorch = rows_of(edges, "kernel"), rows_of(edges, "torch")
-    assert set(kernel["verdict"]) == {"exact", "rounding"}
+    declined = kernel[kernel["status"] != "ok"]
+    assert set(declined["detail"]) == {"our kernel writes a dense output of its own"}
+    assert declined.index.str.contains("/out").all()
+    assert set(kernel.drop(declined.index)["verdict"]) == {"exact", "rounding"}
     assert set(pytorch["status"]) <= {"ok", "unsupported", "skipped"}
     (scaled_only,) = pytorch.filter(regex="bf16.*alpha=0/beta=0.5", axis="index").index
     ones = torch.ones(3, 32, 32, dtype=torch.bfloat16)
