@@ -10,6 +10,7 @@ _REMEDIES = {
     "the function does not take these arguments": "Mend its signature, or choose other cases.",
     "the function has no gradient": "Choose cases without `grad`, or let autograd see the call.",
     "the function declined": "Choose cases that it takes.",
+    "blank results": "`parity hunt` says what is wrong with them.",
     "past cpu_budget": "Raise --cpu-budget, or run on a GPU.",
     "past memory_budget": "Raise `memory_budget` in the config, or choose smaller cases.",
     "past the free memory": "Free the GPU's memory, or choose smaller cases.",

@@ -20,24 +20,21 @@ _TABLE = "invariance.csv"
 FILES = (_TABLE, MARKDOWN)
 _QUESTIONS = ["M", "position", "call", "run"]
 _OF_A_TOKEN = ["batch", "masked keys", "prefill or decode", "run"]
-_NOT_JUDGED = (
-    "Bits are compared, not judged: zeros or NaN are invariant too. `parity run CONFIG` says "
-    "whether they are right."
-)
+_NOT_JUDGED = "Bits are compared, not judged. `parity run CONFIG` says whether they are right."
 _RANGES_SHOWN = 24
 
 
 def summarize_invariance(found: Invariance) -> Summary:
-    case, target, readings, cost = found.case, found.target, found.readings, found.cost
+    case, target, cost = found.case, found.target, found.cost
     rows, ranges, missing = [], [], _did_not_run(found)
     for name, fidelity in found.fidelities.items():
-        ran = [each for each in readings if each.backend == name and each.status == "ok"]
+        ran = found.results(name)
         rows.append([name, fidelity, *_answers(ran)])
         if groups := _ranges([each for each in ran if each.call == "mm"]):
             ranges.append(Entry(f"{name}: {groups}"))
 
     varying = [row[0] for row in rows if "yes" in row[2:]]
-    most = max(each.m for each in readings)
+    most = max(each.m for each in found.readings)
     price = "Its cost in speed is measured only on a GPU."
     if cost:
         ratios = listed([f"{ratio:.2f}x at M = {m}" for m, ratio in cost.items()])
@@ -65,13 +62,7 @@ def summarize_invariance(found: Invariance) -> Summary:
 def summarize_attention(found: Invariance) -> Summary:
     case, missing = found.case, _did_not_run(found)
     rows = [
-        [
-            name,
-            fidelity,
-            *_attention_answers(
-                [x for x in found.readings if x.backend == name and x.status == "ok"]
-            ),
-        ]
+        [name, fidelity, *_attention_answers(found.results(name))]
         for name, fidelity in found.fidelities.items()
     ]
     varying = [row[0] for row in rows if "yes" in row[2:]]
@@ -140,7 +131,7 @@ def write_invariance(folder: Path, summary: Summary, readings: Sequence[Reading]
 
 
 def _conclusion(found: Invariance, varying: Sequence[str], most: int) -> list[str]:
-    readings, untested = found.readings, found.untested
+    untested = found.untested
     first = f"No row's bits changed, up to M = {most:,}"
     if varying:
         first = f"A row's bits are not invariant in {listed(varying)}"
@@ -150,8 +141,7 @@ def _conclusion(found: Invariance, varying: Sequence[str], most: int) -> list[st
             lines.append(f"{name} ran `mm` at fewer than two M, so there is nothing to compare.")
         elif max(sizes) < most:
             lines.append(f"{name} ran only up to M = {max(sizes):,}.")
-    ran = {each.backend for each in readings if each.status == "ok"}
-    others = [name for name in found.fidelities if name not in ran and name not in untested]
+    others = [name for name in found.fidelities if not found.results(name) and name not in untested]
     return [*lines, f"{listed(others)} ran no case."] if others else lines
 
 

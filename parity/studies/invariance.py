@@ -30,6 +30,7 @@ _MOST_ROWS = 4096
 _MOST_WORK = {"cpu": 2**29, "cuda": 2**40}  # multiply-adds in the largest product
 _EVERY_M_UP_TO = {"cpu": 16, "cuda": 128}
 _TIMED_ROWS = (1, 16, 128, 1024)
+BLANK = "blank results: only zeros, NaN or infinity"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +57,15 @@ class Invariance:
     asked_about: list[str]  # the backends that must each give a result
     main_call: str = "mm"
 
+    def results(self, backend: str) -> list[Reading]:
+        """None if all are blank, since those agree whatever the order of the sum."""
+        ran = [each for each in self.readings if each.backend == backend and each.status == "ok"]
+        return [] if all(each.detail == BLANK for each in ran) else ran
+
     @property
     def untested(self) -> dict[str, Detail]:
         """Those that gave none, with the first reason. With no result at all, every backend."""
-        ran = {each.backend for each in self.readings if each.status == "ok"} - {UNSPLIT.name}
+        ran = set(filter(self.results, self.fidelities)) - {UNSPLIT.name}
         required = self.asked_about if ran else self.fidelities.keys() - {UNSPLIT.name}
         reasons: dict[str, Detail] = {}
         for each in self.readings:
@@ -69,10 +75,7 @@ class Invariance:
 
     def sizes(self, backend: str) -> list[int]:
         """Each M at which it gave a result for the main call."""
-        ran = (
-            each for each in self.readings if each.status == "ok" and each.call == self.main_call
-        )
-        return [each.m for each in ran if each.backend == backend]
+        return [each.m for each in self.results(backend) if each.call == self.main_call]
 
     @property
     def unanswered(self) -> list[str]:
@@ -155,6 +158,7 @@ def reading_of(name: str, call: str, m: int, first: Outcome, again: Outcome) -> 
     rows = bits(first.output[0])
     return Reading(
         *(name, call, m, "ok"),
+        detail="" if first.output[0, 0].double().nan_to_num(0, 0, 0).any() else BLANK,
         row_hash=tensor_hash(first.output[0, 0]),
         same_in_every_position=bool((rows == rows[0]).all()),
         same_when_repeated=torch.equal(rows, bits(again.output[0])),

@@ -63,6 +63,17 @@ def test_invariance_needs_a_result_of_each_function(tmp_path):
     assert output.startswith("f was not tested; ") and "declined (only FP8)" in output
 
 
+def test_invariance_does_not_pass_a_function_whose_results_are_blank(tmp_path):
+    (tmp_path / "gemm.py").write_text(
+        "zeros = lambda a, b: a @ b * 0\nnan = lambda a, b: a @ b * float('nan')\n"
+        "late = lambda a, b: a @ b * (a.shape[-2] < 40)"
+    )
+    functions = [x for name in ("zeros", "nan", "late") for x in ("--function", f"gemm.py:{name}")]
+    output = call("invariance", "--n", 2, "--k", 2, *functions, *CPU, status=3, cwd=tmp_path)
+    assert output.startswith("A row's bits are not invariant in late.")
+    assert "zeros ran no case: blank" in output and "nan ran no case: blank" in output
+
+
 @pytest.mark.parametrize(
     ("most", "status", "said"),
     [(1, 3, "f was not tested; "), (8, 0, "calls ended in a fault. f ran only up to M = 8.")],
