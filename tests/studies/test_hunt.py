@@ -329,6 +329,7 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
     bench = SimpleNamespace(
         random=random,
         has_time=True,
+        compiles=False,
         deadline=math.inf,
         for_at_most=lambda seconds: bench,
         pool=SimpleNamespace(target=SimpleNamespace(device="cpu")),

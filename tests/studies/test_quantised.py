@@ -1,5 +1,6 @@
 """Quantised weights, int8 with scales, and FP8 results."""
 
+import math
 from random import Random
 
 import numpy as np
@@ -17,6 +18,8 @@ from parity.studies.explain.repro import write_repro
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.space import Space
+from parity.studies.hunt.trials import Bench
+from parity.studies.hunt.values import OwnValues
 from parity.sweep import load_config
 from parity.verdict.decision import judge
 
@@ -231,6 +234,12 @@ def test_an_impossible_sweep_says_what_to_write(sweep, message):
 
 
 def test_a_hunt_sees_the_range_of_the_codes_and_the_zero_points(tmp_path, monkeypatch):
+    def search(hunters, *_):
+        """By count, since a busy machine may judge only one case in a short search."""
+        for hunter in hunters:
+            hunter.try_values(math.inf)
+
+    monkeypatch.setattr(hunting, "search", search)
     monkeypatch.setattr(hunting, "_mend", lambda *_: None)  # slow, and not in question
     monkeypatch.setitem(hunting._LEAST_STUDY, "cpu", 2)
     (tmp_path / "kernels.py").write_text(KERNELS)
@@ -243,6 +252,19 @@ def test_a_hunt_sees_the_range_of_the_codes_and_the_zero_points(tmp_path, monkey
     found = hunting.hunt(load_config(config), hunting.Options(2, device="cpu", save=False))
     aspects = {(fault.backend, fault.aspect) for fault in found.faults}
     assert aspects == {("clamps", "values"), ("forgets_zeros", "shapes")}
+
+
+def test_a_fault_that_passes_for_narrow_sums_in_a_small_output_is_hunted_as_a_fault(tmp_path):
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    name = "scaled_mm/5x8x128/bf16/nt/inputs=subnormal/b_dtype=int4/scales=1x32/zero_points=yes"
+    case, failures = parse_case(name), []
+    backends = {"clamps": {"function": f"{tmp_path}/kernels.py:clamps"}}
+    with Pool(find_target(None, "cpu"), 60) as pool:
+        pool.start(load_config({"backends": backends, "sweeps": [{"shapes": "1x1x1"}]}).backends)
+        bench = Bench(pool, "clamps", Random(0), on_failure=failures.append)
+        assert bench.run([OwnValues(case).round(0, Random(0))])[0].state == "reduced"
+        bench.try_cases([case])
+    assert [(each.case.inputs, each.state) for each in failures] == [("single", "wrong")]
 
 
 def test_a_hunt_refuses_weights_that_no_format_takes():

@@ -270,7 +270,7 @@ def _by_steadiness(
     bench: Bench, group: Sequence[Sighting]
 ) -> tuple[list[Sighting], list[Sighting]]:
     """Of the smallest failures: those that fail whenever they are run again, and the others."""
-    is_slow = has_own_values(group[0].case) or bench.pool.specs[bench.name].compiles_each_shape
+    is_slow = has_own_values(group[0].case) or bench.compiles
     retried = group[: _RETRIED // 6 if is_slow else _RETRIED]
     rounds = [retried[0].round] * (4 * _RETRIES) + [
         each.round for each in retried[1:] for _ in range(_RETRIES)

@@ -77,7 +77,7 @@ class _Fitting:
         # Slow cases must leave time for a rule to be fitted, and then tested.
         self.seconds_per_fit = (bench.deadline - time.monotonic()) / 3
         self.cases_per_fit = _CASES_PER_FIT[bench.pool.target.device]
-        if bench.pool.specs[bench.name].compiles_each_shape:
+        if bench.compiles:
             self.seconds_per_fit, self.cases_per_fit = self.seconds_per_fit / 2, _COMPILED_PER_FIT
 
     def refine(self, patience: int) -> TestedRule:

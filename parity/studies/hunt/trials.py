@@ -10,6 +10,7 @@ from random import Random
 from parity.audit.rounds import Sighting, Test, Volley, in_batches, never, probe_of, run_rounds
 from parity.backends import Answers, Pool
 from parity.core.case import Case
+from parity.core.labels import Label
 from parity.ops.probe import Round
 from parity.studies.hunt.values import SMALL_BATCH, OwnValues, has_own_values, run_values
 
@@ -30,6 +31,10 @@ class Bench:
     seed: int = 0  # of the cases that have their own values
     is_familiar: Test = never
     workers: Sequence[str] = ()  # if there are several, the probe's cases are dealt out to them
+
+    @property
+    def compiles(self) -> bool:
+        return self.pool.specs[self.name].compiles_each_shape
 
     @property
     def has_time(self) -> bool:
@@ -93,7 +98,7 @@ class Bench:
         found = []
         for rounds, seen in zip(planned, by_case.values(), strict=True):
             if failure := next((each for each in seen if each.failed), None):
-                if self._fails_on_signs(failure):
+                if has_own_values(failure.case) and self._fails_more_plainly(failure):
                     found.append(Sighting(failure.round, "declined"))
                     continue
                 self.on_failure(failure)
@@ -102,9 +107,16 @@ class Bench:
                 found.append(seen[0])
         return found
 
-    def _fails_on_signs(self, failure: Sighting) -> bool:
-        """Then the values are not to blame, and the probe's failure is reported in its place."""
-        if not has_own_values(failure.case):
+    def _fails_more_plainly(self, failure: Sighting) -> bool:
+        """Then these values are not to blame, and the plainer failure is reported in their place.
+
+        In a small output a slight fault can pass for narrow sums, but not in sums of one term.
+        """
+        case, patient = failure.case, replace(self, deadline=math.inf, relabel=None)
+        if any(each.failed for each in patient.try_cases([case.without_values()])):
+            return True
+        if failure.detail.label != Label.NARROW_SUMS or self.is_familiar(failure):
             return False
-        patient = replace(self, deadline=math.inf, relabel=None)
-        return any(each.failed for each in patient.try_cases([failure.case.without_values()]))
+        single = case.changed(inputs="single")
+        seen = patient.try_cases([single]) if single and single != case else []
+        return any(each.state == "wrong" for each in seen)
