@@ -57,9 +57,8 @@ def about_defaults(info: RunInfo, arch: Arch) -> list[str]:
 
 def _about_bias(info: RunInfo, paddle_version: str) -> list[str]:
     """`linear` with a bias calls cuBLASLt, which has a workspace of its own."""
-    sizes: dict[object, set[int | None]] = defaultdict(
-        set
-    )  # as measured, over each kind's backends
+    # As measured, over each kind's backends.
+    sizes: dict[object, set[int | None]] = defaultdict(set)
     for facts in info.backends.values():
         sizes[facts.get("kind")].add(facts.get("settings", {}).get("bias_workspace"))
     paddle = sizes["paddle"]

@@ -67,6 +67,8 @@ class Node:
         entries = self.entries()
         for key, node in entries.items():
             if key not in known:
+                if "\N{NO-BREAK SPACE}" in key:
+                    raise node.error("this has a no-break space. Replace it with a plain one.")
                 if ":" in key:
                     raise node.error("this reads as one word. Put a space after the colon.")
                 raise node.error(bad_choice("key", key, known))

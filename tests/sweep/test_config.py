@@ -202,6 +202,7 @@ BAD = [
     ("sweeps: [{shapes: 1x1x1}\nseed: 1", "from line 1 on"),
     ("sweeps:\n  - shapes:\n      - 1x1x1\n      - 4x4", "4: sweeps[0].shapes[1]: '4x4' is not"),
     ("sweeps: [{shapes:1x1x1}]", "space after the colon"),
+    ("sweeps: [{shapes:\N{NO-BREAK SPACE}1x1x1}]", "has a no-break space"),
     ("sweeps: {shapes: 1x1x1, dtype: []}", "sweeps.dtype: this is empty"),
     ("sweeps: {dtype: fp32}", "exactly one of shapes"),
     ("sweeps: {shapes: 1x1x1, tokens: 8}", "cannot go with `shapes`"),
