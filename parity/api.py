@@ -130,8 +130,6 @@ def assert_matmul(
     `allow` is the worst verdict that passes. A pass on weak evidence gives a warning.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    if allow not in VERDICTS:
-        raise bad_choice("verdict to allow", str(allow), VERDICTS)
     given = _given(a, b, {"result": result}, dtype, b_dtype, out_dtype, alpha, beta, activation)
     tensors = _tensors(addend=addend, scale_a=scale_a, scale_b=scale_b, offsets=offsets)
     tensors |= _tensors(zero_b=zero_b, scale_out=scale_out)
@@ -149,15 +147,21 @@ def assert_attention(
     allow: str = "rounding",
     grad_output: object = None,
     grads: Sequence[object] | None = None,
+    *,
+    dropout_p: float = 0.0,
+    enable_gqa: bool = False,
 ) -> None:
     """Raises AssertionError unless `result` is PyTorch's `scaled_dot_product_attention` of these.
 
     `grads` are dQ, dK and dV for `grad_output`; one that is None is not judged. `allow` is the
     worst verdict that passes. A pass on weak evidence, or of only some rows, gives a warning.
+    The last two are there so that a call's keywords can be pasted: the shapes tell the groups.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    if allow not in VERDICTS:
-        raise bad_choice("verdict to allow", str(allow), VERDICTS)
+    if _number(dropout_p, "dropout_p"):
+        raise InputError("dropout is random, so it cannot be judged. Call both with dropout_p=0.")
+    if isinstance(is_causal, float) or isinstance(scale, bool):
+        raise InputError("here dropout_p does not follow attn_mask. Name is_causal= and scale=.")
     if (grads is None) != (grad_output is None):
         raise InputError("grads and grad_output go together. Give both, or neither.")
     if grads is not None and not (isinstance(grads, Sequence) and len(grads) == 3):
@@ -167,19 +171,21 @@ def assert_attention(
     operands = {role: as_tensor(x, role) for role, x in zip("qkv", (q, k, v), strict=True)}
     if attn_mask is not None:
         operands["mask"] = as_mask(attn_mask, "attn_mask")
-    factor = None if scale is None else _number(scale, "scale")
-    for grad, claimed in zip(("", *"qkv"), (result, *(grads or ())), strict=False):
-        if grad and claimed is None:
-            continue
-        name = f"d{grad}" if grad else "result"
-        flowing = {"g": as_tensor(grad_output, "grad_output")} if grad else {}
-        results = {name: as_tensor(claimed, name)}
-        given = GivenAttention(operands | flowing, results, bool(is_causal), factor, grad)
-        _require(audit.check(audit.Request(given)), allow)
+    factor, output = None if scale is None else _number(scale, "scale"), as_tensor(result, "result")
+    forward = GivenAttention(operands, {"result": output}, bool(is_causal), factor)
+    _require(audit.check(audit.Request(forward)), allow)
+    operands = operands | ({"g": as_tensor(grad_output, "grad_output")} if grads else {})
+    for role, claimed in zip("qkv", grads or (), strict=False):
+        if claimed is not None:
+            results = {f"d{role}": as_tensor(claimed, f"d{role}")}
+            given = replace(forward, operands=operands, results=results, grad=role, output=output)
+            _require(audit.check(audit.Request(given)), allow)
 
 
 def _require(checked: audit.Checked, allow: str) -> None:
     __tracebackhide__ = True
+    if allow not in VERDICTS:
+        raise bad_choice("verdict to allow", str(allow), VERDICTS)
     (row,), _ = checked.rows
     if row.detail.label == NOTHING_JUDGED:
         raise InputError(

@@ -49,6 +49,7 @@ class Label(str, Enum):
     REPEATED_KEYS = "repeated keys", "wrong"
     LEAKED_KEYS = "leaked keys", "wrong"
     PADDING_KEY = "padding key", "wrong"
+    LOW_SCORES = "low scores", "wrong"
     WRONG_HEAD = "wrong head", "wrong"
     NOT_FINITE = "NaN or infinity", "wrong"
     LARGE_ERRORS = "large errors", "wrong"

@@ -36,6 +36,8 @@ Answered = tuple[Round, int, Mapping[str, int]]  # the bytes at which its result
 class Probe(ABC):
     """The rounds for one case. Each op makes their operands, and checks their results."""
 
+    judges_all = True  # every element of the result has one right answer
+
     def __init__(self, case: Case, terms: int, lines: dict[str, int], live: int) -> None:
         """A sum has `terms`, of which at most `live` are not zero.
 

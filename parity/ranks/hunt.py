@@ -65,7 +65,8 @@ class Studied:
 @dataclass(frozen=True, slots=True)
 class Searched:
     faults: list[Studied]
-    tallies: dict[str, tuple[int, int, list[tuple[str, str, int]]]]  # right, failed and refusals
+    # Right, failed, partly judged, and refusals
+    tallies: dict[str, tuple[int, int, int, list[tuple[str, str, int]]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,9 +147,10 @@ class RankTeam(Team):
             for studied in searched.faults:
                 _add_fault(faults, studied, rank)
             for hunter in hunters:
-                right, failed, refusals = searched.tallies[hunter.name]
+                right, failed, partly, refusals = searched.tallies[hunter.name]
                 hunter.tally.right += right
                 hunter.tally.failed += failed
+                hunter.tally.partly += partly
                 hunter.tally.refusals.update({Detail(*why): count for *why, count in refusals})
 
         audit_faults(auditor, hunters, faults if job.leads else [])
@@ -186,6 +188,7 @@ def _searched(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[Faul
         x.name: (
             x.tally.right + x.tally.reduced,
             x.tally.failed,
+            x.tally.partly,
             [(why.label, why.text, count) for why, count in x.tally.refusals.items()],
         )
         for x in hunters

@@ -9,7 +9,7 @@ from parity.core.rows import FAULTS
 from parity.findings.coverage import NOT_RUN, asked_about, idle, stopped_early, untested
 from parity.findings.diff import Diff
 from parity.findings.marks import Marked, hunted, is_sample, mark, was_compared
-from parity.report.coverage import HUNT_LIMITS, not_tested, why_untested
+from parity.report.coverage import HUNT_LIMITS, keywords_to_add, not_tested, why_untested
 from parity.report.parts import Summary, counted, listed
 from parity.report.ranks import rank_gaps
 from parity.report.unseen import not_seen
@@ -134,6 +134,8 @@ def _of_backends(run: Run) -> Iterator[str]:
     for name in asked_about(run.info) if run.info.command != "hunt" else ():
         if missed[name] and name not in unused:
             yield f"{name} ran only {cases - missed[name]:,} of {cases:,} cases."
+            details = run.results.loc[run.results["backend"] == name, "detail"]
+            yield from keywords_to_add(name, Counter(details.tolist()))
 
 
 def _of_evidence(run: Run) -> Iterator[str]:

@@ -1,9 +1,12 @@
 """Says why a backend ran no case, and what would run it."""
 
+import re
+from collections import Counter
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from parity.core.labels import Detail
-from parity.report.parts import listed
+from parity.report.parts import counted, listed
 
 # By the label of a row that did not run.
 _REMEDIES = {
@@ -37,6 +40,19 @@ def why_untested(reasons: Mapping[str, Detail]) -> list[str]:
         else f"{name} ran no case."
         for name, why in reasons.items()
     ]
+
+
+def keywords_to_add(name: str, refusals: Mapping[Any, int]) -> list[str]:
+    """A line, if a function's signature kept cases from it. `refusals` counts them by detail."""
+    cases, keywords = 0, Counter[str]()
+    for why, count in refusals.items():
+        if lacking := re.findall(r"'(\w+)'", str(why).partition("it lacks the keyword")[2]):
+            cases += count
+            keywords.update(dict.fromkeys(lacking, count))
+    if not cases:
+        return []
+    named = listed([f"{x}= ({count:,})" for x, count in keywords.most_common()])
+    return [f"{name} would run {counted(cases, 'more case')} if it took {named}."]
 
 
 def _in_words(why: Detail) -> str:

@@ -1,13 +1,11 @@
 """What a hunt found, as a bug report, and what it did and did not cover."""
 
-import re
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from parity.core.rows import Result
 from parity.findings.coverage import untested
-from parity.report.coverage import HUNT_LIMITS, why_untested
+from parity.report.coverage import HUNT_LIMITS, keywords_to_add, why_untested
 from parity.report.explain import script_section, step, ways_out
 from parity.report.parts import Entry, Section, Summary, counted, listed, name_of, shorten
 from parity.report.ranks import led_by_ranks, on_which_ranks
@@ -24,7 +22,6 @@ from parity.studies.hunt.search import Hunter
 _VERBS = {"wrong": "is wrong", "error": "raises", "crash": "crashes", "timeout": "hangs"}
 _VERBS |= {"reduced": "loses precision"}
 _LISTED = 48  # names in one list
-_LACKS = "it lacks the keyword"
 _WHAT_IS_DRAWN = (
     "To choose the calls, give --dtype, --b-dtype or a config with sweeps. Only those bring FP8, "
     "int8 and quantised weights, with their scales."
@@ -37,6 +34,12 @@ def summarize_hunt(found: Hunt) -> Summary:
     has_news = bool(unannounced) or not all(x.is_loss or _is_known(x) for x in found.faults)
     conclusion = [_in_all(found, len(unannounced))] if len(found.hunters) > 1 else []
     conclusion += [_outcome(found, hunter) for hunter in found.hunters]
+    conclusion += [
+        line
+        for x in found.hunters
+        if x.tally.checked
+        for line in keywords_to_add(x.name, x.tally.refusals)
+    ]
     conclusion += [
         f"But {_who_fails_how(found, row)} on a case to which another's failure was shrunk."
         for row in unannounced
@@ -101,6 +104,8 @@ def _in_all(found: Hunt, unannounced: int) -> str:
     parts[0] += _how_many_known(faults, failed)
     if lost := sum(len(fault.members) for fault in found.faults if fault.is_loss):
         parts.append(f"{lost:,} lost precision")
+    if partly := sum(each.partly for each in tallies):
+        parts.append(f"{partly:,} could be only partly judged")
     if declined := sum(each.refusals.total() for each in tallies):
         parts.append(f"{declined:,} more were declined")
     if idle := [hunter.name for hunter in found.hunters if not hunter.tally.checked]:
@@ -120,12 +125,13 @@ def _outcome(found: Hunt, hunter: Hunter) -> str:
     lost = sum(len(fault.members) for fault in faults if fault.is_loss)
     if not tally.checked:
         return why_untested({name: tally.usual_refusal})[0]
-    declined = f"; it declined {tally.refusals.total():,} more" if tally.refusals else ""
+    gaps = f"; {tally.partly:,} could be only partly judged" if tally.partly else ""
+    gaps += f"; it declined {tally.refusals.total():,} more" if tally.refusals else ""
     if lost and not own:
         cases = counted(tally.checked, "case")
-        return f"{name} is wrong on none of {cases}, but loses precision on {lost:,}{declined}."
+        return f"{name} is wrong on none of {cases}, but loses precision on {lost:,}{gaps}."
     if not own:
-        return f"{name} is right on all {counted(tally.checked, 'case')}{declined}."
+        return f"{name} is right on all {counted(tally.checked, 'case')}{gaps}."
     counts = {
         verb: sum(len(fault.members) for fault in own if fault.smallest.state == state)
         for state, verb in _VERBS.items()
@@ -135,7 +141,7 @@ def _outcome(found: Hunt, hunter: Hunter) -> str:
     some = " on some" * any(fault.same_bits != alike for fault in own)
     same = f"; {listed(alike)} give{'s' * (len(alike) == 1)} the same bits{some}" if alike else ""
     known = _how_many_known(own, sum(counts.values()))
-    return f"{name} {said} of {counted(tally.checked, 'case')}{known}{declined}{same}."
+    return f"{name} {said} of {counted(tally.checked, 'case')}{known}{gaps}{same}."
 
 
 def _fault_section(found: Hunt, fault: Fault) -> Section:
@@ -206,20 +212,7 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
         missing.append("formats, layouts and memory forms that no case of the config has")
     declined, usual = hunter.tally.refusals.total(), shorten(str(hunter.tally.usual_refusal))
     why = f" It declined {declined:,}, mostly: {usual.rstrip('.')}." if declined else ""
-    if lacking := _lacking_keywords(hunter):
-        counts = ", ".join(f"{word} ({count:,})" for word, count in lacking.most_common())
-        is_usual = _LACKS in hunter.tally.usual_refusal.text
-        why = f" It declined {declined:,}." if is_usual else why
-        why += f" The keywords that it lacks, with their cases: {counts}."
     yield step("Left out", f"{name}: {_some(missing)}.{why}")
-
-
-def _lacking_keywords(hunter: Hunter) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for why, count in hunter.tally.refusals.items():
-        if why.text.startswith(_LACKS):
-            counts.update(dict.fromkeys(re.findall(r"'(\w+)'", why.text), count))
-    return counts
 
 
 def _tried(found: Hunt, hunter: Hunter) -> Section:

@@ -8,6 +8,7 @@ from parity.core.errors import InputError
 from parity.core.formats import Format
 from parity.core.operand import spell_shape
 from parity.numerics.tensors import format_of
+from parity.ops.attention.block import Block
 from parity.ops.attention.case import case_of
 from parity.ops.op import Tensor
 from parity.store.tensors import RAW_BITS, from_bits, in_format
@@ -24,6 +25,7 @@ class GivenAttention:
     scale: float | None = None
     grad: str = ""
     dtype: Format | None = None
+    output: torch.Tensor | None = None  # of the forward pass, if the results are gradients
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -47,6 +49,12 @@ class GivenAttention:
             )
         if case.mask == "boolean":
             operands["mask"] = operands["mask"].view(torch.int8)
+        if self.output is not None and self.output.numel() == (g := operands["g"]).numel():
+            # A keyless query whose output is zero gave no key any weight, so it adds nothing.
+            is_zero = (self.output.reshape(g.shape) == 0).all(-1, keepdim=True).to(g.device)
+            operands["g"] = g.masked_fill(
+                is_zero & Block(case, **operands).keyless().to(g.device), 0
+            )
         results = {
             name: self._in_format(each, name, case.dtype)[(None,) * (4 - rank)]
             for name, each in self.results.items()

@@ -32,6 +32,7 @@ _MOSTLY = 0.5  # of the squared errors, which a rival must account for to name a
 _LEAST_EFFECT = 1 / 16  # of the deviation; libraries' own biases, as of a fast exp, are smaller
 _NO_ERROR, _MOST_HEALTHY = 1e-3, 0.65  # the root mean square of a row's errors, in deviations
 _DIAGNOSED_ROWS = 48
+_NOT_FINITE = Detail(Label.NOT_FINITE, "the probe's result is not finite, though its operands are")
 
 
 def judge(
@@ -104,8 +105,8 @@ def _sizes(got: Tensor, expected: Expected) -> Tensor:
     values, deviation = expected
     sizes = ((got - values).abs_() / deviation).nan_to_num_(math.inf, math.inf)
     may_overflow = values.abs() + _STANDS_OUT * deviation > torch.finfo(got.dtype).max
-    is_excused = deviation.isinf() | (~got.isfinite() & (values.isnan() | may_overflow))
-    return sizes.masked_fill_(is_excused, 0)
+    is_excused = deviation.isnan().where(got.isfinite(), values.isnan() | may_overflow)
+    return sizes.masked_fill_(is_excused | deviation.isinf(), 0)
 
 
 def _fits(sizes: Tensor) -> bool:
@@ -206,7 +207,7 @@ def _try(rival: Rival, change: Tensor, errors: Tensor) -> _Trial | None:
 
 
 def diagnose(rounds: Sequence[tuple[AnyProblem, Tensor]]) -> tuple[Detail, Place]:
-    """As `terms.diagnose`. A fault is named if it gives most of the bad rows that are tried."""
+    """As `terms.diagnose`. A fault must give most of the bad rows tried, or all if not finite."""
     products = [(each, result) for each, result in rounds if isinstance(each, Product)]
     if products:
         return terms.diagnose(products)
@@ -215,13 +216,8 @@ def diagnose(rounds: Sequence[tuple[AnyProblem, Tensor]]) -> tuple[Detail, Place
     if not marks.any():
         return Detail(Label.LARGE_ERRORS, "the probe failed once, and then passed"), Place()
     place = locate_along(marks.any(0), problems[0][0].axes())
-    if not all(
-        result[bad].isfinite().all() for (_, result), bad in zip(problems, marks, strict=True)
-    ):
-        return Detail(
-            Label.NOT_FINITE, "the probe's result is not finite, though its operands are"
-        ), place
-    bad_rows = marks.flatten(1, 2).any(2).nonzero()
+    odd = marks & ~torch.stack([result.isfinite() for _, result in problems])
+    bad_rows = (odd if odd.any() else marks).flatten(1, 2).any(2).nonzero()
     tried = bad_rows[:: -(-len(bad_rows) // _DIAGNOSED_ROWS)].tolist()
     votes: Counter[Detail] = Counter()
     numbers: dict[Detail, set[int]] = defaultdict(set)
@@ -231,10 +227,12 @@ def diagnose(rounds: Sequence[tuple[AnyProblem, Tensor]]) -> tuple[Detail, Place
             votes[cause] += 1
             numbers[cause].update(keys)
     for cause, count in votes.most_common(1):
-        if count > _MOSTLY * len(tried):
+        if count == len(tried) or (count > _MOSTLY * len(tried) and not odd.any()):
             keys = np.array(sorted(numbers[cause]))
             named = describe_lines(keys, 2**62, "key", "keys") if len(keys) else "some keys"
             return Detail(cause.label, cause.text.format(named)), place
+    if odd.any():
+        return _NOT_FINITE, place
     share = f"{int(marks.sum()):,} of {marks.numel():,}"
     return Detail(Label.LARGE_ERRORS, f"the probe got {share} elements wrong"), place
 

@@ -1,6 +1,8 @@
 """Attention, from its reference to each command that takes it."""
 
+import json
 import math
+import re
 import sys
 from functools import partial
 from random import Random
@@ -80,6 +82,7 @@ def test_the_reference_is_what_autograd_gives_in_fp64_whatever_its_blocks(monkey
         job = job_of(case)
         right = called(SDPA, job, widen=True).flatten(0, 1)
         assert torch.allclose(job.problem.expect().values, right, 1e-9, 1e-11), case.name
+    assert any(case.keyless for case in cases)
 
 
 def test_a_name_a_sweep_and_the_tensors_give_the_case_back():
@@ -128,6 +131,34 @@ def test_healthy_kernels_pass_the_verdict_and_the_probe(function):
 def test_the_probe_names_a_fault(fault, said):
     case = case_with(**planted.FAULTS[fault])
     assert str(diagnose(probed(getattr(planted, fault), case))[0]).startswith(said)
+
+
+def starts_at_zero(q, k, v):
+    scores = q.float() @ k.float().mT * q.shape[3] ** -0.5
+    weights = (scores - scores.amax(3, keepdim=True).clamp(min=0)).exp()
+    return (weights @ v.float() / weights.sum(3, keepdim=True).clamp(min=1e-30)).to(q.dtype)
+
+
+def one_more_key(q, k, v):
+    return SDPA(q, *(F.pad(each, (0, 0, 0, 1)) for each in (k, v)))
+
+
+def nan_if_low(q, k, v):
+    is_low = (q.float() @ k.float().mT).amax(3, keepdim=True) < -800
+    return SDPA(q, k, v).masked_fill(is_low, math.nan)
+
+
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        (starts_at_zero, "low scores: queries whose scores are all far below zero get zeros"),
+        (one_more_key, "padding key"),
+        (nan_if_low, "NaN or infinity: the probe's result is not finite, only for queries whose"),
+        (lambda *x: SDPA(*x) * math.nan, "NaN or infinity: the probe's result is not finite, tho"),
+    ],
+)
+def test_the_probe_tells_apart_the_faults_that_low_scores_show(function, said):
+    assert str(diagnose(probed(function, case_with(queries=40, keys=24)))[0]).startswith(said)
 
 
 def eager(q, k, v):
@@ -224,7 +255,7 @@ def test_assert_attention_judges_the_output_and_each_gradient():
     out = SDPA(*leaves, mask, scale=0.3, enable_gqa=True)
     dq, dk, dv = torch.autograd.grad(out, leaves, g)
     check = partial(parity.assert_attention, out, q, k, v, mask.numpy(), scale=0.3)
-    check(grad_output=g, grads=(dq, dk, dv))
+    check(grad_output=g, grads=(dq, dk, dv), enable_gqa=True, dropout_p=0.0)
     dk[1, 0, 49] = 0
     with pytest.raises(AssertionError, match=r"(?s)grad=k.* is wrong.*batch 1, head 0, key 49"):
         check(grad_output=g, grads=(None, dk, dv))
@@ -240,6 +271,8 @@ def test_assert_attention_judges_the_output_and_each_gradient():
         ({"q": q[:, :3]}, "2 heads of K and V do not divide 3"),
         ({"k": k.float()}, "mix float16 and float32"),
         ({"grads": (dq, dk, dv)}, "go together"),
+        ({"dropout_p": 0.1}, "dropout is random"),
+        ({"is_causal": 0.0, "scale": True}, "Name is_causal="),  # in the order of PyTorch's call
     ):
         with pytest.raises(ValueError, match=message):
             parity.assert_attention(out, **{"q": q, "k": k, "v": v, **changes})
@@ -250,11 +283,23 @@ def test_assert_attention_judges_the_output_and_each_gradient():
 def test_gradients_that_cannot_be_judged_do_not_pass():
     q, k, v, g = torch.randn(4, 1, 2, 16, 8, generator=torch.Generator().manual_seed(0))
     mask = torch.ones(16, 16).tril().bool() & (torch.arange(16) > 0)  # the first query sees no key
-    check = partial(parity.assert_attention, SDPA(q, k, v, mask), q, k, v, mask, grad_output=g)
+    out = SDPA(q, k.requires_grad_(), v, mask)
+    (dk,) = torch.autograd.grad(out, k, g)
+
+    def check(out, dk):
+        with pytest.warns(match="2 of 32 queries"):
+            parity.assert_attention(out, q, k, v, mask, grad_output=g, grads=(None, dk, None))
+
     with pytest.raises(ValueError, match="all three grads are None"):
-        check(grads=(None, None, None))
-    with pytest.warns(match="2 of 32 queries"), pytest.raises(ValueError, match="nothing in dk"):
-        check(grads=(None, k * math.nan, None))
+        parity.assert_attention(out, q, k, v, mask, grad_output=g, grads=(None, None, None))
+    check(out, dk)  # that query's output is zero, so it adds nothing
+    with pytest.raises(AssertionError, match=r"(?s)is wrong.*result is off by about \+1%"):
+        check(out, dk * 1.01)
+    attending = out.detach().index_fill(2, torch.tensor(0), 0.5)  # here it may add anything
+    with pytest.raises(ValueError, match="nothing in dk"):
+        check(attending, dk)
+    with pytest.raises(AssertionError, match="NaN or infinity"):
+        check(attending, dk * math.nan)
 
 
 def detaches_k(q, k, v):
@@ -307,10 +352,34 @@ def test_invariance_tells_what_changes_a_tokens_bits(tmp_path):
         assert f"{name} host {said}" in output
 
 
-def test_the_probe_judges_the_keys_gradient_beside_queries_with_no_key():
-    case = case_with(queries=40, keys=24, mask="causal_end", grad="v")
+@pytest.mark.parametrize("grad", "kv")
+def test_a_keys_gradient_is_judged_beside_queries_with_no_key(grad):
+    def spreads_nan(q, k, v, attn_mask):
+        return (q @ k.mT / 8 + attn_mask.to(q.dtype).log()).softmax(3) @ v
+
+    case = case_with(queries=40, keys=24, mask="causal_end", grad=grad)
     for problem_, result in probed(SDPA, case):
         assert not problem_.off_limits(result).any() and problem_.off_limits(result * 2).any()
+    assert all(x.off_limits(result).any() for x, result in probed(spreads_nan, case))
+    assert not judged(SDPA, case).detail
+    assert judged(spreads_nan, case).detail.label == "NaN or infinity"
+
+
+def test_a_conclusion_counts_what_was_not_judged_and_names_the_keyword_that_is_missing(tmp_path):
+    sweep = {"op": "attention", "queries": 9, "keys": 4, "head_dim": 8, "dtype": "bf16"}
+    backends = {"mine": {"function": "mine.py:mine"}}
+    (tmp_path / "mine.py").write_text(
+        "from torch.nn.functional import scaled_dot_product_attention as sdpa\n"
+        "def mine(q, k, v, attn_mask=None, causal=False):\n"
+        "    return sdpa(*(x.double() for x in (q, k, v)), attn_mask, 0, causal).to(q.dtype)\n"
+    )
+    config = {"backends": backends, "sweeps": [sweep | {"mask": ["causal", "causal_end"]}]}
+    (path := tmp_path / "mine.yaml").write_text(json.dumps(config))
+    output = call("hunt", path, "--seconds", 0.2, "--device", "cpu", cwd=tmp_path)
+    counts = r"[\d,]+ could be only partly judged; it declined ([\d,]+) more\."
+    assert re.search(counts + r" mine would run \1 more cases? if it took is_causal=", output)
+    output = call("run", path, "--device", "cpu", cwd=tmp_path)
+    assert "mine would run 1 more case if it took is_causal= (1)." in output
 
 
 @pytest.mark.long

@@ -105,6 +105,12 @@ class Block:
             return (keys > queries) | (keys <= queries - window)
         return keys > queries
 
+    def keyless(self) -> Tensor:
+        """The queries that may see no key. It broadcasts to the output."""
+        if self.mask is not None and (hidden := self.hidden()) is not None:
+            return hidden.all(-1, keepdim=True)
+        return self.queries[:, None] < self.case.keyless
+
     def unfolded(self, scores: Tensor) -> Tensor:
         return scores.view(*self.q.shape[:3], -1)
 

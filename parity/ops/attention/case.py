@@ -94,6 +94,11 @@ class Attention(Case):
         return 0 if self.mask == "causal" else None
 
     @property
+    def keyless(self) -> int:
+        """How many of the first queries such a mask leaves with no key."""
+        return max(-(self.diagonal or 0), 0)
+
+    @property
     def _usual_mask_shape(self) -> Shape:
         if self.mask.startswith("bias"):
             return 1, self.heads, self.m, self.n

@@ -14,10 +14,13 @@ _LOST = Detail(Label.LOST_KEYS, "the probe's result lacks {}, at least")
 _REPEATED = Detail(Label.REPEATED_KEYS, "the probe's result counts {} twice, at least")
 _LEAKED = Detail(Label.LEAKED_KEYS, "the mask let {} through in the probe, at least")
 _PADDING = Detail(Label.PADDING_KEY, "a key of zeros counts in the probe, beyond the last one")
+_LOW = "queries whose scores are all far below zero"
+_LOW_NOT_FINITE = Detail(Label.NOT_FINITE, f"the probe's result is not finite, only for {_LOW}")
+_LOW_ZEROS = Detail(Label.LOW_SCORES, f"{_LOW} get zeros, as if the running maximum started at 0")
 _OTHER_HEAD = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another head")
 _OTHER_SAMPLE = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another batch")
 _TIED = 1.0  # scores that are nearer count as equal
-_MOST_SUSPECTS = 32
+_MOST_SUSPECTS, _MOST_PADDING = 32, 255  # keys
 
 
 def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
@@ -39,12 +42,20 @@ def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
     given |= {role: given[role][:, within, None] for role in "qg" if role in given}
 
     def gives_values(scores: Tensor, given: dict[str, Tensor]) -> bool:
-        result = result_of(case, scores.softmax(-1).nan_to_num(0).view(1, 1, -1), given)
-        return bool(((result - values).abs() <= limit).all())
+        """Whether some row of these scores does. Columns past the keys are keys of zeros."""
+        weights = scores.view(1, -1, scores.shape[-1]).softmax(-1).nan_to_num(0)[..., : case.n]
+        return bool(((result_of(case, weights, given) - values).abs() <= limit).all(-1).any())
 
-    if scores.max() < 0 and (values.abs() <= limit).all():
-        return {_PADDING: []}
+    is_low = scores.max() < -_TIED
+    if not values.isfinite().all():
+        return {_LOW_NOT_FINITE: []} if is_low else {}
     found: dict[Detail, list[int]] = {}
+    counts = torch.arange(1, _MOST_PADDING + 1, device=scores.device)[:, None]
+    if (values.abs() <= limit).all():
+        # Either would give zeros. The first wins, unless a padding key shows in other rows too.
+        found = {_LOW_ZEROS: [], _PADDING: []} if is_low else {}
+    elif gives_values(torch.cat([scores.expand(len(counts), -1), counts.log()], 1), given):
+        found = {_PADDING: []}
     for detail, keys, other in _other_scores(scores, unmasked):
         if gives_values(other, given):  # where several would, only the keys that all share
             found[detail] = [key for key in found.get(detail, keys) if key in keys]

@@ -20,6 +20,7 @@ _GROUPS = (2, 2, 3, 4, 4, 7, 8)
 _WIDTHS = (16, 32, 40, 64, 96, 128, 192)
 _SCALES = (1.0, 0.5, 0.3, 0.125, 0.02)
 _OFFSET = 8  # less would not be 16 bytes, which kernels need, and each crash costs a worker
+_KEYLESS = 0.4  # of the masks that end at the bottom right may leave the first queries no key
 _LAYOUTS = {"fused": ("tt",), "cache": ("nn", "tn")}
 
 
@@ -77,7 +78,7 @@ def draw(traits: Traits, random: Random, draw_sizes: DrawSizes) -> Attention | N
     if not (drawn := draw_sizes(sides, lambda sizes: kind.extent(complete(sizes)))):
         return None
     sizes = complete(drawn)
-    if kind.copied_elements:  # or the first queries would have no key
+    if kind.copied_elements and random.random() > _KEYLESS:
         sizes["queries"], sizes["keys"] = sorted((sizes["queries"], sizes["keys"]))
     return kind.changed(**sizes)
 
@@ -129,6 +130,7 @@ def features(case: Attention) -> dict[str, Any]:
         "queries = keys": case.m == case.n,
         "queries > keys": case.m > case.n,
         "queries < keys": case.m < case.n,
+        "some query has no key": bool(case.keyless),
         "keys > window": case.n > case.window > 0,
         **case.sizes,
         "heads": case.heads,

@@ -16,6 +16,7 @@ from parity.ops.problem import Rival
 _LOG2_E = math.log2(math.e)
 _MOST_STRETCH = 30  # percent; past it, the change is far from linear
 _TF32_UNIT = 2.0**-10  # a truncation's
+_UNBIASED_ROWS = 16  # in fewer, rounding errors may all lean one way by chance
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ def rivals(case: Attention, has_varied_weights: bool) -> list[Model]:
     if case.dtype != FP32:
         truncated = Detail(Label.TRUNCATED_OUTPUT, "P or the result is rounded toward zero")
         models.append(Model(truncated, (0.6, 3), shrink=0.7 * unit))
+    elif case.samples * case.kv_heads * min(case.m, case.n) >= _UNBIASED_ROWS:
+        # Or it would pass for TF32 by its size, though even truncation biases far less.
+        factor = Detail(Label.MISAPPLIED_SCALE, "the result is off by about {:+.2g}%")
+        models.append(Model(factor, (100 * BF16.unit_roundoff, 100), is_signed=True, shrink=-0.01))
     return models
 
 

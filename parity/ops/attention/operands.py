@@ -29,6 +29,8 @@ def make_operand(case: Attention, seed: int, device: str, role: str) -> torch.Te
         keys = drawn("k")[:, :, torch.arange(case.m, device=device) * 7 % case.n]
         return _SHARPNESS * keys.repeat_interleave(case.group, 1)
     values = drawn(role, case.inputs if role in _ONLY_IN.get(case.inputs, role) else "normal")
+    if role == "g":  # or dK and dV would have no one right answer
+        values[:, :, : case.keyless] = 0
     if role == "v" and (exponent := _exponents(case)):
         powers = [2.0 ** exponent(column) for column in range(values.shape[-1])]
         values = (values.double() * values.new_tensor(powers, dtype=torch.float64)).to(values.dtype)

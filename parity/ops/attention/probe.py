@@ -25,6 +25,7 @@ from parity.ops.probe import Answered, Probe, Round
 _STEP = 12  # at least, of a score for each sign. Unequal scores differ by two steps or more.
 _CODE_COLUMNS = 96  # at most; with the low column, bf16 still tells all scores apart
 _LOW = 128  # steps by which one column lowers every score, so that a key of zeros would win
+_LEVEL = 4  # but one query in so many has a best score of 0, with which such a key would tie
 _BIAS = -(2.0**14)  # past all scores, so it hides a key
 _LARGEST_GROUP, _COLUMN_CHOICES = 16, 8
 _GRADIENT = 2.0**-4  # keeps dK inside fp16
@@ -48,6 +49,7 @@ class AttentionProbe(Probe):
         self.groups = -(-case.n // size)
         super().__init__(case, case.n, {"q": -(-self.queries // 2)}, size)
         self.bytes += case.copied_elements
+        self.judges_all = not case.keyless or case.grad in ("k", "v")
 
     def covering_rounds(self, random: Random, most: int) -> list[Round]:
         """In a hunt's few rounds, scores are mostly low. In more, they are low by turns."""
@@ -55,8 +57,9 @@ class AttentionProbe(Probe):
         return [x._replace(sparse="q" if (i + first) % 2 else "low") for i, x in enumerate(rounds)]
 
     def all_rounds(self, random: Random, most: int) -> list[Round]:
+        """In the last, the first query's scores are surely low."""
         rounds = super().all_rounds(random, most)
-        return [*rounds, Round(self, "low", rounds[0].shift, random.getrandbits(60))]
+        return [*rounds, Round(self, "low", rounds[0].shift, random.getrandbits(60) | 2)]
 
     def write(self, round: Round, into: Mapping[str, Tensor]) -> None:
         """In few steps, since their launches are most of a hunt's time."""
@@ -76,11 +79,13 @@ class AttentionProbe(Probe):
         targets = torch.from_numpy(self._targets(round, random)).to(device, non_blocking=True)
         copied = codes.view(-1, case.k).index_select(0, targets).view(q.shape)
         torch.addcmul(columns.low_in_q, copied, columns.weights, out=q)
+        if is_low:
+            q[:, :, (round.key >> 1) % _LEVEL :: _LEVEL].add_(columns.to_level)
         v.copy_(signs(v.shape))
         if (g := into.get("g")) is not None:
             torch.mul(signs(g.shape), _GRADIENT, out=g)
-            if _has_empty_rows(case):
-                g[:, :, : case.m - case.n] = 0
+            if case.keyless:  # they then add nothing, whichever keys they are taken to see
+                g[:, :, : case.keyless] = 0
         if (mask := into.get("mask")) is not None:
             allowed = allowed_keys(case, signs(mask.shape, torch.int8))
             mask.copy_(~allowed * _BIAS if mask.is_floating_point() else allowed)
@@ -130,6 +135,7 @@ class _Columns(NamedTuple):
     weights: Tensor  # of Q's signs
     low_in_q: Tensor
     low_in_k: Tensor
+    to_level: Tensor  # added to a query, it raises the score of the key that it copies to 0
 
 
 @lru_cache(maxsize=4096)
@@ -140,7 +146,8 @@ def _columns(
     coded = order[is_low:][: min(max(3 * width // 4, 1), _CODE_COLUMNS)]
     rows = np.zeros((len(_Columns._fields), width))
     rows[0, coded], rows[1, order[is_low + len(coded) :]], rows[2, coded] = 1, 1, size
-    rows[3:, order[0]] = size * is_low, -_LOW * is_low
+    if is_low:
+        rows[3:, order[0]] = size, -_LOW, size * (len(coded) / _LOW - 1)
     return _Columns(*torch.from_numpy(rows).to(dtype).to(device, non_blocking=True))
 
 
@@ -152,13 +159,13 @@ def query_size(case: Attention) -> float:
 
 def answer(block: Block) -> tuple[Tensor, Tensor]:
     """The right result, and the limit of its errors, which is infinite where none is judged."""
-    case, has_empty_rows = block.case, _has_empty_rows(block.case)
+    case = block.case
 
     def compute(part: Block) -> tuple[Tensor, ...]:
         # These sums of signs are exact in fp32.
         given = {role: part.folded(role, torch.float32) for role in case.factors}
         weights = part.masked(given["q"].bmm(given["k"].mT).mul_(case.factor)).softmax(-1)
-        weights = weights.nan_to_num_(0) if has_empty_rows else weights
+        weights = weights.nan_to_num_(0) if case.keyless else weights
         right = result_of(case, weights, given)
         return (right, weights.square_().sum(1 if part.by_keys else 2)) if case.grad else (right,)
 
@@ -172,20 +179,14 @@ def answer(block: Block) -> tuple[Tensor, Tensor]:
         limit = torch.add(limit, right.abs(), alpha=OUTPUT_LIMIT)
     else:
         limit = right.new_full([1], OUTPUT_LIMIT)
-    if has_empty_rows and not block.by_keys:
-        limit = limit.masked_fill(block.queries[:, None] < case.m - case.n, math.inf)
+    if case.keyless and not block.by_keys:
+        limit = limit.masked_fill(block.keyless(), math.inf)
     return right, limit
 
 
 def off_limits(block: Block, result: Tensor) -> Tensor:
-    """In a kernel that gives NaN for a query with no key, that NaN reaches every key's gradient."""
     right, limit = answer(block)
-    for_nan = 0 if block.by_keys and _has_empty_rows(block.case) else math.inf
-    return right.sub_(result).abs_().nan_to_num_(for_nan) > limit
-
-
-def _has_empty_rows(case: Attention) -> bool:
-    return (case.diagonal or 0) < 0
+    return right.sub_(result).abs_().nan_to_num_(math.inf) > limit
 
 
 def _viewer(memory: Tensor) -> Callable[[Operand, int], Tensor]:

@@ -14,7 +14,7 @@ from parity.audit.auditor import Auditor
 from parity.audit.rounds import Sighting, Volley, Witness, in_batches, probe_of
 from parity.backends import Answers, Pool
 from parity.core.case import Case
-from parity.core.labels import NO_DETAIL, Detail
+from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.cublas.choice import Choice
 from parity.findings.known import is_about
 from parity.numerics import passes
@@ -59,6 +59,7 @@ class Tally:
     right: int = 0
     failed: int = 0
     reduced: int = 0
+    partly: int = 0  # of the right ones: those with elements that could not be judged
     families: Counter[str] = field(default_factory=Counter)  # of the cases with their own values
     aspects: Counter[str] = field(default_factory=Counter)  # the cases that ran, by what they test
     refusals: Counter[Detail] = field(default_factory=Counter)
@@ -165,6 +166,7 @@ class Hunter:
         bench.on_failure, bench.is_familiar = failures.append, self.is_familiar
         for each in bench.try_cases(cases):
             self.tally.right += each.state == "right"
+            self.tally.partly += each.detail.label == Label.PARTLY_JUDGED
             if each.state != "declined":
                 self.tally.families[each.case.inputs] += 1
                 self.tally.aspects.update(aspects_of(each.case))
@@ -272,6 +274,7 @@ class Hunter:
             if each.state == "declined":
                 tally.refusals[each.detail] += 1
             tally.right += each.state == "right"
+            tally.partly += each.state == "right" and not each.round.probe.judges_all
         self.add_failures([each for _, each in seen if each.failed])
         timed = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
         self.guide.pace(timed)

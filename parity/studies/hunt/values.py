@@ -91,6 +91,8 @@ def _judged(pool: Pool, name: str, rounds: Sequence[Round], deadline: float) -> 
             (found,) = judge(jobs[index].problem, [result], [True])  # `Bench` asks the probe
             if found.verdict in ("wrong", "reduced"):
                 state, detail = found.verdict, found.detail
+            elif found.detail.label == Label.PARTLY_JUDGED:
+                detail = found.detail
         choice = read_choice(outcome.log) if outcome.log else None
         seen.append(Sighting(rounds[index], state, choice, detail, outcome.seconds))
     return seen
