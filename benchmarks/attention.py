@@ -21,7 +21,7 @@ from itertools import product, takewhile
 from pathlib import Path
 from random import Random
 
-import attention_faults as planted
+import attention_bugs as planted
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -125,7 +125,6 @@ def called(function, job, dtype=None):
             "grad_output": names["g"],
             "grads": [names["result"] if x == grad else None for x in "qkv"],
         }
-    seen.pop("enable_gqa", None)
     return names["result"].detach().double(), seen
 
 
@@ -141,7 +140,7 @@ def written_out(q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa
 
 def tolerances(options):
     totals = Counter()
-    for fault, changes in {**planted.FAULTS, "attention": {}}.items():
+    for fault, changes in {**planted.FAULTS, "healthy": {}}.items():
         (case,) = load_config({"sweeps": [{**USUAL, "dtype": "bf16", **changes}]}).cases
         job = Job.of(case, make_operands(case, options.seed, DEVICE))
         got, call = called(getattr(planted, fault), job)
@@ -156,24 +155,20 @@ def tolerances(options):
             parity.assert_attention(**call, allow="reduced")
         except AssertionError:
             caught["assert_attention"] = True
-        print(
-            f"{fault if fault in planted.FAULTS else 'healthy':24}",
-            *filter(caught.get, caught),
-            sep="  ",
-        )
+        print(f"{fault:24}", *filter(caught.get, caught), sep="  ")
         totals.update(name for name in caught if caught[name] and fault in planted.FAULTS)
     print(f"Of {len(planted.FAULTS)} faults:", dict(totals))
 
 
 def hunt_planted(options):
     found = 0
-    for fault in (*planted.FAULTS, "attention"):
+    for fault in (*planted.FAULTS, "healthy"):
         config = {"backends": {fault: {"function": f"{planted.__file__}:{fault}"}}}
         rows = parity.hunt(config, options.seconds or 20, options.seed, op="attention").results
         wrong = rows[rows["verdict"] == "wrong"]
         found += len(wrong) > 0 and fault in planted.FAULTS
         print(f"{fault:24}", *(wrong["case"] + ": " + wrong["detail"])[:3], sep="\n  ", flush=True)
-    print(f"Found {found} of {len(planted.FAULTS)}. `attention` is the healthy one.")
+    print(f"Found {found} of {len(planted.FAULTS)}.")
 
 
 def speed(options):

@@ -24,8 +24,7 @@ class Expected(NamedTuple):
     """Both are rows x width, in fp64."""
 
     values: torch.Tensor  # NaN where a result must not be finite
-    # A generous standard deviation. NaN where any finite value passes, and infinite where any does.
-    deviation: torch.Tensor
+    deviation: torch.Tensor  # a generous standard deviation; infinite where nothing is judged
 
 
 R = TypeVar("R", bound=Rival)

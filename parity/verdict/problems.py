@@ -105,8 +105,8 @@ def _sizes(got: Tensor, expected: Expected) -> Tensor:
     values, deviation = expected
     sizes = ((got - values).abs_() / deviation).nan_to_num_(math.inf, math.inf)
     may_overflow = values.abs() + _STANDS_OUT * deviation > torch.finfo(got.dtype).max
-    is_excused = deviation.isnan().where(got.isfinite(), values.isnan() | may_overflow)
-    return sizes.masked_fill_(is_excused | deviation.isinf(), 0)
+    is_excused = deviation.isinf() | (~got.isfinite() & (values.isnan() | may_overflow))
+    return sizes.masked_fill_(is_excused, 0)
 
 
 def _fits(sizes: Tensor) -> bool:
@@ -226,11 +226,17 @@ def diagnose(rounds: Sequence[tuple[AnyProblem, Tensor]]) -> tuple[Detail, Place
         for cause, keys in problem.causes(row, result.flatten(0, 1)[row]).items():
             votes[cause] += 1
             numbers[cause].update(keys)
+
+    def in_words(cause: Detail) -> str:
+        keys = np.array(sorted(numbers[cause]))
+        named = describe_lines(keys, 2**62, "key", "keys") if len(keys) else "some keys"
+        return cause.text.format(named)
+
     for cause, count in votes.most_common(1):
         if count == len(tried) or (count > _MOSTLY * len(tried) and not odd.any()):
-            keys = np.array(sorted(numbers[cause]))
-            named = describe_lines(keys, 2**62, "key", "keys") if len(keys) else "some keys"
-            return Detail(cause.label, cause.text.format(named)), place
+            # A tiny result may not tell which keys are at fault.
+            tied = [x for x in votes if votes[x] == count and numbers[x] and x != cause]
+            return Detail(cause.label, "; or ".join(map(in_words, [cause, *tied]))), place
     if odd.any():
         return _NOT_FINITE, place
     share = f"{int(marks.sum()):,} of {marks.numel():,}"

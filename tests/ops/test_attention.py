@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import sys
 from functools import partial
 from random import Random
 
@@ -11,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from program import ROOT, call
+from program import call
+from trials import attention as planted
 
 import parity
 from parity.audit.rounds import Volley, probe_of
@@ -29,9 +29,7 @@ from parity.studies.hunt.space import Space
 from parity.sweep import load_config
 from parity.sweep.writing import sweep_of
 from parity.verdict.problems import diagnose, judge
-
-sys.path.append(str(ROOT / "benchmarks"))
-import attention_faults as planted
+from parity.worker.source import Unsupported
 
 USUAL = {"op": "attention", "batch": 2, "heads": 4, "queries": 200, "keys": 200, "head_dim": 64}
 SDPA = F.scaled_dot_product_attention
@@ -159,6 +157,17 @@ def nan_if_low(q, k, v):
 )
 def test_the_probe_tells_apart_the_faults_that_low_scores_show(function, said):
     assert str(diagnose(probed(function, case_with(queries=40, keys=24)))[0]).startswith(said)
+
+
+def test_a_tiny_result_is_not_put_down_to_the_wrong_keys():
+    def padded(q, k, v):
+        return SDPA(q, *(F.pad(each, (0, 0, 0, 63)) for each in (k, v)))
+
+    one_key = case_with(batch=1, heads=1, queries=4, keys=1, head_dim=2, dtype="fp32")
+    assert diagnose(probed(padded, one_key))[0].label == "padding key"
+    two_keys = one_key.changed(queries=1, keys=2, head_dim=1, mask="causal", heads=16)
+    said = str(diagnose(probed(lambda q, k, v, is_causal: SDPA(q, k, v), two_keys))[0])
+    assert "the mask let key 1 through" in said
 
 
 def eager(q, k, v):
@@ -299,7 +308,7 @@ def test_gradients_that_cannot_be_judged_do_not_pass():
     with pytest.raises(ValueError, match="nothing in dk"):
         check(attending, dk)
     with pytest.raises(AssertionError, match="NaN or infinity"):
-        check(attending, dk * math.nan)
+        check(out, dk * math.nan)
 
 
 def detaches_k(q, k, v):
@@ -357,12 +366,17 @@ def test_a_keys_gradient_is_judged_beside_queries_with_no_key(grad):
     def spreads_nan(q, k, v, attn_mask):
         return (q @ k.mT / 8 + attn_mask.to(q.dtype).log()).softmax(3) @ v
 
+    def hides_nan(q, k, v, attn_mask):
+        return spreads_nan(q, k, v, attn_mask).nan_to_num(0)
+
     case = case_with(queries=40, keys=24, mask="causal_end", grad=grad)
     for problem_, result in probed(SDPA, case):
         assert not problem_.off_limits(result).any() and problem_.off_limits(result * 2).any()
-    assert all(x.off_limits(result).any() for x, result in probed(spreads_nan, case))
+    assert all(x.off_limits(result).any() for x, result in probed(hides_nan, case))
     assert not judged(SDPA, case).detail
-    assert judged(spreads_nan, case).detail.label == "NaN or infinity"
+    assert judged(hides_nan, case).detail.label == "NaN or infinity"
+    with pytest.raises(Unsupported, match="its NaN for a query with no key"):
+        judged(spreads_nan, case)
 
 
 def test_a_conclusion_counts_what_was_not_judged_and_names_the_keyword_that_is_missing(tmp_path):

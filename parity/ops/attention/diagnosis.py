@@ -50,12 +50,11 @@ def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
     if not values.isfinite().all():
         return {_LOW_NOT_FINITE: []} if is_low else {}
     found: dict[Detail, list[int]] = {}
+    if is_low and (values.abs() <= limit).all():
+        found[_LOW_ZEROS] = []  # a padding key gives these too, but shows in other rows as well
     counts = torch.arange(1, _MOST_PADDING + 1, device=scores.device)[:, None]
-    if (values.abs() <= limit).all():
-        # Either would give zeros. The first wins, unless a padding key shows in other rows too.
-        found = {_LOW_ZEROS: [], _PADDING: []} if is_low else {}
-    elif gives_values(torch.cat([scores.expand(len(counts), -1), counts.log()], 1), given):
-        found = {_PADDING: []}
+    if gives_values(torch.cat([scores.expand(len(counts), -1), counts.log()], 1), given):
+        found[_PADDING] = []
     for detail, keys, other in _other_scores(scores, unmasked):
         if gives_values(other, given):  # where several would, only the keys that all share
             found[detail] = [key for key in found.get(detail, keys) if key in keys]

@@ -33,13 +33,7 @@ def expect(block: Block, model: Model) -> Expected:
     unit = math.hypot(model.unit(case), _sum_unit(block, model))
     floor = _underflow(block, model) * (case.group if block.by_keys else 1)
     deviation = (variance + drift**2 + (unit * values.nan_to_num(0)) ** 2).sqrt_() + floor
-    deviation.nan_to_num_(math.inf, math.inf)
-    if block.by_keys and block.g is not None:
-        # Kernels differ on the keys that a keyless query is taken to see, but none may give NaN.
-        adds = (block.keyless() & (block.g != 0)).reshape(*block.k.shape[:2], -1).any(2)
-        in_head = adds.flatten().repeat_interleave(case.n)[:, None]
-        deviation.masked_fill_(in_head & deviation.isfinite(), math.nan)
-    return Expected(values, deviation)
+    return Expected(values, deviation.nan_to_num_(math.inf, math.inf))
 
 
 class _Pass:
@@ -121,8 +115,8 @@ def _set_aside(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gives an infinite variance to what healthy kernels differ on, and NaN to what must be so."""
     given, unjudged = computed.given, ~computed.top.isfinite()
-    if block.by_keys:  # `expect` sees to the keyless queries
-        unjudged &= computed.top != -math.inf
+    if block.by_keys:  # a query with no gradient adds nothing, whichever keys it is taken to see
+        unjudged &= given["g"].any(-1, keepdim=True)
     if overflows is not None:
         unjudged |= overflows
     if not sum(each.sum() for each in given.values()).isfinite():  # type: ignore[union-attr]

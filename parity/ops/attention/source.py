@@ -10,11 +10,12 @@ from parity.ops.spelling import (
     torch_source,
     transposition,
 )
-from parity.worker.source import Source
+from parity.worker.source import Refusal, Source
 
 _NO_KERNEL = "No available kernel", "No viable backend"
 _MOST_SCORES = 2**31  # it holds several copies in fp32, which would leave other backends no room
 _SWAP = [0, 2, 1, 3]
+_SPREADS = "its NaN for a query with no key reaches every key's gradient"
 
 
 def in_torch(case: Attention, spec: BackendSpec, device: str) -> Source:
@@ -31,13 +32,14 @@ def in_torch(case: Attention, spec: BackendSpec, device: str) -> Source:
         call = [f"with sdpa_kernel(SDPBackend.{ATTENTION_KERNELS[name][1]}):", f"    {call[0]}"]
         kernel = repr(name)
     refusals = [no_kernel(f"{name} kernel", device, phrases=_NO_KERNEL)]
-    return torch_source(case, before, call, refusals=refusals, kernel=kernel)
+    return _unless_nan(case, torch_source(case, before, call, refusals=refusals, kernel=kernel))
 
 
 def in_function(case: Attention, spec: BackendSpec, device: str) -> Source:
     # All three need a gradient, so that a function that loses one fails, and does not decline.
     leaves = [f"{x} = {x}.detach().requires_grad_()" for x in "qkv" if case.grad not in ("", x)]
-    return function_source(case, _before(case, spec) + leaves, _operands(case), _options(case))
+    before = _before(case, spec) + leaves
+    return _unless_nan(case, function_source(case, before, _operands(case), _options(case)))
 
 
 def in_paddle(case: Attention, spec: BackendSpec, device: str) -> Source:
@@ -54,7 +56,7 @@ def in_paddle(case: Attention, spec: BackendSpec, device: str) -> Source:
     options = _options(case)
     function = "nn.functional.scaled_dot_product_attention"
     call = f"paddle.{function}({_listed(list('qkv'), options)})"
-    return paddle_source(
+    source = paddle_source(
         case,
         before,
         [f"result = paddle.transpose({call}, {_SWAP})"],
@@ -63,6 +65,19 @@ def in_paddle(case: Attention, spec: BackendSpec, device: str) -> Source:
         own_kernel="an attention",
         refusals=[no_paddle_kernel(case, device)],
     )
+    return _unless_nan(case, source, "paddle")
+
+
+def _unless_nan(case: Attention, source: Source, module: str = "torch") -> Source:
+    """A query with no key may give NaN. Only where it does not must dK and dV be finite."""
+    if not (case.keyless and case.grad in ("k", "v")):
+        return source
+    check = [
+        f"if {module}.isnan(result[:, :, :{case.keyless}]).any():",
+        f"    raise NotImplementedError({_SPREADS!r})",
+    ]
+    refusals = [Refusal(_SPREADS, phrases=[_SPREADS]), *source.refusals]
+    return source._replace(call=[*source.call, *check], refusals=refusals)
 
 
 def _before(case: Attention, spec: BackendSpec) -> list[str]:

@@ -131,7 +131,7 @@ def _wrong_by_own_answer(
         output = lab.run(Trial(tried), spec).output
         if round is None:
             exact, deviation = problem.expect()
-            limit = (_DEVIATIONS * deviation).nan_to_num(sys.float_info.max, math.inf)
+            limit = _DEVIATIONS * deviation
         elif output is None or problem.off_limits(output).any():
             exact, limit = problem.answer()
             break
