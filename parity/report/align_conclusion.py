@@ -14,7 +14,7 @@ from parity.tracing.calls import Call
 from parity.tracing.hints import SIDES
 from parity.tracing.layer_rows import LayerRow
 from parity.tracing.long_passes import TOO_LONG
-from parity.tracing.origins import Ruling
+from parity.tracing.origins import NOISY, Ruling
 from parity.tracing.unmatched import Unmatched
 from parity.tracing.values import Value
 from parity.worker.unseen import CHILD
@@ -131,6 +131,8 @@ def not_compared(alignment: Alignment) -> str:
     said = [text.format(counted(count, "call")) for text, count in counts.items() if count]
     if children:
         said.append(f"{children:,} child process{'es' * (children > 1)}")
+    if noisy := len({x.pairing.a.layer for x in alignment.rulings if x.what == NOISY}):
+        said.append(f"{noisy:,} bias{'es' * (noisy > 1)} trained on rounding noise")
     lone = sum(x.outcome == "uncompared" for x in alignment.followed.rows)
     if tensors := lone + alignment.followed.unread:
         said.append(f"{counted(tensors, 'tensor')} of layers")

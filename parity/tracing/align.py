@@ -12,6 +12,7 @@ import pandas as pd
 from parity.findings.marks import exit_status, failing_kinds
 from parity.tracing.calls import Trace, read_trace, was_judged
 from parity.tracing.hindsight import settle
+from parity.tracing.history import History
 from parity.tracing.layer_rows import LayerRow
 from parity.tracing.layers import Layers, compare_layers
 from parity.tracing.long_passes import has_lost_tokens, in_doubt, is_sure
@@ -224,7 +225,8 @@ def align_traces(folder_a: Path, folder_b: Path) -> Alignment:
     if is_lost := has_lost_tokens((a, b), pairings):
         pairings = list(filter(is_sure, pairings))
     layers = compare_layers((a, b), pairings)
-    rulings = list(rule(pairings, a.calls, b.calls, layers.drift, layers.has_kinks))
+    past = History(pairings, (a.calls, b.calls), layers.drift, layers.has_kinks)
+    rulings = list(rule(pairings, past))
     unmatched = find_unmatched((a, b), rulings, layers.attention_calls)
     if is_lost:
         unmatched = list(map(in_doubt, unmatched))

@@ -118,6 +118,16 @@ class Trace:
         return bool(len(self.attentions)) or any(x.startswith(FUSED) for x in self.unrecorded)
 
     @property
+    def has_layers(self) -> bool:
+        """Whether the parity that wrote it followed them."""
+        return "values" in self.run.info.config
+
+    @property
+    def predates_convolutions(self) -> bool:
+        """Its program made some, and the parity that wrote it could only count them."""
+        return not self.has_layers and any("conv" in reason for reason in self.unrecorded)
+
+    @property
     def value_count(self) -> int:
         """Of its layers' tensors. Older traces have none."""
         return int(self.run.info.config.get("values", 0))

@@ -1,12 +1,15 @@
 """How much of a difference the earlier calls of two traces can account for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from parity.core.formats import BF16, Format
 from parity.tracing.calls import Call
 from parity.tracing.pairing import Pairing
 from parity.tracing.sketch import SKETCH_ROUNDING, Sketch, distance, stretch
+from parity.worker.probes import SQUARES, SUM
 
 # The code between two matmuls may magnify the largest earlier difference this many times.
 # benchmarks/trace.py shows how far a healthy port stays below that, and faults above.
@@ -19,6 +22,7 @@ _SQUASHED = 2.0  # the largest value that a softmax or a tanh gives, after dropo
 # may cross a ReLU's kink too. Noise of size d flips a share d of them: a distance of sqrt(d).
 FLIPS = 3.0
 _LOOK_BACK = 8  # calls
+_CANCELLING = 1 / 16  # a share of sums that chance does not give. K may be this much of Q, K and V.
 # Rounding errors hardly add to a tensor's length, so a wrong factor shows well within a coarse
 # allowance. Healthy programs use a quarter of this share of it, mostly for rounded scalars.
 _STRETCH = 1 / 4
@@ -27,22 +31,27 @@ _COARSE, _MANY = 1e-3, 256  # an allowance, and the elements over which errors a
 
 class History:
     def __init__(
-        self, pairings: Sequence[Pairing], a: Sequence[Call], b: Sequence[Call], has_kinks: bool
+        self,
+        pairings: Sequence[Pairing],
+        calls: tuple[Sequence[Call], Sequence[Call]],
+        drift: Mapping[int, float],
+        has_kinks: bool,
     ) -> None:
+        """`drift` is the distance that healthy updates have left between the weights, by step."""
         self.level = 0.0  # the largest distance so far, or the coarsest format's rounding
         self.measured = 0.0  # the largest distance so far
         self._scalars = 0.0  # as `level`, but no scalar is rounded to fewer bits than bf16 has
         self.blamed: set[tuple[str, ...]] = set()  # pairs of parameters, by their identities
-        self._calls = a, b
+        self._calls, self._drift = calls, drift
         self._matched = {x.a.place for x in pairings}, {x.b.place for x in pairings}
         self._size = 0.0  # of the outputs that may have fed the present call
         self._is_backward = self._follows_loss = self._has_gradients = False
         self._has_kinks = has_kinks
         self._first_values: dict[tuple[object, ...], set[str]] = {}
+        self._noisy: set[str] = set()  # trace A's layers whose bias has a gradient of mere noise
 
-    def move_to(self, pairing: Pairing, drift: float) -> None:
-        """`drift` is the distance that healthy updates have left between the weights."""
-        both = pairing.a, pairing.b
+    def move_to(self, pairing: Pairing) -> None:
+        both, drift = (pairing.a, pairing.b), self._drift.get(pairing.a.step, 0)
         unit = max(each.unit_roundoff for x in both for each in x.formats)
         self.level = max(self.level, drift, unit)
         self._scalars = max(self._scalars, self.measured, drift, min(unit, BF16.unit_roundoff))
@@ -51,6 +60,9 @@ class History:
         self._follows_loss = pairing.a.backward and not self._is_backward
         self._has_gradients |= self._is_backward
         self._is_backward = pairing.a.backward
+        # Where updates were recorded, `drift` accounts for such a bias.
+        if pairing.a.backward and not self._drift and any(map(_sums_cancel, both)):
+            self._noisy.add(pairing.a.layer)
 
     def add(self, distance: float) -> None:
         self.level, self.measured = max(self.level, distance), max(self.measured, distance)
@@ -82,6 +94,10 @@ class History:
         is_operand = role != "c" and role not in pairing.reordered
         return is_operand and is_stretched(*pairing.tensors(role), allowed)
 
+    def has_noisy_bias(self, pairing: Pairing) -> bool:
+        """Adam makes full steps of such noise, as in K's bias, which no output depends on."""
+        return pairing.a.layer in self._noisy
+
     def was_trained(self, pairing: Pairing, role: str) -> bool:
         """Whether an optimizer has changed this parameter, so that it follows from gradients."""
         x = pairing.a.tensors[role]
@@ -91,6 +107,16 @@ class History:
         if not self._has_gradients or place not in self._first_values:
             self._first_values.setdefault(place, set()).add(identity(x, role))
         return identity(x, role) not in self._first_values[place]
+
+
+def _sums_cancel(call: Call) -> bool:
+    """Of a weight's gradient: K runs over tokens, so one operand's sums are the bias's gradient."""
+    room = GROWTH * call.formats[0].unit_roundoff
+    both = filter(None, (call.tensors["a"].rows, call.tensors["b"].columns))
+    return (call.batch, call.weights) == (1, []) and any(
+        np.mean(np.abs(x.bins[:, SUM]) < room * np.sqrt(x.bins[:, SQUARES])) >= _CANCELLING
+        for x in both
+    )
 
 
 def is_stretched(x: Sketch, y: Sketch, allowed: float) -> bool:

@@ -92,7 +92,7 @@ def _steps(
     """Empty if it has no values. Its attention is given some if the other's may be fused."""
     own, other = traces[side], traces[1 - side]
     steps = read_steps(own.folder, own.value_count) if own.value_count else []
-    if (own.has_attention or other.has_attention) and "values" in own.run.info.config:
+    if (own.has_attention or other.has_attention) and own.has_layers:
         found = find_written_out(own.calls, {x.places[side] for x in pairings})
         return with_attentions(steps or [[]], found) if found else steps
     return steps

@@ -1,7 +1,7 @@
 """Says where each difference between two traces comes from. docs/trace.md lists the origins."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -32,6 +32,7 @@ ORIGINS = ("unmatched", *FAULTS, "layer", "none", "call", "upstream")
 _ESTIMATE = 4.0  # room for the error of a sketch, and of the estimate that it is held against
 _LOOK_AHEAD = 3  # both of a call's gradients, and the call that takes them in
 _MOVED = "a scale is applied elsewhere"
+NOISY = "the bias differs, but was trained on rounding noise, and no update was recorded"
 
 
 class _Answer(NamedTuple):
@@ -84,6 +85,8 @@ class _Question:
             bias, output = (pairing.a.tensors[role].norm for role in ("c", "out"))
             self.distances["c"] *= min(bias / (output or 1), 1)
         self.allowed = {role: past.allowed(pairing, role) for role in self.distances}
+        is_apart = "c" in self.trained and self.allowed["c"] < self.distances["c"] <= ALIKE
+        self.is_noisy = is_apart and past.has_noisy_bias(pairing)
         self.operands = max(self.distances.values())
         self.rescaled = rescaled(pairing, past.measured)
         self.parted = [
@@ -114,7 +117,7 @@ def _scalars_have_moved(q: _Question) -> _Answer | None:
 def _parameter_differs(q: _Question) -> _Answer | None:
     """Each parameter is blamed once, though the backward pass uses it again."""
     answers = []
-    for role in q.parameters:
+    for role in (each for each in q.parameters if each != "c" or not q.is_noisy):
         x, y = q.pairing.tensors(role)
         is_computed = role in q.trained or x.parameter != y.parameter
         formats = {call.formats[role == "c"] for call in (q.pairing.a, q.pairing.b)}
@@ -173,6 +176,10 @@ def _groups_differ(q: _Question) -> _Answer | None:
     return None
 
 
+def _bias_is_noisy(q: _Question) -> _Answer | None:
+    return _Answer("upstream", NOISY) if q.is_noisy else None
+
+
 def _outputs_are_identical(q: _Question) -> _Answer | None:
     return _Answer("none", accounts=not q.parted) if q.pairing.has_same_bits("out") else None
 
@@ -229,22 +236,17 @@ _RULES: tuple[Callable[[_Question], _Answer | None], ...] = (
     _outputs_are_identical,
     _outputs_cannot_be_compared,
     _only_one_output_is_finite,
+    _bias_is_noisy,
     _formats_differ,
     _outputs_outgrow_operands,
 )
 
 
-def rule(
-    pairings: Sequence[Pairing],
-    a: Sequence[Call],
-    b: Sequence[Call],
-    drift: Mapping[int, float],
-    has_kinks: bool,
-) -> Iterator[Ruling]:
+def rule(pairings: Sequence[Pairing], past: History) -> Iterator[Ruling]:
     """Each pair by what came before it. `hindsight.py` then settles what later calls show."""
-    past, sums = History(pairings, a, b, has_kinks), _summed_outputs(pairings)
+    sums = _summed_outputs(pairings)
     for number, pairing in enumerate(pairings, 1):
-        past.move_to(pairing, drift.get(pairing.a.step, 0))
+        past.move_to(pairing)
         outputs = sums.get(id(pairing)) or _Outputs(_distance(pairing, "out"))
         q = _Question(pairing, outputs, past, pairings[number : number + _LOOK_AHEAD])
         answer = next(filter(None, (each(q) for each in _RULES)), _Answer("upstream"))

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from parity.ops.conv import CONV
 from parity.tracing.calls import FUSED, Call, Trace
 from parity.tracing.hints import SIDES
 from parity.tracing.origins import Ruling
@@ -89,6 +90,8 @@ class _Side:
                 if call.backward and _work(call) in self.attention_work:
                     continue  # like a fused attention's gradients, it is compared where it is used
                 outcome, why = "excused", "a later pair that it could have fed agrees"
+            elif call.backward and self._is_convolution(call) and other.trace.predates_convolutions:
+                outcome, why = "excused", f"an older parity left it out of {SIDES[other.side]}"
             elif why := self._doubt(call, other):
                 outcome = "doubt"
             elif is_gradient:
@@ -97,6 +100,9 @@ class _Side:
                 outcome, why = "fault", "no later pair that it could have fed agrees"
             part = f"only a part of it along {axis.upper()} has a partner; " if axis else ""
             yield Unmatched(self.side, call, outcome, part + why)
+
+    def _is_convolution(self, call: Call) -> bool:
+        return bool(self.trace.run.results["op"].iloc[call.number] == CONV.name)
 
     def _is_lone_gradient(self, call: Call) -> bool:
         """Written-out attention has gradients of its own, but they only feed those of others."""

@@ -382,6 +382,30 @@ def test_released_traces_align_and_say_which_bits_they_lack(traced):
     assert "bit-identical" in said(parity.align(whole, traced(WHOLE)))
 
 
+def trains_a_bias_on_noise(folded=False, rate=0.01):
+    """No output depends on the bias, so Adam trains it on noise, which `folded` changes."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        patches, keys, x = nn.Conv1d(3, 8, 2), nn.Linear(8, 8), torch.randn(1, 3, 9)
+    model = nn.ModuleList([patches, keys])
+    optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-12)
+    for _ in range(2):
+        scores = keys(patches(x)[0].T.tanh())
+        weights = scores.log_softmax(0).exp() if folded else scores.softmax(0)
+        optimizer.zero_grad()
+        (weights * Y[:8, :8]).sum().backward()
+        optimizer.step()
+
+
+def test_a_released_trace_of_training_aligns_with_one_that_has_its_convolutions(traced):
+    released = ROOT / "tests/data/released/trace-trained"
+    healthy, faster = (traced(partial(trains_a_bias_on_noise, True, x)) for x in (0.01, 0.02))
+    for alignment in (parity.align(released, healthy), parity.align(healthy, released)):
+        assert alignment.ok
+        assert "4 calls unmatched and 1 bias trained on rounding noise" in said(alignment)
+    assert "The weight differs" in said(parity.align(released, faster))
+
+
 @pytest.mark.parametrize("shape", [(1, 40, 24), (1, 3072, 96), (8, 128, 9)])
 def test_any_run_of_a_sketch_has_an_exact_hash(shape, device):
     x = torch.randn(shape, device=device)
