@@ -175,11 +175,13 @@ def assert_attention(
     forward = GivenAttention(operands, {"result": output}, bool(is_causal), factor)
     _require(audit.check(audit.Request(forward)), allow)
     operands = operands | ({"g": as_tensor(grad_output, "grad_output")} if grads else {})
-    for role, claimed in zip("qkv", grads or (), strict=False):
+    for role, operand, claimed in zip("qkv", (q, k, v), grads or (), strict=False):
         if claimed is not None:
             results = {f"d{role}": as_tensor(claimed, f"d{role}")}
             given = replace(forward, operands=operands, results=results, grad=role, output=output)
             _require(audit.check(audit.Request(given)), allow)
+        elif getattr(operand, "requires_grad", False):
+            warnings.warn(f"{role} requires a gradient, but d{role} is None.", stacklevel=2)
 
 
 def _require(checked: audit.Checked, allow: str) -> None:

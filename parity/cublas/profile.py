@@ -21,6 +21,7 @@ from parity.ops.matmul.case import Matmul, is_plain_matmul
 FORMAT = 1
 NOT_RECORDED = "not in the profile"
 NOT_REPRODUCED = "recorded, but not reproduced"
+RECORDED_WRONG = "recorded as wrong on the real GPU"
 # Of JSON, with room for 250,000 cases. A value of three bytes can take a hundred once it is read,
 # so values and objects are limited too, and counted by their punctuation.
 MAX_BYTES, MAX_VALUES, MAX_OBJECTS = 2**25, 4_000_000, 100_000

@@ -44,6 +44,8 @@ def coverage(alignment: Alignment) -> Iterator[str]:
     yield f"Compared too: {', '.join([counted(len(layers), 'layer'), *trained])}" + (
         f", over {steps:,} steps." if steps > 1 else "."
     )
+    if not {"mark", "gradient"} & set(roles):
+        yield "What follows the last layer, such as a loss, is compared only through parity.mark."
     if count := len(alignment.followed.attentions):
         has_gradients = any(x.attentions["grad"].ne("").any() for x in traces)
         yield f"{counted(count, 'attention')} matched." + (

@@ -98,18 +98,19 @@ def _by_layer(run: Run, changes: Changes, title: str, origin: str) -> Table:
         is_open = any(case in changes.undecided or case not in format_of for case in cases)
         return _UNDECIDED if is_open else _SAME if cases else "-"
 
-    changing, steady = [], []
+    changing, steady, is_abridged = [], [], False
     for layer, passes in cases.items():
         rows = [[layer, name, *(cell(each[x]) for x in tokens)] for name, each in passes.items()]
         if differing := [row for row in rows if set(row[2:]) - {_SAME, "-"}]:
             changing += differing
+            is_abridged |= len(differing) < len(rows)
         else:
             steady.append([layer, "all", *rows[0][2:]])
     rows = [*changing, *steady]
     cells = {text for row in rows for text in row[2:]}
     has_bias = any("addend=" in case for case in layers)
     caption = f"Max ULP at each number of tokens: {origin}"
-    caption += " Other passes are the same." * bool(changing)
+    caption += " Passes with no row are the same." * is_abridged
     caption += f" {_UNSEEN}: the bits changed on the GPU, but not in the sample." * (
         _UNSEEN in cells
     )

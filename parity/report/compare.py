@@ -8,7 +8,7 @@ from pathlib import Path
 
 from parity.core.arch import SMALL_WORKSPACE, Arch, arch_of_gpu
 from parity.core.sizes import show_size
-from parity.cublas.profile import NOT_RECORDED, file_to_extend
+from parity.cublas.profile import NOT_RECORDED, RECORDED_WRONG, file_to_extend
 from parity.findings.marks import Marked, exit_status
 from parity.findings.undecided import decided_nothing
 from parity.report.changes import SIZES, Changes, change_tables, read_changes
@@ -27,11 +27,12 @@ def summarize_compare(run: Run, marked: Marked, audit: Summary, fail_on: str) ->
     said, tone = conclude(run, marked)
     # With no GPU, the answer does not rest on the frameworks, which skip the large cases.
     caveats = doubts(run) if on_gpu else scope(run.info).source_notes
+    recorded = _recorded_faults(run)
     summary = replace(
         audit,
-        conclusion=[*unfinished(run), answer, *said[:1] * (tone == "bad")],
+        conclusion=[*unfinished(run), answer, *recorded, *said[:1] * (tone == "bad")],
         context=[*context, *caveats],
-        tone="warn" if tone == "good" and decided_nothing(run) else tone,
+        tone="warn" if tone == "good" and (recorded or decided_nothing(run)) else tone,
     )
     if changes is None:
         return replace(summary, context=list(dict.fromkeys([*context, said[0], *doubts(run)])))
@@ -84,6 +85,16 @@ def next_command(run: Run, flags: Sequence[str]) -> str:
         words = [word for name in run.cases for word in ("--case", name)]
     words += ["--out", file_to_extend(changes.profile)]
     return f"parity profile {shlex.join(words)}  # on an {changes.gpu}"
+
+
+def _recorded_faults(run: Run) -> list[str]:
+    """A replay has no result there, so no verdict counts them."""
+    rows = run.results[run.results["label"] == RECORDED_WRONG].drop_duplicates("case")
+    if rows.empty:
+        return []
+    case, detail = rows.iloc[0][["case", "detail"]]
+    example = f"{case} ({detail.removeprefix(RECORDED_WRONG + ': ')})"
+    return [f"On the real GPU, cuBLAS was wrong on {counted(len(rows), 'case')}, e.g. {example}."]
 
 
 def _count(run: Run, a: str, b: str) -> tuple[int, int]:

@@ -212,19 +212,21 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
         missing.append("formats, layouts and memory forms that no case of the config has")
     declined, usual = hunter.tally.refusals.total(), shorten(str(hunter.tally.usual_refusal))
     why = f" It declined {declined:,}, mostly: {usual.rstrip('.')}." if declined else ""
-    yield step("Left out", f"{name}: {_some(missing)}.{why}")
+    is_said = facts["checked"] and keywords_to_add(name, {hunter.tally.usual_refusal: 1})
+    yield step("Left out", f"{name}: {_some(missing)}.{'' if is_said else why}")
 
 
 def _tried(found: Hunt, hunter: Hunter) -> Section:
     entries = []
+    # Failures that are put down to other aspects are among the cases, so not all of these passed.
+    nothing = "no other fault" if hunter.tally.failed else "no finding"
     for aspect in ASPECTS:
         own = [x for x in found.faults if x.backend == hunter.name and x.aspect == aspect]
         labels = dict.fromkeys(
             f"{x.row.detail.label}{' (known)' * _is_known(x)}" for x in own if x.row
         )
         count = hunter.tally.aspects[aspect]
-        # Failures of other aspects are among the cases, so nothing here calls them all right.
-        outcome = ", ".join(labels) or ("no finding" if count else "not tested")
+        outcome = ", ".join(labels) or (nothing if count else "not tested")
         tone = "warn" if own or not count else "plain"
         entries.append(step(aspect.capitalize(), f"{count:>7,} cases  {outcome}", tone))
     return Section(

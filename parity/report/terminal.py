@@ -109,7 +109,7 @@ def _show_summary(
     for part in summary.parts:
         _show_part(part, shown[id(part)], console)
     if titles := [Entry(x.title) for x in summary.sections if x.whole and not shown[id(x)]]:
-        _show_section(Section("Also", titles), _MOST_TITLES, console)
+        _show_section(Section("Also in the report", titles), _MOST_TITLES, console)
     if summary.notes or any(footer) or summary.command:
         console.print()
     for note in summary.notes:

@@ -167,7 +167,7 @@ def test_a_tiny_result_is_not_put_down_to_the_wrong_keys():
     assert diagnose(probed(padded, one_key))[0].label == "padding key"
     two_keys = one_key.changed(queries=1, keys=2, head_dim=1, mask="causal", heads=16)
     said = str(diagnose(probed(lambda q, k, v, is_causal: SDPA(q, k, v), two_keys))[0])
-    assert "the mask let key 1 through" in said
+    assert said.startswith("leaked keys: the mask let key 1 through")
 
 
 def eager(q, k, v):
@@ -267,7 +267,7 @@ def test_assert_attention_judges_the_output_and_each_gradient():
     check(grad_output=g, grads=(dq, dk, dv), enable_gqa=True, dropout_p=0.0)
     dk[1, 0, 49] = 0
     with pytest.raises(AssertionError, match=r"(?s)grad=k.* is wrong.*batch 1, head 0, key 49"):
-        check(grad_output=g, grads=(None, dk, dv))
+        check(grad_output=g, grads=(dq, dk, dv))
     with pytest.raises(AssertionError, match="is wrong"):
         parity.assert_attention(out, q, k, v, scale=0.3)
     parity.assert_attention(SDPA(q[0], q[0], q[0], is_causal=True), *[q[0]] * 3, is_causal=True)
@@ -299,6 +299,10 @@ def test_gradients_that_cannot_be_judged_do_not_pass():
         with pytest.warns(match="2 of 32 queries"):
             parity.assert_attention(out, q, k, v, mask, grad_output=g, grads=(None, dk, None))
 
+    whole = SDPA(q, k, lost := v.clone().requires_grad_())
+    with pytest.warns(match="v requires a gradient, but dv is None"):
+        grads = None, *torch.autograd.grad(whole, k, g), None
+        parity.assert_attention(whole, q, k, lost, grad_output=g, grads=grads)
     with pytest.raises(ValueError, match="all three grads are None"):
         parity.assert_attention(out, q, k, v, mask, grad_output=g, grads=(None, None, None))
     check(out, dk)  # that query's output is zero, so it adds nothing

@@ -166,6 +166,13 @@ def test_a_shipped_model_is_decided_by_the_profile_that_holds_it(tmp_path):
     assert_on_the_page("--config Qwen2.5-7B\nOn", output)
 
 
+def test_a_case_that_cublas_got_wrong_is_in_the_conclusion(tmp_path):
+    arguments = "--shape", "128x128x11528", "--shape", "128x768x32768", "--dtype", "bf16"
+    output = compare(tmp_path, "--arch", "sm100", *arguments, "--backends", "cublas")
+    said = "cuBLAS was wrong on 1 case, e.g. matmul/128x128x11528/bf16/nn (dropped terms)."
+    assert f"1 more undecided. On the real GPU, {said}" in output
+
+
 def test_a_larger_cpu_budget_runs_the_frameworks(tmp_path):
     arguments = "--arch", "sm80", "--shape", "64x64x64", "--dtype", "fp32", "--backends", "torch"
     compare(tmp_path / "small", *arguments, "--cpu-budget", 1000, status=3)

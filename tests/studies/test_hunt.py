@@ -26,7 +26,7 @@ from parity.ops.probe import Round
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.guide import Draw, Guide
 from parity.studies.hunt.narrowing import generalise
-from parity.studies.hunt.rules import fit_rule, inside
+from parity.studies.hunt.rules import _conditions, fit_rule, inside, show_rule, tabulate
 from parity.studies.hunt.search import Hunter, search
 from parity.studies.hunt.space import Space
 from parity.sweep import load_config
@@ -136,7 +136,7 @@ def test_a_draw_has_the_call_that_the_hunt_counts_it_as():
 
 def test_a_hunt_says_what_it_left_out(folder):
     output, out, record = hunt(folder, "sound", "--dtype", "bf16", config=None, status=0)
-    assert "Left out sound: " in output and "with their cases: c (" in output
+    assert "Left out sound: " in output and "more cases if it took c= (" in output
     covered = record["backends"]["sound"]
     assert "addmm" in covered["never_ran"] and "fp32" not in covered["covered"]
     assert list(record["backends"]) == ["sound"] and parity.read_run(out).ok
@@ -314,6 +314,15 @@ def test_a_rule_can_relate_the_shape_to_the_choice_of_cublas():
     failed = np.array([each.failed for each in seen])
     rule, fresh = fit_rule(seen, failed, failed), [draw(random) for _ in range(1000)]
     assert inside(rule, fresh).tolist() == [each.failed for each in fresh]
+
+
+def test_a_rule_speaks_of_slices_only_where_cublas_chose_some():
+    layouts = "nn", "tn"  # or A's row stride would do as well as K
+    cases = (Matmul(4, 4, k, BF16, BF16, layout=x) for k in range(513, 900) for x in layouts)
+    seen = [Sighting(Round(Sums(x), "a", 0, 0), "wrong" if x.k % 8 else "right") for x in cases]
+    failed = np.array([each.failed for each in seen])
+    assert show_rule(fit_rule(seen, failed, failed)) == "K % 8 != 0"
+    assert "slices" not in show_rule(tuple(_conditions(tabulate(seen), failed, "MNK")))
 
 
 def test_a_rule_does_not_keep_an_accident_of_its_first_failure():

@@ -76,7 +76,7 @@ def test_a_clamp_that_signs_pass_is_found_and_shown_again(folder):
     output, record = hunt(folder, "clamps", status=1)
     assert {fault["aspect"] for fault in record["faults"]} <= {"values", "precision"}
     assert all("/6x8x16/" in name for fault in record["faults"] for name in fault["examples"])
-    assert "Tried on clamps" in output
+    assert "Tried on clamps" in output and "no finding" not in output
     assert "wrong" in set(parity.run(folder / "clamps/found.yaml", device="cpu").results["verdict"])
 
 

@@ -79,7 +79,9 @@ def test_a_last_layer_that_the_other_side_may_apply_unseen_needs_a_mark(aligned)
     alignment = aligned(lambda: softmax(model(X)), lambda: model(X).softmax(1))
     assert alignment.exit_status() == 3 and "parity.mark" in said(alignment)
     marked = lambda last: lambda: parity.mark("p", last(model(X)))  # noqa: E731
-    assert aligned(marked(softmax), marked(lambda y: y.softmax(1))).ok
+    alignment = aligned(marked(softmax), marked(lambda y: y.softmax(1)))
+    assert alignment.ok and "What follows the last layer" not in said(alignment)
+    assert "What follows the last layer" in said(aligned(lambda: model(X).sum(), lambda: model(X)))
     assert place(aligned(marked(softmax), marked(torch.sigmoid)))[2:] == ["p", "mark"]
     assert aligned(marked(torch.sin), lambda: model(X)).exit_status() == 3
 

@@ -73,9 +73,9 @@ def _other_scores(scores: Tensor, unmasked: Tensor) -> Iterator[tuple[Detail, li
     best, decoys = scores > floor, (unmasked > floor) & (scores < unmasked)
     for reach in (torch.eq, torch.ge, torch.le):
         for detail, suspects, changed in (
+            (_LEAKED, decoys, unmasked),  # it wins a tie: the others would not have needed a mask
             (_LOST, best, scores - math.inf),
             (_REPEATED, best, scores + math.log(2)),
-            (_LEAKED, decoys, unmasked),
         ):
             listed = keys[suspects].tolist()
             for key in dict.fromkeys(

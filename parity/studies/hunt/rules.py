@@ -115,10 +115,10 @@ def _features(sighting: Sighting) -> dict[str, Any]:
 
 def _conditions(table: Table, own: Mask, sides: Collection[str]) -> Iterator[Condition]:
     """Candidates, the plainest first. `own` marks the failures that are surely of this kind."""
+    has_choice = table["algorithm"][0] != _NO_CHOICE.algorithm
     for name, column in table.items():
         first = column[0].item()
-        is_of_choice = name in Choice._fields or "slices" in name
-        if is_of_choice and table["algorithm"][0] == _NO_CHOICE.algorithm:
+        if not has_choice and (name in Choice._fields or "slices" in name):
             continue  # a call that raised has no choice because it failed, not the reverse
         if column.dtype.kind == "b":
             yield Condition(name, "=", first)
@@ -131,7 +131,7 @@ def _conditions(table: Table, own: Mask, sides: Collection[str]) -> Iterator[Con
             yield from (Condition(name, "=", first, cost), Condition(name, "!=", 0, cost))
             low, high = int(column[own].min()), int(column[own].max())
             yield from (Condition(name, ">=", low, 3.5), Condition(name, "<=", high, 3.5))
-            if name.startswith("K % ") and name != "K % slices":
+            if has_choice and name.startswith("K % ") and name != "K % slices":
                 yield from (Condition(name, sign, "slices") for sign in ("<", ">="))
             if name in (*_SIZES, "slices", *sides):
                 for power in range(int(column.max()).bit_length() + 1):

@@ -10,14 +10,13 @@ from parity.core.case import Case
 from parity.core.labels import Detail
 from parity.core.plan import Plan
 from parity.cublas.log import Observed
-from parity.cublas.profile import NOT_REPRODUCED, Check
+from parity.cublas.profile import NOT_REPRODUCED, RECORDED_WRONG, Check
 from parity.kernel import twin
 from parity.numerics.metrics import tensor_hash
 from parity.numerics.product import Product
 from parity.studies.profile.trials import Sampled
 from parity.verdict.decision import judge
 
-WRONG = "recorded as wrong on the real GPU"
 _faults: dict[tuple[Sampled, str], str] = {}  # by the samples' hash, which many cases share
 
 
@@ -47,7 +46,8 @@ def check_samples(
     key = Sampled.of(case), check.sample_hash
     if key not in _faults:
         _faults[key] = _fault(key[0].products(device), samples)
-    return Check(check.sample_hash, why_not=Detail(WRONG, _faults[key])) if _faults[key] else check
+    fault = _faults[key]
+    return Check(check.sample_hash, why_not=Detail(RECORDED_WRONG, fault)) if fault else check
 
 
 def _fault(products: Sequence[Product], samples: Sequence[torch.Tensor]) -> str:
