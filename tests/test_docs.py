@@ -206,11 +206,11 @@ def test_the_page_on_accepting_a_gpu_runs(tmp_path):
 
 
 def test_the_page_on_a_missing_gpu_runs(tmp_path):
-    *recording, _, for_blackwell, on_gpu = typed_on("compare.md")
+    *recording, _, for_blackwell = typed_on("compare.md")
     assert {name for name, *_ in recording} == {"profile"}  # these need a GPU
     # studies/test_compare.py checks the page's output of the replay.
-    assert on_gpu in typed_on("README.md")
-    _, session, measured = code_blocks("compare.md", "")
+    _, session = code_blocks("compare.md", "")
+    (measured,) = (x for x in code_blocks("README.md", "") if x.startswith("$ parity compare"))
     sample = call("report", ROOT / "reports/sample", "--out", tmp_path / "sample")
     assert_shown(measured.split("\n", 1)[1], sample)
     written = (tmp_path / "sample/summary.md").read_text().replace(str(tmp_path), "reports")
