@@ -2,7 +2,7 @@
 
 import fnmatch
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -77,7 +77,7 @@ def summarize_explanation(explanation: Explanation, pattern: str | None = None) 
             "Pairs of a modelled and a host backend are expected to differ: not counted."
         )
     if repro:
-        sections.append(script_section(repro))
+        sections.append(script_section([repro]))
     is_settled = compared and not (apart or wrong or fixed < total)
     saved = causes and run.folder and (run.folder / TABLE).exists()
     return Summary(
@@ -99,11 +99,14 @@ def _count_pairs(run: Run, pattern: str | None) -> tuple[int, int]:
     return compared, len(pairs) - compared
 
 
-def script_section(repro: Repro) -> Section:
-    verdict = "it shows the finding" if repro.shown else "it did NOT show the finding"
-    printed = [Entry(line, "printed") for line in repro.output.split("\n") if line]
-    ran = Entry(f"{repro.path} has {repro.case.name}. Ran it: {verdict}.")
-    return Section("Script", [ran, *printed])
+def script_section(repros: Sequence[Repro]) -> Section:
+    """With what the first one printed."""
+    verdicts = {True: "it shows the finding", False: "it did NOT show the finding"}
+    first, *rest = (
+        Entry(f"{x.path} has {x.case.name}. Ran it: {verdicts[x.shown]}.") for x in repros
+    )
+    printed = [Entry(line, "printed") for line in repros[0].output.split("\n") if line]
+    return Section("Scripts" if rest else "Script", [first, *printed, *rest])
 
 
 def step(tag: str, text: str, tone: str = "plain") -> Entry:

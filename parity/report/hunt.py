@@ -52,7 +52,7 @@ def summarize_hunt(found: Hunt) -> Summary:
         conclusion.append("The GPU failed before the hunt was over, so it does not pass.")
     faults = sorted(found.faults, key=lambda fault: (_is_known(fault), fault.is_loss))
     sections = [_fault_section(found, fault) for fault in faults]
-    sections += map(script_section, found.repros)
+    sections += [script_section(found.repros)] if found.repros else []
     covered = [entry for hunter in found.hunters for entry in _coverage(found, hunter)]
     sections.append(Section("Coverage", covered, len(covered), minor=True, whole=bool(faults)))
     sections += [_tried(found, hunter) for hunter in found.hunters if hunter.tally.checked]

@@ -25,8 +25,8 @@ from parity.ops.matmul.probe import Sums
 from parity.ops.probe import Round
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.guide import Draw, Guide
-from parity.studies.hunt.narrowing import generalise
-from parity.studies.hunt.rules import _conditions, fit_rule, inside, show_rule, tabulate
+from parity.studies.hunt.narrowing import _neighbour, generalise
+from parity.studies.hunt.rules import Condition, _conditions, fit_rule, inside, show_rule, tabulate
 from parity.studies.hunt.search import Hunter, search
 from parity.studies.hunt.space import Space
 from parity.sweep import load_config
@@ -351,6 +351,26 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
     assert tested.hit_rate == 1 and inside(tested.rule, failures).all()
     unseen = [sighting(Matmul(1, 8, k, BF16, BF16)) for k in range(8, 90_000, 56)]
     assert inside(tested.rule, unseen).tolist() == [each.failed for each in unseen]
+
+
+def test_a_rules_modulus_is_tested_against_its_double_and_its_half():
+    guide = Guide(Space((), [BF16], "cpu", every_call=False), random := Random(0))
+    parent = Sighting(Round(Sums(Matmul(4, 4, 448, BF16, BF16)), "a", 0, 0), "wrong")
+    rule = (Condition("K % 64", "=", 0),)
+    cases = filter(None, (_neighbour(parent, rule, guide, random) for _ in range(300)))
+    residues = [case.k % 128 for case in cases]
+    assert residues.count(0) > 20 and residues.count(32) + residues.count(96) > 20
+
+
+def test_each_kind_of_fault_gets_a_script():
+    def fault(backend, label, inputs="normal"):
+        smallest = SimpleNamespace(state="wrong", case=Matmul(4, 4, 4, BF16, BF16, inputs=inputs))
+        row = SimpleNamespace(detail=SimpleNamespace(label=label))
+        return SimpleNamespace(backend=backend, smallest=smallest, row=row)
+
+    kinds = [fault("a", "dropped terms"), fault("a", "large errors"), fault("b", "large errors")]
+    by_values, again = fault("b", "large errors", "huge"), fault("a", "dropped terms")
+    assert hunting._to_script([*kinds, again, by_values]) == [*kinds, by_values]
 
 
 def test_a_choice_is_read_from_a_real_log(pytestconfig):

@@ -26,6 +26,7 @@ _FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have se
 _FEWEST_INSIDE = 5
 _BY_VALUES = 0.3  # of the steps from a case that has its own values
 _BY_SLICES = 0.25  # of the neighbours of a split product; other steps seldom keep its remainder
+_BY_MODULUS = 0.25  # of the others; half or twice a rule's modulus may be the true one
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +90,7 @@ class _Fitting:
         parents = list(compress(self.seen, self.own))
         tested, clean_tests = TestedRule(rule, 0, 0, 0, 0), 0
         for fit in range(_MOST_FITS):
-            if not (new := self._try_neighbours(parents)):
+            if not (new := self._try_neighbours(parents, rule)):
                 break
             failed, within = np.array([each.failed for each in new]), inside(rule, new)
             if fit and (self.bench.has_time or not tested.inside):
@@ -116,9 +117,9 @@ class _Fitting:
             parents = list(compress(failures, inside(rule, failures)))
         return tested
 
-    def _try_neighbours(self, parents: Sequence[Sighting]) -> list[Sighting]:
+    def _try_neighbours(self, parents: Sequence[Sighting], rule: Rule) -> list[Sighting]:
         random, count = self.bench.random, self.cases_per_fit
-        fresh = (_neighbour(random.choice(parents), self.guide, random) for _ in range(count))
+        fresh = (_neighbour(random.choice(parents), rule, self.guide, random) for _ in range(count))
         cases = [case for case in fresh if case and case not in self.tried]
         self.tried.update(cases)
         # A case with another symptom says nothing about this one. The bench reports it.
@@ -130,19 +131,34 @@ def _counts(tested: TestedRule) -> tuple[int, int, int, int]:
     return tested.failed_inside, tested.inside, tested.failed_outside, tested.outside
 
 
-def _neighbour(parent: Sighting, guide: Guide, random: Random) -> Case | None:
+def _neighbour(parent: Sighting, rule: Rule, guide: Guide, random: Random) -> Case | None:
     """Its case with one or two things changed, within what the hunt may draw."""
     most_work = max(2 * guide.work(parent.case), guide.most_work // 4)
     if has_own_values(parent.case):
         most_work = max(guide.work(parent.case), JUDGED_WORK)
     other: Case | None = parent.case
     slices = parent.choice.slices if parent.choice and "k" in parent.case.sizes else 1
+    residues = _residues(rule, parent.case)
     if slices > 1 and random.random() < _BY_SLICES:
         other = _with_other_slices(parent.case, slices, guide, random)
+    elif residues and random.random() < _BY_MODULUS:
+        other = _by_a_modulus(parent.case, *random.choice(residues), guide, random)
     else:
         for _ in range(random.choice((1, 1, 2))):
             other = other and _step(other, guide, random)
     return other if other and guide.work(other) <= most_work and guide.space.takes(other) else None
+
+
+def _residues(rule: Rule, case: Case) -> list[tuple[str, int]]:
+    """The sides of which the rule takes a residue, each with its modulus."""
+    parts = (each.feature.lower().partition(" % ") for each in rule)
+    return [(side, int(by)) for side, _, by in parts if side in case.sizes and by.isdigit()]
+
+
+def _by_a_modulus(case: Case, side: str, modulus: int, guide: Guide, random: Random) -> Case | None:
+    """The side moves by an odd multiple of the modulus, or of half of it."""
+    size = case.sizes[side] + random.choice((-3, -1, 1, 3)) * random.choice((modulus, modulus // 2))
+    return case.changed(**{side: size}) if size > 0 and guide.space.allows(side, size) else None
 
 
 def _with_other_slices(case: Case, slices: int, guide: Guide, random: Random) -> Case | None:

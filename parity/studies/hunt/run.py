@@ -15,7 +15,6 @@ import torch
 from parity.audit.auditor import Auditor, auditing
 from parity.audit.record import describe_run
 from parity.backends import Pool, find_target
-from parity.core.case import Case
 from parity.core.config import DEFAULT_BACKENDS, BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.formats import Format
@@ -33,12 +32,14 @@ from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.turns import take_turns
+from parity.studies.hunt.values import has_own_values
 from parity.sweep.selection import with_backends
 from parity.worker.driver import DriverError
 
 _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile first
 # Seconds for sorting the failures, and as many for the ways out. A GPU's cases are larger.
 _LEAST_STUDY = {"cpu": 15, "cuda": 20}
+_MOST_SCRIPTS = 3  # for each backend
 _COMPILING_STUDY = 4  # times as long, for a backend that compiles for each shape
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
 
@@ -63,7 +64,7 @@ class Hunt:
     faults: list[Fault] = field(default_factory=list)
     seconds: float = 0  # that the search took
     interrupted: bool = False
-    repros: list[Repro] = field(default_factory=list)  # one for each backend that has a fault
+    repros: list[Repro] = field(default_factory=list)
 
 
 class Team:
@@ -222,7 +223,9 @@ def _study(
     if auditor.target.gpu:  # its workers take many seconds to start, and cores are to spare
         lab.launch([spec for hunter in hunters for spec in _specs_to_try(lab, hunter)])
     take_turns([partial(study, hunter) for hunter in hunters], auditor.pool, threads)
-    faults.sort(key=lambda fault: names.index(fault.backend))
+    faults.sort(
+        key=lambda x: (names.index(x.backend), x.smallest.state != "wrong", -len(x.members))
+    )
 
 
 def _specs_to_try(lab: Lab, hunter: Hunter) -> list[BackendSpec]:
@@ -299,11 +302,17 @@ def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
             fault.remedy = find_remedy(lab, specs[fault.backend], cases, began + left)
             spent[fault.backend] += time.monotonic() - began
     scriptable = [x for x in steady if specs[x.backend].can_be_scripted and not x.is_loss]
-    firsts: dict[str, Case] = {}
-    for fault in (each for each in scriptable if each.smallest.state != "timeout"):
-        firsts.setdefault(fault.backend, fault.smallest.case)
-    for number, (name, case) in enumerate(firsts.items(), 1) if repro else ():
+    for number, fault in enumerate(_to_script(scriptable), 1) if repro else ():
         assert repro is not None
         path = repro.with_stem(f"{repro.stem}-{number}") if number > 1 else repro
         if number == 1 or not (path.exists() or path.with_suffix(".npz").exists()):
-            found.repros.append(write_repro(lab, case, [specs[name]], path))
+            found.repros.append(write_repro(lab, fault.smallest.case, [specs[fault.backend]], path))
+
+
+def _to_script(faults: Sequence[Fault]) -> list[Fault]:
+    """The first few kinds of each backend, since each script takes seconds to run."""
+    kinds: dict[str, dict[object, Fault]] = defaultdict(dict)
+    for fault in (each for each in faults if each.smallest.state != "timeout"):
+        kind = fault.row and fault.row.detail.label, has_own_values(fault.smallest.case)
+        kinds[fault.backend].setdefault(kind, fault)
+    return [fault for own in kinds.values() for fault in list(own.values())[:_MOST_SCRIPTS]]
