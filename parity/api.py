@@ -133,7 +133,7 @@ def assert_matmul(
     given = _given(a, b, {"result": result}, dtype, b_dtype, out_dtype, alpha, beta, activation)
     tensors = _tensors(addend=addend, scale_a=scale_a, scale_b=scale_b, offsets=offsets)
     tensors |= _tensors(zero_b=zero_b, scale_out=scale_out)
-    _require(_check(replace(given, **tensors), arch, explain), allow)
+    _require(replace(given, **tensors), allow, arch, explain)
 
 
 def assert_attention(
@@ -173,21 +173,24 @@ def assert_attention(
         operands["mask"] = as_mask(attn_mask, "attn_mask")
     factor, output = None if scale is None else _number(scale, "scale"), as_tensor(result, "result")
     forward = GivenAttention(operands, {"result": output}, bool(is_causal), factor)
-    _require(audit.check(audit.Request(forward)), allow)
+    _require(forward, allow)
     operands = operands | ({"g": as_tensor(grad_output, "grad_output")} if grads else {})
     for role, operand, claimed in zip("qkv", (q, k, v), grads or (), strict=False):
         if claimed is not None:
             results = {f"d{role}": as_tensor(claimed, f"d{role}")}
             given = replace(forward, operands=operands, results=results, grad=role, output=output)
-            _require(audit.check(audit.Request(given)), allow)
+            _require(given, allow)
         elif getattr(operand, "requires_grad", False):
             warnings.warn(f"{role} requires a gradient, but d{role} is None.", stacklevel=2)
 
 
-def _require(checked: audit.Checked, allow: str) -> None:
+def _require(
+    given: Given | GivenAttention, allow: str, arch: str | None = None, explain: bool = False
+) -> None:
     __tracebackhide__ = True
     if allow not in VERDICTS:
         raise bad_choice("verdict to allow", str(allow), VERDICTS)
+    checked = _check(given, arch, explain)
     (row,), _ = checked.rows
     if row.detail.label == NOTHING_JUDGED:
         raise InputError(
@@ -202,7 +205,7 @@ def _require(checked: audit.Checked, allow: str) -> None:
         warnings.warn(f"{row.backend} passed, but {row.detail.text}.", stacklevel=3)
 
 
-def _check(given: Given, arch: str | None, explain: bool) -> audit.Checked:
+def _check(given: Given | GivenAttention, arch: str | None, explain: bool) -> audit.Checked:
     return audit.check(audit.Request(given, parse_arch(str(arch)) if arch else None, explain))
 
 

@@ -158,14 +158,14 @@ def _residues(rule: Rule, case: Case) -> list[tuple[str, int]]:
 def _by_a_modulus(case: Case, side: str, modulus: int, guide: Guide, random: Random) -> Case | None:
     """The side moves by an odd multiple of the modulus, or of half of it."""
     size = case.sizes[side] + random.choice((-3, -1, 1, 3)) * random.choice((modulus, modulus // 2))
-    return case.changed(**{side: size}) if size > 0 and guide.space.allows(side, size) else None
+    return _resized(case, side, size, guide)
 
 
 def _with_other_slices(case: Case, slices: int, guide: Guide, random: Random) -> Case | None:
     """Each slice gets longer or shorter by the same amount, and the remainder may go."""
     k = case.k + slices * random.choice((8, 16, 32, 64, 128)) * random.choice((-3, -1, 0, 1, 2))
     k -= k % slices * (random.random() < 0.3)
-    return case.changed(k=k) if k > 0 and guide.space.allows("k", k) else None
+    return _resized(case, "k", k, guide)
 
 
 def _step(case: Case, guide: Guide, random: Random) -> Case | None:
@@ -198,7 +198,11 @@ def _step(case: Case, guide: Guide, random: Random) -> Case | None:
         size += random.choice((-1, 1)) * random.choice((1, 1, 2, 3, 4, 8))
     else:
         size = int(size * 2 ** random.uniform(-1, 1)) // 64 * 64 + size % 64
-    return case.changed(**{side: size}) if size > 0 and space.allows(side, size) else None
+    return _resized(case, side, size, guide)
+
+
+def _resized(case: Case, side: str, size: int, guide: Guide) -> Case | None:
+    return case.changed(**{side: size}) if size > 0 and guide.space.allows(side, size) else None
 
 
 def shrink(bench: Bench, start: Sighting, rule: Rule, kept: Callable[[Case], bool]) -> Sighting:
