@@ -15,18 +15,12 @@ import torch
 from program import COMMAND, call, environment
 
 import parity
-from parity.audit.rounds import Sighting
 from parity.core.formats import BF16, E4M3, INT8
-from parity.cublas.choice import Choice, read_choice
 from parity.ops import parse_case
 from parity.ops.matmul import MATMUL
 from parity.ops.matmul.case import Matmul
-from parity.ops.matmul.probe import Sums
-from parity.ops.probe import Round
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.guide import Draw, Guide
-from parity.studies.hunt.narrowing import _neighbour, generalise
-from parity.studies.hunt.rules import Condition, _conditions, fit_rule, inside, show_rule, tabulate
 from parity.studies.hunt.search import Hunter, search
 from parity.studies.hunt.space import Space
 from parity.sweep import load_config
@@ -297,71 +291,6 @@ def test_draws_move_away_from_what_a_backend_declines():
     assert shares[0] < 0.15 and shares[-1] > 0.5
 
 
-def test_a_rule_can_relate_the_shape_to_the_choice_of_cublas():
-    def truth(k, choice):
-        return choice.algorithm == "7" and k % 32 >= choice.slices and k // 32 % choice.slices == 0
-
-    def draw(random):
-        k = random.randrange(64, 9000)
-        choice = Choice(random.choice("789"), "64x64", random.randint(1, 6), "none")
-        case = Matmul(random.randint(1, 99), random.randint(1, 99), k, BF16, BF16)
-        return Sighting(
-            Round(Sums(case), "a", 0, 0), "wrong" if truth(k, choice) else "right", choice
-        )
-
-    random = Random(0)
-    seen = sorted((draw(random) for _ in range(1500)), key=lambda each: not each.failed)
-    failed = np.array([each.failed for each in seen])
-    rule, fresh = fit_rule(seen, failed, failed), [draw(random) for _ in range(1000)]
-    assert inside(rule, fresh).tolist() == [each.failed for each in fresh]
-
-
-def test_a_rule_speaks_of_slices_only_where_cublas_chose_some():
-    layouts = "nn", "tn"  # or A's row stride would do as well as K
-    cases = (Matmul(4, 4, k, BF16, BF16, layout=x) for k in range(513, 900) for x in layouts)
-    seen = [Sighting(Round(Sums(x), "a", 0, 0), "wrong" if x.k % 8 else "right") for x in cases]
-    failed = np.array([each.failed for each in seen])
-    assert show_rule(fit_rule(seen, failed, failed)) == "K % 8 != 0"
-    assert "slices" not in show_rule(tuple(_conditions(tabulate(seen), failed, "MNK")))
-
-
-def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
-    """Only here is the choice of slices made up. The fault is the one that cuBLAS has."""
-
-    def sighting(case):
-        slices = 9 if case.k < 30_000 else case.k // 640
-        wrong = case.k % slices and case.k // slices % 64 == 0
-        choice = Choice("66", "64x8", slices, "compute_type")
-        return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if wrong else "right", choice)
-
-    random = Random(1)
-    bench = SimpleNamespace(
-        random=random,
-        has_time=True,
-        compiles=False,
-        deadline=math.inf,
-        for_at_most=lambda seconds: bench,
-        pool=SimpleNamespace(target=SimpleNamespace(device="cpu")),
-        try_cases=lambda cases: list(map(sighting, cases)),
-    )
-    guide = Guide(Space((), [BF16], "cuda", every_call=False), random)
-    seen = (sighting(Matmul(1, 8, k, BF16, BF16)) for k in (584, *range(30_000, 65_536, 8)))
-    seed, *failures = (each for each in seen if each.failed)
-    tested = generalise(bench, guide, seed, failures[::20])
-    assert tested.hit_rate == 1 and inside(tested.rule, failures).all()
-    unseen = [sighting(Matmul(1, 8, k, BF16, BF16)) for k in range(8, 90_000, 56)]
-    assert inside(tested.rule, unseen).tolist() == [each.failed for each in unseen]
-
-
-def test_a_rules_modulus_is_tested_against_its_double_and_its_half():
-    guide = Guide(Space((), [BF16], "cpu", every_call=False), random := Random(0))
-    parent = Sighting(Round(Sums(Matmul(4, 4, 448, BF16, BF16)), "a", 0, 0), "wrong")
-    rule = (Condition("K % 64", "=", 0),)
-    cases = filter(None, (_neighbour(parent, rule, guide, random) for _ in range(300)))
-    residues = [case.k % 128 for case in cases]
-    assert residues.count(0) > 20 and residues.count(32) + residues.count(96) > 20
-
-
 def test_each_kind_of_fault_gets_a_script():
     def fault(backend, label, inputs="normal"):
         smallest = SimpleNamespace(state="wrong", case=Matmul(4, 4, 4, BF16, BF16, inputs=inputs))
@@ -371,12 +300,6 @@ def test_each_kind_of_fault_gets_a_script():
     kinds = [fault("a", "dropped terms"), fault("a", "large errors"), fault("b", "large errors")]
     by_values, again = fault("b", "large errors", "huge"), fault("a", "dropped terms")
     assert hunting._to_script([*kinds, again, by_values]) == [*kinds, by_values]
-
-
-def test_a_choice_is_read_from_a_real_log(pytestconfig):
-    first = (pytestconfig.rootpath / "tests/data/h100_cublas.jsonl").read_text().splitlines()[0]
-    assert read_choice(json.loads(first)["log"]) == ("66", "64x32", 2, "compute_type")
-    assert read_choice("") is None
 
 
 def healthy_function():

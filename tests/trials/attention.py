@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-# Each fault, and a call that sets it off: what differs from 2 x 4 x 200 x 200 x 64 with no mask.
+USUAL = {"op": "attention", "batch": 2, "heads": 4, "queries": 200, "keys": 200, "head_dim": 64}
+# Each fault, and what sets it off in that sweep.
 FAULTS = {
     "short_tail_lost": {"keys": 195},
     "padding_counts": {"keys": 223},
