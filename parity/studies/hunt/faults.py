@@ -12,7 +12,6 @@ from parity.audit.rows import Rows
 from parity.core.case import Case
 from parity.core.labels import Detail, Label
 from parity.core.rows import FAULTS, Result
-from parity.ops import op_of
 from parity.studies.explain.remedy import Remedy
 from parity.studies.hunt.aspects import aspect_to_blame
 from parity.studies.hunt.narrowing import TestedRule, generalise, shrink, size_of
@@ -28,7 +27,7 @@ _LOSS_SECONDS = 4  # to study all kinds of lost precision, which passes by defau
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Fault:
     """One kind of failure in one backend."""
 
@@ -104,51 +103,13 @@ def sort_failures(
             queue.append(sorted(rest, key=lambda each: size_of(each.case)))
 
 
-def join_unstable(hunter: Hunter, faults: list[Fault]) -> None:
-    """A fault that comes and goes on the signs does so on other values too."""
-    unstable = [
-        fault
-        for fault in faults
-        if fault.backend == hunter.name and fault.repeats and fault.smallest.state == "wrong"
-    ]
-    on_signs = {
-        hunter.maybe_known(fault.smallest.case): fault
-        for fault in unstable
-        if not has_own_values(fault.smallest.case)
-    }
-    for fault in (each for each in unstable if has_own_values(each.smallest.case)):
-        if host := on_signs.get(hunter.maybe_known(fault.smallest.case)):
-            host.members = [*host.members, *fault.members]
-            faults[:] = [each for each in faults if each is not fault]
-
-
-def join_alike(auditor: Auditor, name: str, faults: list[Fault]) -> None:
-    """Faults that were studied apart, in case an entry of `known` held for only one of them."""
-    firsts: dict[object, Fault] = {}
-    for fault in [x for x in faults if x.backend == name and x.rule and x.rule.holds]:
-        assert fault.rule is not None
-        first = fault.smallest
-        detail = first.detail or Detail(_label_of(auditor, name, first))
-        known = auditor.reason_for(first.case, [name], first.state, detail)
-        key = (
-            first.state,
-            detail.label,
-            known,
-            op_of(first.case),
-            frozenset(map(str, fault.rule.rule)),
-        )
-        if (host := firsts.setdefault(key, fault)) is not fault:
-            host.members = [*host.members, *fault.members]
-            faults[:] = [each for each in faults if each is not fault]
-
-
 def _is_its_stray(auditor: Auditor, fault: Fault, failure: Sighting) -> bool:
     """A lone failure just outside a rule that holds. No rule of its own could be fitted to it."""
     if not (fault.rule and fault.rule.holds and failure.symptom == fault.smallest.symptom):
         return False
     if failure.detail:
         return True
-    mine, its = (_label_of(auditor, fault.backend, x) for x in (failure, fault.smallest))
+    mine, its = (label_of(auditor, fault.backend, x) for x in (failure, fault.smallest))
     return mine == its != Label.LARGE_ERRORS
 
 
@@ -170,12 +131,12 @@ def _study_by_label(
     if seconds > 0:
         bench.relabel = _setting_apart(auditor, name, first, strays)
         _study(fault, bench.for_at_most(seconds), hunter)
-    if not fault.repeats and _label_of(auditor, name, fault.smallest) != _label_of(
+    if not fault.repeats and label_of(auditor, name, fault.smallest) != label_of(
         auditor, name, first
     ):
         fault.smallest = first
     strays.sort(key=lambda each: size_of(each.case))
-    new = (x for x in strays if not _is_known(auditor, name, x, _label_of(auditor, name, x)))
+    new = (x for x in strays if not _is_known(auditor, name, x, label_of(auditor, name, x)))
     return next(new, None)
 
 
@@ -183,19 +144,19 @@ def _is_known(auditor: Auditor, name: str, sighting: Sighting, label: str) -> bo
     return bool(auditor.reason_for(sighting.case, [name], "wrong", Detail(label)))
 
 
-def _label_of(auditor: Auditor, name: str, sighting: Sighting) -> str:
+def label_of(auditor: Auditor, name: str, sighting: Sighting) -> str:
     return auditor.prober.probe(sighting.case, [name])[name].defect.label
 
 
 def _keep_alike(fault: Fault, auditor: Auditor, deadline: float) -> None:
     """Leaves out the members to which the probe gives another label than to the first."""
     name, (first, *rest) = fault.backend, fault.members
-    label = _label_of(auditor, name, first)
+    label = label_of(auditor, name, first)
 
     def is_alike(sighting: Sighting) -> bool:
         # One round mostly shows it, and is far quicker than the whole probe.
         glance = auditor.prober.glance(sighting.round, name)
-        return glance.label == label or _label_of(auditor, name, sighting) == label
+        return glance.label == label or label_of(auditor, name, sighting) == label
 
     fault.members = [first, *(x for x in rest if time.monotonic() > deadline or is_alike(x))]
 
@@ -207,7 +168,7 @@ def _setting_apart(
 
     Those met beside a known fault are added to `strays`.
     """
-    label = _label_of(auditor, name, first)
+    label = label_of(auditor, name, first)
     is_known = _is_known(auditor, name, first, label)
 
     def relabel(sighting: Sighting) -> Sighting:

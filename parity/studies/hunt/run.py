@@ -26,8 +26,9 @@ from parity.store.info import scope, with_ranks
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import find_remedy, settings_to_try
 from parity.studies.explain.repro import Repro, check_place, write_repro
-from parity.studies.hunt.faults import Fault, audit_faults, join_alike, join_unstable, sort_failures
+from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
 from parity.studies.hunt.folder import hunt_folder
+from parity.studies.hunt.joining import join_alike, join_unstable
 from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
 from parity.studies.hunt.search import Hunter, Watch, more_workers, search
 from parity.studies.hunt.space import Space
