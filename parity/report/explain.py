@@ -125,6 +125,9 @@ def ways_out(remedy: Remedy) -> list[Entry]:
             for way in remedy.ways
         ]
     tried = "".join(f"{change.as_config()}; " for change in remedy.tried)
+    if remedy.is_rare:
+        why = "it was right on other operands, so no change of the call could be tested."
+        return [step("No way out", f"tried {tried}{why}" if tried else why, "warn")]
     late = " The time ran out before all were tried." if remedy.out_of_time else ""
     return [step("No way out", f"tried {tried}padding, other layouts and formats.{late}", "warn")]
 

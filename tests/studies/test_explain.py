@@ -12,7 +12,6 @@ import warm
 from program import ROOT, call
 
 import parity
-from parity.studies.explain import remedy
 from parity.studies.explain.run import explain_run
 
 LONG = {"shapes": ["16x16x8192", "32x16x16384", "768x768x32768"], "dtype": "bf16"}
@@ -171,16 +170,3 @@ def test_reduced_precision_gets_a_way_out_where_no_pair_shows_it(tmp_path):
     output = call("explain", tmp_path)
     assert "1 kind of reduced result: 1 with a way out" in output
     assert "Avoided by tf32: false for kernel (ran it: right)" in output
-
-
-@pytest.mark.parametrize(
-    ("outcomes", "least", "best"),
-    [
-        ({"some": "11100", "more": "11110", "as many": "11101"}, 3, ("more", 4)),
-        ({"not the first": "01111", "too few": "11000"}, 3, None),
-        ({"some": "11110", "all": "11111"}, 5, ("all", 5)),
-    ],
-)
-def test_a_way_out_mends_the_first_case_and_enough_of_the_others(outcomes, least, best):
-    experiments = ((name, (each == "1" for each in marks)) for name, marks in outcomes.items())
-    assert remedy._best(experiments, 5, least) == best

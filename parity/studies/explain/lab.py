@@ -101,6 +101,12 @@ class Lab:
         (row,), _ = self.auditor.rows(trial.given, {_key(spec): self.run(trial, spec)})
         return replace(row, backend=spec.name)
 
+    def fails_probe(self, case: Case, spec: BackendSpec) -> bool:
+        """Then its rows show the fault, whatever their own operands are."""
+        self.start([spec])
+        probes = self.auditor.prober.probe(case, [_key(spec)]) if self.config.probe else {}
+        return any(each.defect for each in probes.values())
+
     def hash(self, trial: Trial, spec: BackendSpec) -> str | None:
         if _key(spec) not in trial.hashes:
             trial.hashes[_key(spec)] = hash_of(self.run(trial, spec))

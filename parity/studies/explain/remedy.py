@@ -1,11 +1,13 @@
 """A way out of a wrong result: the smallest change of settings, and of the call, that mends it."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from parity.backends import Job
 from parity.core.arch import LARGE_WORKSPACE, SMALL_WORKSPACE
 from parity.core.case import Case
 from parity.core.choices import LAYOUTS
@@ -14,10 +16,14 @@ from parity.core.errors import InputError
 from parity.core.formats import FP32, FP64
 from parity.ops import op_of
 from parity.studies.explain.fixes import Change, uses_lt
-from parity.studies.explain.lab import Lab
+from parity.studies.explain.lab import Lab, Trial
 
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 _LEAST_FOR_RESHAPING = 5  # seconds, since starting the settings' workers may take all the time
+# A changed call has other operands, which may miss a fault that needs certain values. It is run on
+# so many that it passes them all by luck with at most this chance.
+_LUCK = 1e-3
+_ENOUGH_FAILURES, _MOST_DRAWS = 4, 32  # to measure how often such a fault shows
 # A change, and whether each case is right with it. A case is run only when it is asked about.
 _Experiment = tuple[Change | str, Iterator[bool]]
 
@@ -39,6 +45,7 @@ class Remedy:
     reshaping: Way | None = None
     tried: list[Change] = field(default_factory=list)
     out_of_time: bool = False
+    is_rare: bool = False  # other operands did not show it, so no change of the call can be tested
 
     @property
     def ways(self) -> list[Way]:
@@ -71,11 +78,21 @@ def find_remedy(
                 remedy.tried.append(change)
                 yield change, (is_right(change.applied_to(spec), case) for case in cases)
 
+    def outcomes(changed: Sequence[Case | None], draws: int) -> Iterator[bool]:
+        first, *others = changed
+        assert first is not None
+        again = _right_on_other_operands(lab, spec, first, draws)
+        yield is_right(spec, first) and all(right and has_time() for right in again)
+        yield from (case is not None and is_right(spec, case) for case in others)
+
     def reshapings() -> Iterator[_Experiment]:
+        rate = _rate_of_showing(lab, spec, cases[0]) if verdict == "wrong" else 1
+        remedy.is_rare = not rate
+        draws = math.ceil(math.log(_LUCK, 1 - rate)) if 0 < rate < 1 else 0
         variants = [dict(_reshapings(case)) for case in cases]
-        for phrase, first in variants[0].items():
+        for phrase, first in variants[0].items() if rate else ():
             if first != cases[0] and has_time():
-                yield phrase, (phrase in each and is_right(spec, each[phrase]) for each in variants)
+                yield phrase, outcomes([each.get(phrase) for each in variants], draws)
 
     # Settings come first, since they are few. A change of the call must then do as well.
     remedy.setting = _best(settings(), len(cases), len(cases) // 2 + 1)
@@ -107,6 +124,24 @@ def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -
     except InputError:  # past a budget
         return False
     return row.status == "ok" and row.verdict not in flagged and row.evidence != "weak"
+
+
+def _rate_of_showing(lab: Lab, spec: BackendSpec, case: Case) -> float:
+    """The share of operands on which a wrong case is wrong, halved since few are tried."""
+    if case.operands or lab.fails_probe(case, spec) or not isinstance(lab.trial(case).given, Job):
+        return 1
+    failed = runs = 0
+    for right in _right_on_other_operands(lab, spec, case, _MOST_DRAWS):
+        failed, runs = failed + (not right), runs + 1
+        if failed == _ENOUGH_FAILURES:
+            break
+    return failed / (2 * runs)
+
+
+def _right_on_other_operands(lab: Lab, spec: BackendSpec, case: Case, count: int) -> Iterator[bool]:
+    for job in lab.fresh_jobs(case, case.inputs, count):
+        row = lab.row(Trial(job), spec)
+        yield row.status == "ok" and row.verdict != "wrong"
 
 
 def settings_to_try(
