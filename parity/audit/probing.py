@@ -19,6 +19,7 @@ from parity.verdict.region import Place
 _COVERING_BYTES = {"cpu": 2**30, "cuda": 2**35}
 _DIAGNOSIS_BYTES = {"cpu": 2**26, "cuda": 2**29}  # it holds them again in fp64
 _SIGHTINGS = 32  # of each term in a diagnosis; fewer leave it unclear which terms were lost
+_SIGNS_TO_FIT = 24  # any error of 1 fits some lost term where only a few signs must agree with it
 _UNDIAGNOSED = Detail(Label.LARGE_ERRORS, "the probe failed, on a case too large to diagnose")
 _REMEMBERED = 4096  # probes. Cases that share one are neighbours in a sweep.
 
@@ -59,12 +60,15 @@ class Prober:
             self._run(list(cases), names)
 
     def glance(self, round: Round, name: str) -> Detail:
-        """What this one round shows the backend to get wrong, if anything."""
-        if round.probe.bytes > _DIAGNOSIS_BYTES[self.device]:
+        """What this round shows to be wrong, if anything. It is repeated only where it must be."""
+        if not (most := _DIAGNOSIS_BYTES[self.device] // round.probe.bytes):
             return NO_DETAIL
-        seen = run_rounds(self.pool, [name], [round], keep=lambda each: each.failed)[name]
-        witnesses = [each.witness for each in seen if each.witness]
-        return diagnose(witnesses)[0] if witnesses else NO_DETAIL
+        (seen,) = run_rounds(self.pool, [name], [round], keep=lambda each: each.failed)[name]
+        if not seen.witness:
+            return NO_DETAIL
+        random, more = Random(round.key), min(rounds_to_name_terms(seen.wrong), most) - 1
+        repeats = [round._replace(key=random.getrandbits(60)) for _ in range(more)]
+        return diagnose([seen.witness, *self._witnesses(name, repeats)])[0]
 
     def has_done(self, case: Case, names: Iterable[str]) -> bool:
         """Whether `probe` would answer without using any backend."""
@@ -145,11 +149,22 @@ class Prober:
         # A fault in a few elements is seen only by rounds in which those very lines are live.
         repeats = [failed._replace(key=random.getrandbits(60)) for _ in range(_SIGHTINGS // 2)]
         rounds = [*repeats[: most // 4], *rounds][:most]
+        defect, place = diagnose([witness, *self._witnesses(name, rounds)])
+        return Probed(defect=defect, place=place)
+
+    def _witnesses(self, name: str, rounds: Sequence[Round]) -> list[Witness]:
         seen = run_rounds(
             self.pool, [name], rounds, until=lambda each: each.is_costly, keep=lambda each: True
         )
-        defect, place = diagnose([witness, *(each.witness for each in seen[name] if each.witness)])
-        return Probed(defect=defect, place=place)
+        return [each.witness for each in seen[name] if each.witness]
+
+
+def rounds_to_name_terms(wrong: int) -> int:
+    """How many rounds, each with so many wrong elements, it takes to rule out chance.
+
+    A term has one sign for each row and column, of which there are the fewest in a square.
+    """
+    return math.ceil(_SIGNS_TO_FIT / (2 * math.sqrt(max(wrong, 1)) - 1))
 
 
 def _stopped(sighting: Sighting) -> Probed:

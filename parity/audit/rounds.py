@@ -32,6 +32,7 @@ class Sighting:
     detail: Detail = NO_DETAIL  # of a wrong value there is none until it is diagnosed
     seconds: float = 0.0
     witness: Witness | None = None  # only where it was asked for
+    wrong: int = 0  # elements of the probe's result
 
     @property
     def case(self) -> Case:
@@ -100,7 +101,7 @@ class Volley:
             for index, wrong in zip(
                 indices, kind.count_wrong(answers.memory, results), strict=True
             ):
-                seen[index].state = "wrong" if wrong else "right"
+                seen[index].state, seen[index].wrong = "wrong" if wrong else "right", wrong
                 if keep(seen[index]):
                     seen[index].witness = self._witness(index, answers)
         return seen

@@ -1,10 +1,18 @@
 """The probe on real frameworks, and what counts as a refusal."""
 
+from random import Random
+
 import pytest
 import torch
 from trials.tails import survey
 
 import parity
+from parity.audit.probing import Prober
+from parity.audit.rounds import probe_of
+from parity.backends import Pool, find_target
+from parity.core.formats import FP32
+from parity.ops.matmul.case import Matmul
+from parity.sweep import load_config
 
 hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
@@ -23,6 +31,32 @@ def test_an_error_in_our_worker_is_no_refusal(tmp_path):
     config = {"backends": {"torch": broken, "paddle": broken}, "sweeps": [{"shapes": "3x2x5"}]}
     run = parity.run(config, device="cpu")
     assert list(run.results["status"]) == ["error", "error"] and not run.ok
+
+
+def one_off_in_a_corner(a, b):
+    result = a @ b
+    result[-1, -1] += 1
+    return result
+
+
+@pytest.mark.parametrize(
+    ("function", "label"),
+    [
+        (lambda a, b: a @ b + 1, "large errors"),
+        (one_off_in_a_corner, "large errors"),
+        (lambda a, b: a[:, :-1] @ b[:-1], "dropped terms"),
+    ],
+    ids=["offset", "corner", "lost term"],
+)
+def test_a_glance_names_no_terms_that_fit_by_chance(function, label):
+    """A hunt would accept the failure under a `known` entry for that label."""
+    config = load_config({"backends": {"mine": function}, "sweeps": [{"shapes": "1x1x1"}]})
+    random, sides = Random(0), (1, 2, 3, 5, 40)
+    cases = [Matmul(m, n, k, FP32, FP32) for m in sides for n in sides for k in (9, 90)]
+    with Pool(find_target(config.arch, "cpu"), config.timeout) as pool:
+        pool.start(config.backends)
+        rounds = [probe_of(case).covering_rounds(random, 1)[0] for case in cases]
+        assert {Prober(pool, 0).glance(each, "mine").label for each in rounds} == {label}
 
 
 @pytest.mark.gpu

@@ -198,6 +198,7 @@ def test_a_fault_that_comes_and_goes_is_unstable_and_fails(folder):
     (fault,) = record["faults"]
     assert 0.03 < fault["unstable"]["failed"] / fault["unstable"]["runs"] < 0.08
     assert list(parity.read_run(out).results["label"]) == ["unstable"]
+    assert "terms" not in fault["detail"]  # in one small result, an error of 1 fits some term
 
 
 def test_a_crash_costs_one_case(folder):

@@ -3,11 +3,12 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from parity.audit.auditor import Auditor
-from parity.audit.rounds import Sighting
+from parity.audit.probing import rounds_to_name_terms
+from parity.audit.rounds import Sighting, Witness
 from parity.audit.rows import Rows
 from parity.core.case import Case
 from parity.core.labels import Detail, Label
@@ -261,14 +262,22 @@ def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[F
         for fault in here:
             row = by_name[fault.backend]
             if fault.repeats or not (row.failed or row.verdict == fault.smallest.state):
-                seen = witnesses[fault.backend].get(fault.smallest.round.key)
-                detail = diagnose([seen])[0] if seen else fault.smallest.detail
+                detail = _as_witnessed(fault.smallest, witnesses[fault.backend])
                 row = auditor.with_known(as_seen(row, fault.smallest.state, detail, fault.repeats))
             fault.row = by_name[fault.backend] = row
             fault.same_bits = [other.backend for other in rows if _is_wrong_alike(row, other)]
         results += by_name.values()
         pairs += new_pairs
     return results, pairs
+
+
+def _as_witnessed(failure: Sighting, witnesses: Mapping[int, Witness]) -> Detail:
+    """From the one round in which it was seen, if that is enough to go by."""
+    if not (witness := witnesses.get(failure.round.key)):
+        return failure.detail
+    detail = diagnose([witness])[0]
+    names_terms = detail.label in (Label.DROPPED_TERMS, Label.REPEATED_TERMS)
+    return failure.detail if names_terms and rounds_to_name_terms(failure.wrong) > 1 else detail
 
 
 def _is_wrong_alike(row: Result, other: Result) -> bool:
