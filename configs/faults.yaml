@@ -30,6 +30,7 @@ sweeps:
   - {a_batch: 8x1, b_batch: 8, shapes: 16x16x16, dtype: bf16, grad: a}
   - {shapes: 16x16x64, dtype: bf16, inputs: subnormal}
   - {a_batch: 3, shapes: 8x8x8, out: true, out_layout: t}
+  - {op: linear, bias: true, shapes: 64x64x1, activation: gelu, inputs: nonfinite}
   - {shapes: 64x64x121, dtype: bf16, pad: 3}
   - {shapes: 16x16x0, dtype: e4m3}
   - {shapes: 1x32x64, dtype: int8, layout: tn}

@@ -38,6 +38,10 @@ known:
     backend: paddle
     finding: error
     reason: Paddle 3.3.1 raises in the gradient of matmul for a broadcast or empty operand.
+  - case: "linear*[/x]0[/x]*grad=*"
+    backend: paddle
+    finding: error
+    reason: Paddle 3.3.1 raises in the gradient of linear for an empty operand.
   - case: "*/out=yes/*"
     backend: paddle
     finding: wrong
@@ -66,8 +70,16 @@ known:
     backend: torch
     finding: wrong
     label: NaN or infinity
-    reason: On Hopper, the fused bf16 GELU gives infinity for finite inputs above 1.7e38.
+    reason: On Hopper and with AVX-512, bf16 GELU gives infinity for finite inputs above 1.7e38.
   - {<<: *huge-gelu, backend: paddle}
+  - &fp32-gelu
+    case: "linear/*/fp32/*inputs=huge/*activation=gelu*"
+    backend: torch
+    finding: wrong
+    label: NaN or infinity
+    torch: "2.13"
+    reason: With AVX-512, PyTorch 2.13's GELU gives infinity above 1.7e38, and NaN for infinity.
+  - {<<: *fp32-gelu, case: "linear/*/fp32/*inputs=nonfinite/*activation=gelu*"}
   - &relu-of-nan
     case: "linear/*/*inputs=nonfinite/*activation=relu"
     backend: torch

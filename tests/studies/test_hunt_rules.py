@@ -84,6 +84,14 @@ def test_a_rules_modulus_is_tested_against_its_double_and_its_half():
     assert residues.count(0) > 20 and residues.count(32) + residues.count(96) > 20
 
 
+def test_values_that_a_rule_leaves_out_are_listed_together():
+    inputs = (Condition("inputs", "is not", each) for each in ("single", "wide", "zeros"))
+    sizes = Condition("K", ">", 4), Condition("K", "<", 64)
+    assert show_rule((*sizes, Condition("dtype", "is not", "fp16"), *inputs)) == (
+        "K > 4 and K < 64 and dtype is not fp16 and inputs is none of {single, wide, zeros}"
+    )
+
+
 def test_a_choice_is_read_from_a_real_log(pytestconfig):
     first = (pytestconfig.rootpath / "tests/data/h100_cublas.jsonl").read_text().splitlines()[0]
     assert read_choice(json.loads(first)["log"]) == ("66", "64x32", 2, "compute_type")

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,15 @@ Rule = tuple[Condition, ...]  # all of them hold; with none, every case fails
 
 
 def show_rule(rule: Rule) -> str:
-    return " and ".join(map(str, rule)) or "every case"
+    parts = []
+    for (_, relation), alike in groupby(rule, lambda each: (each.feature, each.relation)):
+        first, *rest = alike
+        if relation == "is not" and rest:
+            values = ", ".join(each.value for each in (first, *rest))
+            parts.append(f"{first.feature} is none of {{{values}}}")
+        else:
+            parts += map(str, (first, *rest))
+    return " and ".join(parts) or "every case"
 
 
 def inside(rule: Rule, sightings: Sequence[Sighting]) -> Mask:
