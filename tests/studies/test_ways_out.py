@@ -27,11 +27,12 @@ def is_bad(value):
 
 
 @contextmanager
-def remedies_of(goes_wrong):
+def remedies_of(goes_wrong, **settings):
     def function(a, b):
         return (a.double() @ b.double()).to(a.dtype) + 9 * goes_wrong(a)
 
-    config = load_config({"backends": {"mine": function}, "sweeps": [{"shapes": "1x1x1"}]})
+    sweeps = [{"shapes": "1x1x1"}]
+    config = load_config({"backends": {"mine": function}, "sweeps": sweeps, **settings})
     with Pool(find_target(config.arch, "cpu"), config.timeout) as pool:
         lab = Lab(config, pool)
         yield lambda case: find_remedy(lab, config.backends[0], [case], float("inf"))
@@ -62,6 +63,12 @@ def test_a_fault_that_no_other_operands_show_gets_no_way_out(failing):
         (said,) = ways_out(remedy_of(failing[0]))
     assert said.tag.strip() == "No way out"
     assert "no change of the call could be tested" in said.text
+
+
+def test_a_case_past_the_budget_gets_no_way_out_and_no_error():
+    with remedies_of(lambda a: False, cpu_budget=1000) as remedy_of:
+        remedy = remedy_of(Matmul(64, 64, 64, FP16, FP16))
+    assert not (remedy.gone or remedy.is_rare or remedy.ways)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,8 @@ def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -
 
 def _rate_of_showing(lab: Lab, spec: BackendSpec, case: Case) -> float:
     """The share of operands on which a wrong case is wrong, halved since few are tried."""
-    if case.operands or lab.fails_probe(case, spec) or not isinstance(lab.trial(case).given, Job):
+    can_be_drawn = not case.operands and isinstance(lab.auditor.prepare(case), Job)
+    if not can_be_drawn or lab.fails_probe(case, spec):
         return 1
     failed = runs = 0
     for right in _right_on_other_operands(lab, spec, case, _MOST_DRAWS):
