@@ -66,8 +66,7 @@ class Prober:
         (seen,) = run_rounds(self.pool, [name], [round], keep=lambda each: each.failed)[name]
         if not seen.witness:
             return NO_DETAIL
-        random, more = Random(round.key), min(rounds_to_name_terms(seen.wrong), most) - 1
-        repeats = [round._replace(key=random.getrandbits(60)) for _ in range(more)]
+        repeats = round.repeats(min(rounds_to_name_terms(seen.wrong), most) - 1, Random(round.key))
         return diagnose([seen.witness, *self._witnesses(name, repeats)])[0]
 
     def has_done(self, case: Case, names: Iterable[str]) -> bool:
@@ -147,7 +146,7 @@ class Prober:
         for _ in range(math.ceil(_SIGHTINGS / sightings) if most else 0):
             rounds += probe.covering_rounds(random, most)
         # A fault in a few elements is seen only by rounds in which those very lines are live.
-        repeats = [failed._replace(key=random.getrandbits(60)) for _ in range(_SIGHTINGS // 2)]
+        repeats = failed.repeats(_SIGHTINGS // 2, random)
         rounds = [*repeats[: most // 4], *rounds][:most]
         defect, place = diagnose([witness, *self._witnesses(name, rounds)])
         return Probed(defect=defect, place=place)

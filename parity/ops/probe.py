@@ -29,6 +29,10 @@ class Round(NamedTuple):
     shift: int  # sparse line i is live where k % stride = (i + shift) % stride
     key: int  # decides the signs
 
+    def repeats(self, count: int, random: Random) -> list["Round"]:
+        """The same lines are live in each, with other signs."""
+        return [self._replace(key=random.getrandbits(60)) for _ in range(count)]
+
 
 Answered = tuple[Round, int, Mapping[str, int]]  # the bytes at which its result and operands start
 

@@ -78,9 +78,7 @@ def find_remedy(
                 remedy.tried.append(change)
                 yield change, (is_right(change.applied_to(spec), case) for case in cases)
 
-    def outcomes(changed: Sequence[Case | None], draws: int) -> Iterator[bool]:
-        first, *others = changed
-        assert first is not None
+    def outcomes(first: Case, others: Sequence[Case | None], draws: int) -> Iterator[bool]:
         again = _right_on_other_operands(lab, spec, first, draws)
         yield is_right(spec, first) and all(right and has_time() for right in again)
         yield from (case is not None and is_right(spec, case) for case in others)
@@ -92,7 +90,7 @@ def find_remedy(
         variants = [dict(_reshapings(case)) for case in cases]
         for phrase, first in variants[0].items() if rate else ():
             if first != cases[0] and has_time():
-                yield phrase, outcomes([each.get(phrase) for each in variants], draws)
+                yield phrase, outcomes(first, [each.get(phrase) for each in variants[1:]], draws)
 
     # Settings come first, since they are few. A change of the call must then do as well.
     remedy.setting = _best(settings(), len(cases), len(cases) // 2 + 1)

@@ -53,12 +53,16 @@ class Fault:
         return self.smallest.state == "reduced"
 
 
+def by_size(failure: Sighting) -> int:
+    return size_of(failure.case)
+
+
 def sort_failures(
     auditor: Auditor, hunter: Hunter, seconds: float, *, check_labels: bool = True
 ) -> Iterator[Fault]:
     """Each kind is given before it is studied, so that Ctrl-C loses none."""
     groups: dict[object, list[Sighting]] = {}
-    for each in sorted(hunter.failures, key=lambda each: size_of(each.case)):
+    for each in sorted(hunter.failures, key=by_size):
         groups.setdefault(hunter.group_of(each), []).append(each)
     queue = sorted(groups.values(), key=lambda group: group[0].state != "wrong")
 
@@ -101,7 +105,7 @@ def sort_failures(
         if len(rest) == 1 and check_labels and _is_its_stray(auditor, fault, rest[0]):
             fault.members = [*fault.members, *rest]
         elif rest:
-            queue.append(sorted(rest, key=lambda each: size_of(each.case)))
+            queue.append(sorted(rest, key=by_size))
 
 
 def _is_its_stray(auditor: Auditor, fault: Fault, failure: Sighting) -> bool:
@@ -136,7 +140,7 @@ def _study_by_label(
         auditor, name, first
     ):
         fault.smallest = first
-    strays.sort(key=lambda each: size_of(each.case))
+    strays.sort(key=by_size)
     new = (x for x in strays if not _is_known(auditor, name, x, label_of(auditor, name, x)))
     return next(new, None)
 

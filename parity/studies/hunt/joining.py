@@ -4,11 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from parity.audit.auditor import Auditor
-from parity.audit.rounds import Sighting
 from parity.core.labels import Detail
 from parity.ops import op_of
-from parity.studies.hunt.faults import Fault, label_of
-from parity.studies.hunt.narrowing import size_of
+from parity.studies.hunt.faults import Fault, by_size, label_of
 from parity.studies.hunt.rules import inside
 from parity.studies.hunt.search import Hunter
 from parity.studies.hunt.values import has_own_values
@@ -45,7 +43,7 @@ def join_alike(auditor: Auditor, name: str, faults: list[Fault]) -> None:
                 alike.remove(part)
                 _join(host, part, faults)
                 if host.rule and inside(host.rule.rule, [part.smallest]).all():
-                    host.smallest = min(host.smallest, part.smallest, key=_size)
+                    host.smallest = min(host.smallest, part.smallest, key=by_size)
 
 
 def _kind_of(auditor: Auditor, fault: Fault) -> Hashable:
@@ -71,9 +69,5 @@ def _explains(host: Fault, part: Fault) -> bool:
 
 
 def _join(host: Fault, part: Fault, faults: list[Fault]) -> None:
-    host.members = sorted([*host.members, *part.members], key=_size)
+    host.members = sorted([*host.members, *part.members], key=by_size)
     faults.remove(part)
-
-
-def _size(sighting: Sighting) -> int:
-    return size_of(sighting.case)
