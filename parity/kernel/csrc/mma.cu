@@ -165,10 +165,7 @@ DEVICE void compute_tile(const Gemm& gemm, const Work<int64_t>& work) {
                          ceil_div<int64_t>(slice.end - slice.rest, Input::depth);
   Sum sums[squares_down][2 * squares_across][4] = {};
   int64_t k = slice.begin;
-#pragma unroll 1
-  for (int64_t round = 0; round < blocks + stages - 1; ++round) {
-    wait_for_copies<stages - 2>();
-    __syncthreads();  // the oldest block has arrived, and the stage before it is free
+  const auto copy_block = [&](int64_t round) INLINED {
     if (round < blocks) {
       const int count = min((k < slice.rest ? slice.rest : slice.end) - k, int64_t(Input::depth));
       char* stage = shared + unsigned(round) % stages * S::stage_bytes;
@@ -177,7 +174,16 @@ DEVICE void compute_tile(const Gemm& gemm, const Work<int64_t>& work) {
       k += count;
     }
     commit_copies();
-    if (round < stages - 1) continue;
+  };
+  // In a lone block, one row of warps multiplies while the other copies. Else the tensor cores idle.
+  const bool copies_last = S::resident == 1 && warp_row > 0;
+#pragma unroll 1
+  for (int64_t round = 0; round < blocks + stages - 1; ++round) {
+    wait_for_copies<stages - 2>();
+    __syncthreads();  // the oldest block has arrived, and the stage before it is free
+    const bool is_filling = round < stages - 1;
+    if (is_filling || !copies_last) copy_block(round);
+    if (is_filling) continue;
 
     const char* stage = shared + unsigned(round + 1) % stages * S::stage_bytes;
 #pragma unroll
@@ -192,6 +198,7 @@ DEVICE void compute_tile(const Gemm& gemm, const Work<int64_t>& work) {
         multiply<F>(sums, a_squares, b_squares, true, true);
       }
     }
+    if (copies_last) copy_block(round);
   }
 
   // The tile goes through shared memory, so that stores coalesce.

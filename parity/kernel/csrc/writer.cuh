@@ -84,11 +84,16 @@ class Writer {
   }
 
   // Registers have no run-time index. This lets one copy of a long epilogue serve every column.
-  template <class Body>
+  template <int First = 0, int Count = S::n / wide_columns, class Body>
   static DEVICE void with_columns(const Sums& sums, int column, Body body) {
-#pragma unroll
-    for (int each = 0; each < S::n; each += wide_columns) {
-      if (each == column) body(sums + each / 2);
+    constexpr int half = Count / 2, middle = First + half * wide_columns;
+    if constexpr (Count == 1) {
+      __syncwarp();  // keeps the branches, where selections would touch every sum each time
+      body(sums + First / 2);
+    } else if (column < middle) {
+      with_columns<First, half>(sums, column, body);
+    } else {
+      with_columns<middle, Count - half>(sums, column, body);
     }
   }
 
