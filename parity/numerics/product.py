@@ -35,6 +35,7 @@ class Product:
     fast_accum: bool = False  # the call allowed it, which changes no true value
     unpacked: Format | None = None  # of both operands' values, if tensors of another hold them
     is_convolution: bool = False  # a library may then compute it through a transform
+    has_seams: bool = False  # or from tiles that overlap in the output, as in an input's gradient
     scale_out: float = 1.0  # of an FP8 result
     quantised_to: Format | None = None  # that FP8 format, where `out_dtype` stands in for it
 

@@ -59,6 +59,8 @@ def merge_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
         yield Summation(detail=detail, usual=True, replay=Replay(-most, 0 * most, most))
     if product.is_convolution:
         yield _transformed(sample)
+    if product.has_seams and product.narrow_output:
+        yield _at_seams(sample)
     noise = sample.rms(fit.errors + fit.bias)
     # A wide sum of narrow slices is coarse, unless an epilogue or too few elements hide that.
     may_be_coarse = product.has_epilogue or sample.weights.sum() < MIN_FOR_STATISTICS
@@ -81,6 +83,15 @@ def _transformed(sample: Sample) -> Summation:
     np.maximum.at(largest, sample.rows, sample.scale)
     most = _TRANSFORM * sample.accumulator.unit_roundoff * largest[sample.rows]
     detail = Detail(Label.FAST_CONVOLUTION, "errors spread between outputs, as by FFT or Winograd")
+    return Summation(
+        detail=detail, usual=True, replay=Replay(-most, 0 * most, most), is_slight=True
+    )
+
+
+def _at_seams(sample: Sample) -> Summation:
+    """Two tiles may each round their part of a sum, and add it into the output."""
+    most = sample.format.unit_roundoff * (sample.scale + 2 * sample.spread)  # the parts may cancel
+    detail = Detail(Label.NARROW_SUMS, f"some sums err as if tiles met there in {sample.format}")
     return Summation(
         detail=detail, usual=True, replay=Replay(-most, 0 * most, most), is_slight=True
     )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import warm
 from program import call
-from trials.convolutions import transformed_trial
+from trials.convolutions import tiled_trial, transformed_trial
 
 import parity
 from parity.audit.rounds import probe_of
@@ -113,6 +113,19 @@ def test_a_transform_is_reduced_only_in_a_convolution_and_excuses_no_lost_term()
             named += 1
             as_matmul = judge(replace(product, is_convolution=False), [trial.result])[0]
             assert as_matmul.detail.label != "fast convolution"
+            middle = product.k // 2
+            lost = trial.result - product.a[..., middle, None] * product.b[:, None, middle]
+            assert judge(product, [lost])[0].verdict == "wrong", trial.name
+    assert named >= 5
+
+
+def test_tiles_that_meet_in_16_bits_are_reduced_and_excuse_no_lost_term():
+    named = 0
+    for trial in map(tiled_trial, range(20)):
+        product, judgement = trial.product, trial.judge("cpu")
+        assert judgement.verdict != "wrong", trial.name
+        if "tiles met" in judgement.detail.text:
+            named += 1
             middle = product.k // 2
             lost = trial.result - product.a[..., middle, None] * product.b[:, None, middle]
             assert judge(product, [lost])[0].verdict == "wrong", trial.name

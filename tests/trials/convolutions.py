@@ -1,5 +1,6 @@
-"""Healthy 3x3 convolutions that do not add their products one by one, as cuDNN may choose."""
+"""Healthy convolutions that do not add their products one by one, as cuDNN may choose."""
 
+import itertools
 from random import Random
 
 import torch
@@ -49,3 +50,23 @@ def transformed_trial(number):
     product = to_product(case, operands)
     result = result.to(operands["a"].dtype).reshape(product.shape)
     return Trial(case.name, convolve.__name__, product, result)
+
+
+def tiled_trial(number):
+    """An input's gradient, to which each tile of the output's gradient adds its part in 16 bits."""
+    random = Random(f"tiled {number}")
+    channels, filters = random.choice([1, 3, 32]), random.choice([8, 32, 64])
+    height, width, side = random.choice([23, 36, 70]), random.choice([5, 40]), random.choice([3, 5])
+    dtype, tile = random.choice([FP16, BF16]), random.choice([16, 32])
+    case = parse_case(
+        f"conv/2x{channels}x{height}x{width}/{dtype}/nn"
+        f"/weight={filters}x{channels}x{side}x{side}/padding=2/grad=a"
+    ).changed(inputs=random.choice(FAMILIES))
+    operands = make_operands(case, number, "cpu")
+    g, weight, total = operands["g"].double(), operands["b"].double(), 0
+    for row, column in itertools.product(*(range(0, size, tile) for size in g.shape[2:])):
+        inside = torch.zeros(g.shape[2:])
+        inside[row : row + tile, column : column + tile] = 1
+        total = total + F.conv_transpose2d(g * inside, weight, padding=2).to(operands["g"].dtype)
+    product = to_product(case, operands)
+    return Trial(case.name, "tiles", product, total.reshape(product.shape))

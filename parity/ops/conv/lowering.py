@@ -14,7 +14,8 @@ from parity.ops.conv.case import Conv, Window
 
 def lower(case: Conv, operands: Operands) -> Product:
     has_taps = math.prod(case.kernel) > 1 and case.grad != "c"
-    return replace(_product(case, operands), is_convolution=has_taps)
+    has_seams = has_taps and case.grad == "a"
+    return replace(_product(case, operands), is_convolution=has_taps, has_seams=has_seams)
 
 
 def _product(case: Conv, operands: Operands) -> Product:
