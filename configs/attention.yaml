@@ -51,6 +51,7 @@ known:  # docs/faults.md has these
     reason: The last query gets a wrong mask if K and V have stride 0 and queries % 32 = 1.
   - {<<: *stride-0, label: lost keys}
   - {<<: *stride-0, label: large errors}
+  - {<<: *stride-0, label: NaN or infinity}
   - case: "attention/*x[0-9][0-9][0-9][0-9][0-9]*x[0-9][0-9][0-9][0-9][0-9]*x*/mask=*"
     backend: efficient
     label: large errors

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from parity.audit.rounds import Sighting
+from parity.audit.rounds import Sighting, probe_of
 from parity.core.formats import BF16
 from parity.cublas.choice import Choice, read_choice
+from parity.ops.attention.case import Attention
 from parity.ops.matmul.case import Matmul
 from parity.ops.matmul.probe import Sums
 from parity.ops.probe import Round
@@ -82,6 +83,22 @@ def test_a_rules_modulus_is_tested_against_its_double_and_its_half():
     cases = filter(None, (_neighbour(parent, rule, guide, random) for _ in range(300)))
     residues = [case.k % 128 for case in cases]
     assert residues.count(0) > 20 and residues.count(32) + residues.count(96) > 20
+
+
+def test_a_rule_can_need_either_of_two_things():
+    def draw(random):
+        queries, keys = random.choice([1, 1, 33, 40, 65]), random.randint(1, 99)
+        case = Attention(queries, keys, 8, BF16, BF16, mask=random.choice(["causal", "bias"]))
+        wrong = queries % 32 == 1 and (queries < keys if case.mask == "causal" else queries > 1)
+        return Sighting(Round(probe_of(case), "q", 0, 0), "wrong" if wrong else "right")
+
+    random = Random(0)
+    seen = sorted((draw(random) for _ in range(400)), key=lambda each: not each.failed)
+    failed = np.array([each.failed for each in seen])
+    rule, fresh = fit_rule(seen, failed, failed), [draw(random) for _ in range(400)]
+    assert inside(rule, fresh).tolist() == [each.failed for each in fresh]
+    assert "not (there is an attn_mask and there is one query)" in show_rule(rule)
+    assert "(there is an attn_mask or queries < keys)" in show_rule(rule)
 
 
 def test_values_that_a_rule_leaves_out_are_listed_together():

@@ -3,8 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import combinations, groupby
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,13 @@ class Condition:
     value: Any  # for a feature that is a number, a string here names another feature
     # Cases that it must set right to earn its place. Limits read off the data cost the most.
     cost: float = 1.5
+    or_else: "Condition | None" = None  # if this one holds, that is enough too
 
     def __str__(self) -> str:
+        if other := self.or_else:
+            if self.value is other.value is False:
+                return f"not ({self.feature} and {other.feature})"
+            return f"({replace(self, or_else=None)} or {other})"
         if isinstance(self.value, bool):
             return self.feature if self.value else f"not ({self.feature})"
         value = f"{self.value:,}" if isinstance(self.value, int) else self.value
@@ -57,7 +62,7 @@ class Condition:
         names_feature = isinstance(self.value, str) and table[self.feature].dtype.kind == "i"
         value = table[self.value] if names_feature else self.value
         mask: Mask = _RELATIONS[self.relation](table[self.feature], value)
-        return mask
+        return mask | self.or_else.holds(table) if self.or_else else mask
 
 
 Rule = tuple[Condition, ...]  # all of them hold; with none, every case fails
@@ -147,6 +152,14 @@ def _conditions(table: Table, own: Mask, sides: Collection[str]) -> Iterator[Con
                     yield from (
                         Condition(name, sign, 2**power, 2) for sign in (">", ">=", "<=", "<")
                     )
+    # A fault may need either of two things. There are many pairs, so they cost as much as limits.
+    flags = [
+        Condition(name, "=", value)
+        for name, column in table.items()
+        for value in (True, False)
+        if column.dtype.kind == "b" and column.any() and not column.all()
+    ]
+    yield from (replace(one, cost=3.5, or_else=other) for one, other in combinations(flags, 2))
 
 
 def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> Rule:

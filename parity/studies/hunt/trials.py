@@ -55,8 +55,13 @@ class Bench:
         return seen
 
     def _run_signs(self, rounds: Sequence[Round], until_failure: bool) -> list[Sighting]:
-        if len(self.workers) > 1 and all(x.probe.bytes < _SPREAD_BYTES for x in rounds):
-            return self._run_spread(rounds, until_failure)
+        spread = []
+        if len(self.workers) > 1:
+            small = [each for each in rounds if each.probe.bytes < _SPREAD_BYTES]
+            rounds = [each for each in rounds if each.probe.bytes >= _SPREAD_BYTES]
+            spread = self._run_spread(small, until_failure)
+        if not rounds or (until_failure and any(each.failed for each in spread)):
+            return spread
         seen = run_rounds(
             self.pool,
             [self.name],
@@ -65,7 +70,7 @@ class Bench:
             until=lambda each: until_failure and each.failed,
             choices=True,
         )
-        return seen[self.name]
+        return spread + seen[self.name]
 
     def _run_spread(self, rounds: Sequence[Round], until_failure: bool) -> list[Sighting]:
         """Each worker takes the next case when it is free. The sightings keep the cases' order."""
