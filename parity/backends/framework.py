@@ -169,9 +169,11 @@ class FrameworkBackend:
 
     def _cannot_start(self, why: str) -> SetupError:
         sentence = why if why.endswith((".", "?")) else f"{why}."
+        is_full = self.device == "cuda" and "out of memory" in why
+        advice = "Check nvidia-smi for other programs" if is_full else self.spec.traits.how_to_mend
         return SetupError(
             f"backend {self.spec.name!r} cannot start under {launch.interpreter(self.spec)}: "
-            f"{sentence}\n{self.spec.traits.how_to_mend}."
+            f"{sentence}\n{advice}."
         )
 
     def _measure_settings(self) -> dict[str, Any]:

@@ -139,6 +139,18 @@ def test_a_repro_is_small_and_runs_without_parity(tmp_path, sweep, monkeypatch):
     assert ran.returncode == 1 and "elements differ" in ran.stdout
 
 
+def test_a_repro_of_a_function_keeps_the_path_and_says_why_it_failed(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/factors.py").write_text("TWO = 2")
+    (tmp_path / "mine.py").write_text("from factors import TWO\ndef f(a, b): return TWO * a @ b")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "lib"), os.pathsep)
+    run = run_of({"mine": {"function": f"{tmp_path}/mine.py:f"}}, {"shapes": "4x4x4"})
+    assert explain_run(run, None, 60, tmp_path / "repro.py").repro.shown
+    monkeypatch.setenv("TORCH_PYTHON", "/no/python")
+    repro = explain_run(run, None, 60, tmp_path / "other.py").repro
+    assert not repro.shown and "/no/python" in repro.output
+
+
 def test_a_repro_shows_a_write_into_the_gaps_of_out(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def f(a, b, out):\n"

@@ -177,6 +177,10 @@ def _write_and_run(
     )
     with writing(path, "Name another --repro."):
         path.write_text(script)
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env = dict(os.environ)
+    if not any(spec.function for spec in specs):  # a user's function may need it
+        env.pop("PYTHONPATH", None)
     ran = subprocess.run([sys.executable, path], env=env, capture_output=True, text=True)
-    return Repro(path, case, ran.returncode == 1 and "Shown" in ran.stdout, ran.stdout.strip())
+    shown = ran.returncode == 1 and "Shown" in ran.stdout
+    why = ran.stderr.splitlines()[-1:] if ran.returncode and not shown else []
+    return Repro(path, case, shown, "\n".join([*ran.stdout.strip().splitlines(), *why]))
