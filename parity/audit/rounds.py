@@ -1,6 +1,7 @@
 """Runs rounds of the probe on backends, and says what each came to. Audits and hunts share it."""
 
 import math
+import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -53,8 +54,10 @@ class Sighting:
         return self.state in ("crash", "timeout")
 
     @property
-    def symptom(self) -> tuple[str, str]:
+    def symptom(self) -> tuple[str, ...]:
         """Failures with different symptoms are different faults."""
+        if self.state == "error":  # a framework raises one type for everything
+            return self.state, self.detail.label, *re.findall(r"[A-Za-z_]+", self.detail.text)[:3]
         return self.state, "" if self.is_costly else str(self.detail.label)
 
 

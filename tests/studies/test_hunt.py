@@ -26,7 +26,7 @@ from parity.studies.hunt.space import Space
 from parity.sweep import load_config
 
 KERNELS = """
-import ctypes, itertools, torch
+import ctypes, itertools, math, torch
 
 def sound(a, b):
     return (a.double() @ b.double()).to(a.dtype)
@@ -50,6 +50,16 @@ def fp8_tail(a, b, scale_a, scale_b, out_dtype):
 def needs_two_rows(a, b):
     assert a.shape[-2] > 1, "one row"
     return sound(a, b)
+
+def two_errors(a, b):
+    assert a.shape[-2] % 2, f"the {a.shape[-2]} rows do not pair up"
+    assert b.shape[-1] % 3, f"no tile fits {b.shape[-1]} columns"
+    return sound(a, b)
+
+def either_way(a, b):
+    if a.stride(-1) > 1:
+        return sound(a[..., 1:], b[..., 1:, :])
+    return sound(a, b) * (math.nan if a.ndim > 2 else 1)
 
 calls = itertools.count()
 def racy(a, b):
@@ -135,6 +145,20 @@ def test_a_hunt_says_what_it_left_out(folder):
     assert "addmm" in covered["never_ran"] and "fp32" not in covered["covered"]
     assert list(record["backends"]) == ["sound"] and parity.read_run(out).ok
     call("report", out)
+
+
+def test_errors_of_one_type_are_told_apart_by_their_words_and_not_their_numbers(folder):
+    _, _, record = hunt(folder, "two_errors", "--repro", "errors.py")
+    shapes = sorted(fault["smallest"].split("/")[1] for fault in record["faults"])
+    assert shapes == ["1x3x1", "2x1x1"]
+    assert (folder / "errors.py").exists() and (folder / "errors-2.py").exists()
+
+
+def test_a_rule_with_a_choice_does_not_make_two_faults_one(folder):
+    sweep = "{shapes: [4x4x4, 24x24x90], layout: [nn, nt, tn, tt]"
+    (folder / "either.yaml").write_text(f"sweeps: [{sweep}}}, {sweep}, batch: 2}}]")
+    output, _, _ = hunt(folder, "either_way", "--seconds", 0.2, config="either.yaml")
+    assert "cases: dropped terms" in output and "cases: NaN or infinity" in output
 
 
 def test_a_known_entry_does_not_hide_another_fault(folder):
@@ -294,7 +318,8 @@ def test_draws_move_away_from_what_a_backend_declines():
 
 def test_each_kind_of_fault_gets_a_script():
     def fault(backend, label, inputs="normal"):
-        smallest = SimpleNamespace(state="wrong", case=Matmul(4, 4, 4, BF16, BF16, inputs=inputs))
+        case = Matmul(4, 4, 4, BF16, BF16, inputs=inputs)
+        smallest = SimpleNamespace(state="wrong", symptom=("wrong", ""), case=case)
         row = SimpleNamespace(detail=SimpleNamespace(label=label))
         return SimpleNamespace(backend=backend, smallest=smallest, row=row)
 

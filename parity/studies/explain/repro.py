@@ -2,7 +2,6 @@
 
 import math
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
+from subprocess import PIPE, Popen
 from typing import Any
 
 import jinja2
@@ -44,6 +44,9 @@ class Repro:
     output: str
 
 
+Running = Callable[[], Repro]  # waits for a script to end
+
+
 def shrink(case: Case, still_shows: Callable[[Case], bool]) -> Case:
     deadline = time.monotonic() + _SHRINK_SECONDS
     while not case.operands and time.monotonic() < deadline:
@@ -71,32 +74,46 @@ def check_place(path: Path) -> None:
 
 
 def write_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) -> Repro:
-    """Two backends differ, or one fails or is wrong.
+    """Two backends differ, or one fails or is wrong."""
+    return start_repro(lab, case, specs, path)()
 
-    The script makes its own operands if that shows the finding, and else reads them from a file.
-    """
+
+def start_repro(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) -> Running:
+    """The first attempt runs in the background, until the call that is returned waits for it."""
+    attempts = _attempts(lab, case, specs, path)
+    first = next(attempts)
+
+    def finish() -> Repro:
+        repro = first()
+        while not repro.shown and (following := next(attempts, None)):
+            repro = following()
+        return repro
+
+    return finish
+
+
+def _attempts(lab: Lab, case: Case, specs: Sequence[BackendSpec], path: Path) -> Iterator[Running]:
+    """The script makes its own operands if it can, and else reads them from a file."""
     job = lab.trial(case).given
     assert isinstance(job, Job)
-    write = partial(_write_and_run, specs=specs, path=path, device=lab.target.device)
+    write = partial(_write_and_start, specs=specs, path=path, device=lab.target.device)
     expected: dict[str, Any] = {}
     if len(specs) == 1 and lab.run(Trial(job), specs[0]).status == "ok":
-        by_signs = op_of(case).in_numpy(case)
-        if by_signs and (repro := write(case.without_values(), source="signs")).shown:
-            return repro
+        if op_of(case).in_numpy(case):
+            yield write(case.without_values(), source="signs")
         job, expected = _wrong_answer(lab, job, specs[0])
     elif (
         case.inputs == "normal"
         and not case.operands
         # NumPy cannot draw the one-byte formats.
         and all(each.format.size > 1 for each in case.roles.values())
-        and (repro := write(case, source="normal")).shown
     ):
-        return repro
+        yield write(case, source="normal")
     data = path.with_suffix(".npz")
     with writing(data, "Name another --repro."):
         stored = {role: bits(buffer).cpu().numpy() for role, buffer in job.buffers.items()}
         np.savez_compressed(data, allow_pickle=False, **stored, **expected)
-    return write(job.case, source="file", judged=bool(expected))
+    yield write(job.case, source="file", judged=bool(expected))
 
 
 def _wrong_answer(lab: Lab, job: Job, spec: BackendSpec) -> tuple[Job, dict[str, Any]]:
@@ -139,7 +156,7 @@ def _wrong_by_own_answer(
     return tried, dict(zip(("exact", "limit"), arrays, strict=True))
 
 
-def _write_and_run(
+def _write_and_start(
     case: Case,
     *,
     specs: Sequence[BackendSpec],
@@ -147,7 +164,7 @@ def _write_and_run(
     device: str,
     source: str,
     judged: bool = False,
-) -> Repro:
+) -> Running:
     """`source` is normal, signs or file. A `judged` result is held against the exact one."""
     sides = [
         {
@@ -180,7 +197,12 @@ def _write_and_run(
     env = dict(os.environ)
     if not any(spec.function for spec in specs):  # a user's function may need it
         env.pop("PYTHONPATH", None)
-    ran = subprocess.run([sys.executable, path], env=env, capture_output=True, text=True)
-    shown = ran.returncode == 1 and "Shown" in ran.stdout
-    why = ran.stderr.splitlines()[-1:] if ran.returncode and not shown else []
-    return Repro(path, case, shown, "\n".join([*ran.stdout.strip().splitlines(), *why]))
+    process = Popen([sys.executable, path], env=env, stdout=PIPE, stderr=PIPE, text=True)
+
+    def wait() -> Repro:
+        printed, errors = process.communicate()
+        shown = process.returncode == 1 and "Shown" in printed
+        why = errors.splitlines()[-1:] if process.returncode and not shown else []
+        return Repro(path, case, shown, "\n".join([*printed.strip().splitlines(), *why]))
+
+    return wait

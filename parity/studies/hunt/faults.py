@@ -97,7 +97,7 @@ def sort_failures(
             seconds -= min(share, time.monotonic() - began)  # checking labels takes from no other
         elif share > 0:
             _study(fault, bench.for_at_most(share), hunter)
-            if has_labels and not (fault.repeats or (fault.rule and fault.rule.holds)):
+            if has_labels and not (fault.repeats or (fault.rule and fault.rule.is_of_one_fault)):
                 _keep_alike(fault, auditor, began + seconds)
             seconds -= time.monotonic() - began
         kept = set(map(id, fault.members))

@@ -51,7 +51,7 @@ def _kind_of(auditor: Auditor, fault: Fault) -> Hashable:
     name, first = fault.backend, fault.smallest
     detail = first.detail or Detail(label_of(auditor, name, first))
     known = auditor.reason_for(first.case, [name], first.state, detail)
-    return first.state, detail.label, known, op_of(first.case), has_own_values(first.case)
+    return first.symptom, detail.label, known, op_of(first.case), has_own_values(first.case)
 
 
 def _claim_of(host: Fault, alike: Sequence[Fault]) -> tuple[bool, int, float]:

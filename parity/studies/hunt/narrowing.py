@@ -49,6 +49,11 @@ class TestedRule:
         enough = self.inside >= _FEWEST_INSIDE
         return enough and self.hit_rate >= _HOLDS and not strays
 
+    @property
+    def is_of_one_fault(self) -> bool:
+        """With a choice between two things, a rule can cover two."""
+        return self.holds and not any(each.or_else for each in self.rule)
+
 
 def generalise(
     bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting]

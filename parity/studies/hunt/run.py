@@ -1,12 +1,14 @@
 """A whole hunt: the search, then what it found, sorted, audited and stored."""
 
+import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ from parity.store.files import INFO, refuse_overwriting
 from parity.store.info import scope, with_ranks
 from parity.studies.explain.lab import Lab
 from parity.studies.explain.remedy import find_remedy, settings_to_try
-from parity.studies.explain.repro import Repro, check_place, write_repro
+from parity.studies.explain.repro import Repro, Running, check_place, start_repro
 from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
 from parity.studies.hunt.folder import hunt_folder
 from parity.studies.hunt.joining import join_alike, join_unstable
@@ -293,6 +295,9 @@ def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
     steady.sort(
         key=lambda fault: (fault.smallest.state != "wrong", bool(fault.row and fault.row.known))
     )
+    # Each script takes seconds to import its framework, so spare cores run them meanwhile.
+    scripts = _scripts(lab, steady, specs, repro) if repro else iter(())
+    running = list(islice(scripts, len(os.sched_getaffinity(0)) // 2))
     for fault in steady:
         if fault.smallest.state == "wrong" and (left := seconds - spent[fault.backend]) > 0:
             # Spread over the smaller half, because the large ones are slow to audit.
@@ -302,18 +307,25 @@ def _mend(found: Hunt, lab: Lab, seconds: float, repro: Path | None) -> None:
             began = time.monotonic()
             fault.remedy = find_remedy(lab, specs[fault.backend], cases, began + left)
             spent[fault.backend] += time.monotonic() - began
-    scriptable = [x for x in steady if specs[x.backend].can_be_scripted and not x.is_loss]
-    for number, fault in enumerate(_to_script(scriptable), 1) if repro else ():
-        assert repro is not None
-        path = repro.with_stem(f"{repro.stem}-{number}") if number > 1 else repro
+    for finish in chain(running, scripts):
+        found.repros.append(finish())
+
+
+def _scripts(
+    lab: Lab, faults: Sequence[Fault], specs: Mapping[str, BackendSpec], first: Path
+) -> Iterator[Running]:
+    scriptable = [x for x in faults if specs[x.backend].can_be_scripted and not x.is_loss]
+    for number, fault in enumerate(_to_script(scriptable), 1):
+        path = first.with_stem(f"{first.stem}-{number}") if number > 1 else first
         if number == 1 or not (path.exists() or path.with_suffix(".npz").exists()):
-            found.repros.append(write_repro(lab, fault.smallest.case, [specs[fault.backend]], path))
+            yield start_repro(lab, fault.smallest.case, [specs[fault.backend]], path)
 
 
 def _to_script(faults: Sequence[Fault]) -> list[Fault]:
     """The first few kinds of each backend, since each script takes seconds to run."""
     kinds: dict[str, dict[object, Fault]] = defaultdict(dict)
     for fault in (each for each in faults if each.smallest.state != "timeout"):
-        kind = fault.row and fault.row.detail.label, has_own_values(fault.smallest.case)
+        first = fault.smallest
+        kind = first.symptom, fault.row and fault.row.detail.label, has_own_values(first.case)
         kinds[fault.backend].setdefault(kind, fault)
     return [fault for own in kinds.values() for fault in list(own.values())[:_MOST_SCRIPTS]]
