@@ -9,8 +9,9 @@ from random import Random
 from parity.audit.rounds import Sighting, Witness, probe_of, run_rounds
 from parity.backends import Outcome, Pool
 from parity.core.case import Case
+from parity.core.formats import FP8
 from parity.core.labels import NO_DETAIL, STRAY_WRITES, Detail, Label
-from parity.ops.probe import MOST_ROUNDS, Round
+from parity.ops.probe import FRACTION, MOST_ROUNDS, Round
 from parity.verdict.problems import diagnose
 from parity.verdict.region import Place
 
@@ -21,6 +22,7 @@ _DIAGNOSIS_BYTES = {"cpu": 2**26, "cuda": 2**29}  # it holds them again in fp64
 _SIGHTINGS = 32  # of each term in a diagnosis; fewer leave it unclear which terms were lost
 _SIGNS_TO_FIT = 24  # any error of 1 fits some lost term where only a few signs must agree with it
 _UNDIAGNOSED = Detail(Label.LARGE_ERRORS, "the probe failed, on a case too large to diagnose")
+_MOST_MEASURED = 16
 _REMEMBERED = 4096  # probes. Cases that share one are neighbours in a sweep.
 
 
@@ -29,6 +31,8 @@ class Probed:
     """How one backend fared. With no field set, the probe showed nothing either way."""
 
     passed: bool = False
+    # Its answers were near, but no whole numbers. That neither fails it nor vouches for it.
+    fraction: float = 0.0
     defect: Detail = NO_DETAIL
     place: Place = Place()  # noqa: RUF009 (it is a tuple)
     fault: Outcome | None = None  # an error, a crash or a time-out
@@ -92,12 +96,14 @@ class Prober:
         alone = len(cases) == 1
         randoms = {case: Random(f"{self.seed} {case.name}") for case in cases}
         planned = {case: self.rounds(case, random) for case, random in randoms.items()}
+        measured = {each for rounds, _ in planned.values() for each in _to_measure(rounds)}
         seen = run_rounds(
             self.pool,
             names,
             [round for rounds, _ in planned.values() for round in rounds],
             until=lambda each: each.state != "right" if alone else each.is_costly,
             keep=lambda x: x.failed and x.round.probe.bytes <= 4 * _DIAGNOSIS_BYTES[self.device],
+            measure=lambda each: each.round in measured and each.state == "right",
         )
         for name, sightings in seen.items():
             by_case = defaultdict(list)
@@ -114,7 +120,8 @@ class Prober:
         if stop := next((each for each in seen if not each.has_values), None):
             return _stopped(stop)
         if not (wrong := next((each for each in seen if each.failed), None)):
-            return Probed(passed=covered)
+            fraction = max((each.fraction for each in seen), default=0)
+            return Probed(fraction=fraction) if fraction > FRACTION else Probed(passed=covered)
         if not wrong.witness:
             return Probed(defect=_UNDIAGNOSED)
         return self._diagnose(name, wrong.round, wrong.witness, random)
@@ -135,7 +142,8 @@ class Prober:
         return probed
 
     def _passes(self, case: Case | None, name: str) -> bool:
-        return case is not None and self.probe(case, [name])[name].passed
+        probed = self.probe(case, [name])[name] if case else Probed()
+        return probed.passed or bool(probed.fraction)
 
     def _diagnose(self, name: str, failed: Round, witness: Witness, random: Random) -> Probed:
         """Further rounds tell apart the terms that could each have caused the errors."""
@@ -164,6 +172,15 @@ def rounds_to_name_terms(wrong: int) -> int:
     A term has one sign for each row and column, of which there are the fewest in a square.
     """
     return math.ceil(_SIGNS_TO_FIT / (2 * math.sqrt(max(wrong, 1)) - 1))
+
+
+def _to_measure(rounds: Sequence[Round]) -> Sequence[Round]:
+    """Those that are looked at for fractions: the covering ones, unless they are many."""
+    if not rounds or not (probe := rounds[0].probe).has_whole_answers:
+        return ()
+    if probe.case.out_dtype in FP8 or 0 in probe.case.result_shape:
+        return ()
+    return rounds[: min(probe.rounds_to_cover, _MOST_MEASURED)]
 
 
 def _stopped(sighting: Sighting) -> Probed:

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,7 @@ from parity.verdict.problems import AnyProblem
 
 Witness = tuple[AnyProblem, torch.Tensor]  # a round's operands, and the result that a backend gave
 _BATCH_BYTES = {"cpu": 2**25, "cuda": 2**28}
+_LOOKED_AT = 2**20  # elements of a result, for its fractions
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Sighting:
     seconds: float = 0.0
     witness: Witness | None = None  # only where it was asked for
     wrong: int = 0  # elements of the probe's result
+    fraction: float = 0.0  # the most that an element is off a whole number, where it was asked for
 
     @property
     def case(self) -> Case:
@@ -109,6 +111,16 @@ class Volley:
                     seen[index].witness = self._witness(index, answers)
         return seen
 
+    def measure_fractions(self, answers: Answers, seen: Mapping[int, Sighting]) -> None:
+        """With one wait for the GPU."""
+        most = []
+        for index in seen:
+            result = self.batch.result(index, answers.memory)
+            some = result[:: len(result) // _LOOKED_AT | 1].float()
+            most.append(torch.dist(some, some.round(), math.inf))
+        for sighting, fraction in zip(seen.values(), torch.stack(most).tolist(), strict=True):
+            sighting.fraction = fraction
+
     def _by_op(self, indices: Iterable[int]) -> Iterable[tuple[type[Probe], list[int]]]:
         groups = defaultdict(list)
         for index in indices:
@@ -131,6 +143,7 @@ def run_rounds(
     deadline: float = math.inf,
     until: Test = never,
     keep: Test = never,
+    measure: Test = never,
     choices: bool = False,
 ) -> dict[str, list[Sighting]]:
     """The backends work side by side, each up to the batch in which it meets `until`.
@@ -147,7 +160,10 @@ def run_rounds(
         volley = Volley(some, device, left)
         waits = {name: pool.submit_batch(volley.batch, name) for name in going if name in owing}
         for name, wait in waits.items():
-            answered = volley.sightings(wait(), keep, choices=choices)
+            answers = wait()
+            answered = volley.sightings(answers, keep, choices=choices)
+            if wanted := {index: each for index, each in answered.items() if measure(each)}:
+                volley.measure_fractions(answers, wanted)
             seen[name] += answered.values()
             if any(map(until, answered.values())):
                 going.remove(name)

@@ -48,7 +48,7 @@ def make_rows(
         elif name in outputs:
             row = _judged(row, judgements[keys[name]], hashes[name], job)
             if name in probes and not outcome.defect:
-                row = _with_probe(row, probes[name])
+                row = _with_probe(_with_fractions(row, job, probes[name].fraction), probes[name])
         results[name] = row
 
     @cache
@@ -109,6 +109,17 @@ def _judged(row: Result, judgement: Judgement, output_hash: str, job: Job | Part
         region=judgement.place.region,
         error_map=judgement.place.error_map,
     )
+
+
+def _with_fractions(row: Result, job: Job | Partial, fraction: float) -> Result:
+    """Narrow sums of the probe's terms are whole, so they are not what moved its answers."""
+    if not fraction or row.detail.label != Label.NARROW_SUMS:
+        return row
+    # A transform in 16 bits can leave fractions, and so can the root of alpha.
+    if job.product.is_convolution or job.product.alpha not in (0, 1):
+        return row
+    text = f"the probe's exact sums are off by up to {fraction:.2g}, which narrow sums cannot cause"
+    return replace(row, verdict="wrong", detail=Detail(Label.LARGE_ERRORS, text), evidence="probed")
 
 
 def _with_probe(row: Result, probed: Probed) -> Result:

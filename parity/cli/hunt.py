@@ -100,9 +100,9 @@ def hunt(
         assert found.run.folder is not None
         show_summary(summarize_hunt(found), make_console(), f"Report: {found.run.folder / HTML}")
         if repro and not found.repros:
-            typer.echo(
-                f"parity: {repro} was not written: no finding that a script can show.", err=True
-            )
+            why = "was not written: no finding that a script can show"
+            why = "was not finished: the hunt was stopped" if found.interrupted else why
+            typer.echo(f"parity: {repro} {why}.", err=True)
         if team:
             team.end(found)
         status = exit_status(found.run, fail_on)

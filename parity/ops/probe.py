@@ -17,6 +17,7 @@ from parity.core.case import Case
 
 MOST_ROUNDS = 1024  # in one call of `count_wrong`
 LIVE_TERMS = 128  # even when each is counted twice, their sum is an integer that bf16 holds
+FRACTION = 2.0**-8  # more than a fast convolution or an approximate GELU moves an answer in fp32
 # Two lost terms cancel in half of the sums. With this many sums, they do not cancel in all.
 _ENOUGH_SUMS = 32
 
@@ -41,6 +42,7 @@ class Probe(ABC):
     """The rounds for one case. Each op makes their operands, and checks their results."""
 
     judges_all = True  # every element of the result has one right answer
+    has_whole_answers = True
 
     def __init__(self, case: Case, terms: int, lines: dict[str, int], live: int) -> None:
         """A sum has `terms`, of which at most `live` are not zero.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Part, Product, take
 from parity.numerics.reference import reference, widen
+from parity.ops.probe import FRACTION
 from parity.verdict.faults import best_run
 from parity.verdict.region import Place, locate
 
@@ -42,12 +43,16 @@ def diagnose(rounds: Sequence[tuple[Product, torch.Tensor]]) -> tuple[Detail, Pl
         return Detail(Label.DROPPED_ADDEND, "the probe's result lacks it"), locate(bad)
     if _lacks_scale_out(products, [result for _, result in rounds]):
         return Detail(Label.MISAPPLIED_SCALE, "the probe's result lacks scale_out"), locate(bad)
+    unnamed = Detail(Label.LARGE_ERRORS, f"the probe got {share} exact sums wrong"), locate(bad)
+    # Every term is a whole number, so a lost one leaves no fraction.
+    if any(((each - each.round()).abs() > FRACTION).any() for each in errors):
+        return unnamed
     # The sparse lines hide a fault from some elements, so it may well be in all of them.
     if (changes := _find_changes(products, errors, _WHOLE)) is not None:
         return _name(changes), locate(torch.ones_like(bad))
     if (changes := _find_changes(products, errors, _lines_with(bad))) is not None:
         return _name(changes), locate(bad)
-    return Detail(Label.LARGE_ERRORS, f"the probe got {share} exact sums wrong"), locate(bad)
+    return unnamed
 
 
 def _lacks_addend(products: list[Product], errors: list[torch.Tensor], marks: torch.Tensor) -> bool:

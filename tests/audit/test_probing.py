@@ -44,9 +44,10 @@ def one_off_in_a_corner(a, b):
     [
         (lambda a, b: a @ b + 1, "large errors"),
         (one_off_in_a_corner, "large errors"),
+        (lambda a, b: a @ b - 0.75 * a[:, -1:] @ b[-1:], "large errors"),
         (lambda a, b: a[:, :-1] @ b[:-1], "dropped terms"),
     ],
-    ids=["offset", "corner", "lost term"],
+    ids=["offset", "corner", "small term", "lost term"],
 )
 def test_a_glance_names_no_terms_that_fit_by_chance(function, label):
     """A hunt would accept the failure under a `known` entry for that label."""
@@ -57,6 +58,48 @@ def test_a_glance_names_no_terms_that_fit_by_chance(function, label):
         pool.start(config.backends)
         rounds = [probe_of(case).covering_rounds(random, 1)[0] for case in cases]
         assert {Prober(pool, 0).glance(each, "mine").label for each in rounds} == {label}
+
+
+def merged_in_bf16(a, b):
+    return sum(x @ y for x, y in zip(a.split(64, 1), b.split(64), strict=True))
+
+
+def with_large_terms(factor):
+    def multiply(a, b):
+        weights = b.float()
+        weights[:9] *= factor
+        return (a.float() @ weights).to(a.dtype)
+
+    return multiply
+
+
+def with_a_large_channel(a, b):
+    weights = b.float()
+    weights[:, 0] *= 1.1
+    return torch.nn.functional.conv2d(a.float(), weights).to(a.dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "sweep", "verdict"),
+    [
+        (merged_in_bf16, {"shapes": ["400x16x288", "128x128x1152"]}, "reduced"),
+        (with_large_terms(1.1), {"shapes": ["400x16x288", "128x128x1152"]}, "wrong"),
+        (with_large_terms(1.03), {"shapes": ["400x16x288", "128x128x1152"]}, "wrong"),
+        (
+            with_a_large_channel,
+            {"op": "conv", "input": "2x32x20x20", "weight": "16x32x3x3"},
+            "wrong",
+        ),
+    ],
+    ids=["merged", "a tenth", "3%", "convolution"],
+)
+def test_answers_that_are_off_by_fractions_do_not_pass_for_narrow_sums(
+    function, sweep, verdict, device
+):
+    config = {"backends": {"mine": function}, "sweeps": [sweep | {"dtype": "bf16"}]}
+    rows = parity.run(config, device=device).results
+    assert set(rows["verdict"]) == {verdict}
+    assert verdict == "wrong" or set(rows["evidence"]) == {"probed"}
 
 
 @pytest.mark.gpu

@@ -42,6 +42,7 @@ class AttentionProbe(Probe):
     """
 
     case: Attention
+    has_whole_answers = False
 
     def __init__(self, case: Attention) -> None:
         self.queries = case.samples * case.heads * case.m

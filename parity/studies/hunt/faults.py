@@ -221,6 +221,8 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     if hunter.compiles and not unsteady:  # each failure was dear, so none is left unused
         others = list(group[1:])
     fault.rule = generalise(bench, hunter.guide, seed, others)
+    if not fault.rule.rule and not has_own_values(seed.case):  # but the search met right ones
+        fault.rule = replace(fault.rule, inside=fault.rule.inside + hunter.tally.right)
     bench.deadline = max(deadline, time.monotonic() + (deadline - now) * 0.25)
     rule = fault.rule.rule if fault.rule.holds else ()
     # Even a rule that is half right sets other faults apart, which are then studied in their turn.
