@@ -178,7 +178,8 @@ def _to_measure(rounds: Sequence[Round]) -> Sequence[Round]:
     """Those that are looked at for fractions: the covering ones, unless they are many."""
     if not rounds or not (probe := rounds[0].probe).has_whole_answers:
         return ()
-    if probe.case.out_dtype in FP8 or 0 in probe.case.result_shape:
+    case = probe.case
+    if case.out_dtype in FP8 or case.out_dtype.is_integer or 0 in case.result_shape:
         return ()
     return rounds[: min(probe.rounds_to_cover, _MOST_MEASURED)]
 

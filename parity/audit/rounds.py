@@ -111,13 +111,14 @@ class Volley:
                     seen[index].witness = self._witness(index, answers)
         return seen
 
+    @torch.inference_mode()
     def measure_fractions(self, answers: Answers, seen: Mapping[int, Sighting]) -> None:
         """With one wait for the GPU."""
         most = []
         for index in seen:
             result = self.batch.result(index, answers.memory)
-            some = result[:: len(result) // _LOOKED_AT | 1].float()
-            most.append(torch.dist(some, some.round(), math.inf))
+            some = result[:: len(result) // _LOOKED_AT | 1]
+            most.append(some.round().sub_(some).abs_().amax())
         for sighting, fraction in zip(seen.values(), torch.stack(most).tolist(), strict=True):
             sighting.fraction = fraction
 
