@@ -98,7 +98,7 @@ def sort_failures(
         elif share > 0:
             _study(fault, bench.for_at_most(share), hunter)
             if has_labels and not (fault.repeats or (fault.rule and fault.rule.is_of_one_fault)):
-                _keep_alike(fault, auditor, began + seconds)
+                _split_by_label(fault, bench, share / 4, hunter, auditor, began + seconds)
             seconds -= time.monotonic() - began
         kept = set(map(id, fault.members))
         rest = [each for each in group if id(each) not in kept]
@@ -153,6 +153,19 @@ def label_of(auditor: Auditor, name: str, sighting: Sighting) -> str:
     return auditor.prober.probe(sighting.case, [name])[name].defect.label
 
 
+def _split_by_label(
+    fault: Fault, bench: Bench, seconds: float, hunter: Hunter, auditor: Auditor, deadline: float
+) -> None:
+    """If the members are of several kinds, shrinking may have slipped from one into another."""
+    name, first, count = fault.backend, fault.members[0], len(fault.members)
+    _keep_alike(fault, auditor, deadline)
+    if len(fault.members) == count:
+        return
+    if label_of(auditor, name, fault.smallest) != label_of(auditor, name, first):
+        bench.relabel = _setting_apart(auditor, name, first, [])
+        fault.smallest = shrink(bench.for_at_most(seconds), first, (), _staying(hunter, first))
+
+
 def _keep_alike(fault: Fault, auditor: Auditor, deadline: float) -> None:
     """Leaves out the members to which the probe gives another label than to the first."""
     name, (first, *rest) = fault.backend, fault.members
@@ -190,13 +203,18 @@ def _setting_apart(
     return relabel
 
 
-def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
-    seed, group = fault.smallest, fault.members
+def _staying(hunter: Hunter, seed: Sighting) -> Callable[[Case], bool]:
+    """Whether a case is one of the hunt's, and under the same `known` entries as the seed."""
     coverage = hunter.maybe_known(seed.case, seed.state)
 
     def stays(case: Case) -> bool:
         return hunter.maybe_known(case, seed.state) == coverage and hunter.guide.space.takes(case)
 
+    return stays
+
+
+def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
+    seed, group, stays = fault.smallest, fault.members, _staying(hunter, fault.smallest)
     if seed.is_costly:
         again = Bench(bench.pool, bench.name, bench.random).run([seed.round])
         if not again[0].failed:
