@@ -16,7 +16,7 @@ from parity.core.labels import NO_DETAIL, Detail
 from parity.core.rows import FAULTS
 from parity.cublas.choice import Choice, read_choice
 from parity.ops import op_of
-from parity.ops.probe import MOST_ROUNDS, Probe, Round
+from parity.ops.probe import MOST_ROUNDS, Probe, Round, fractions
 from parity.verdict.problems import AnyProblem
 
 Witness = tuple[AnyProblem, torch.Tensor]  # a round's operands, and the result that a backend gave
@@ -118,7 +118,7 @@ class Volley:
         for index in seen:
             result = self.batch.result(index, answers.memory)
             some = result[:: len(result) // _LOOKED_AT | 1]
-            most.append(some.round().sub_(some).abs_().amax())
+            most.append(fractions(some).amax())
         for sighting, fraction in zip(seen.values(), torch.stack(most).tolist(), strict=True):
             sighting.fraction = fraction
 

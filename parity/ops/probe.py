@@ -38,6 +38,11 @@ class Round(NamedTuple):
 Answered = tuple[Round, int, Mapping[str, int]]  # the bytes at which its result and operands start
 
 
+def fractions(values: torch.Tensor) -> torch.Tensor:
+    """How far each is from a whole number."""
+    return values.round().sub_(values).abs_()
+
+
 class Probe(ABC):
     """The rounds for one case. Each op makes their operands, and checks their results."""
 

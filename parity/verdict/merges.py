@@ -56,7 +56,7 @@ def merge_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
         narrow = envelope(sample, FP32)
         detail = Detail(Label.NARROW_SUMS, "the accumulator was fp32")
         most = (4 * narrow.deviation + narrow.capacity / 8) * sample.scale
-        yield Summation(detail=detail, usual=True, replay=Replay(-most, 0 * most, most))
+        yield _within(most, detail)
     if product.is_convolution:
         yield _transformed(sample)
     if product.has_seams and product.narrow_output:
@@ -83,18 +83,20 @@ def _transformed(sample: Sample) -> Summation:
     np.maximum.at(largest, sample.rows, sample.scale)
     most = _TRANSFORM * sample.accumulator.unit_roundoff * largest[sample.rows]
     detail = Detail(Label.FAST_CONVOLUTION, "errors spread between outputs, as by FFT or Winograd")
-    return Summation(
-        detail=detail, usual=True, replay=Replay(-most, 0 * most, most), is_slight=True
-    )
+    return _within(most, detail, is_slight=True)
 
 
 def _at_seams(sample: Sample) -> Summation:
     """Two tiles may each round their part of a sum, and add it into the output."""
     most = sample.format.unit_roundoff * (sample.scale + 2 * sample.spread)  # the parts may cancel
     detail = Detail(Label.NARROW_SUMS, f"some sums err as if tiles met there in {sample.format}")
-    return Summation(
-        detail=detail, usual=True, replay=Replay(-most, 0 * most, most), is_slight=True
-    )
+    return _within(most, detail, is_slight=True)
+
+
+def _within(most: Array, detail: Detail, *, is_slight: bool = False) -> Summation:
+    """A usual loss of which only a bound is known."""
+    replay = Replay(-most, 0 * most, most)
+    return Summation(detail=detail, usual=True, replay=replay, is_slight=is_slight)
 
 
 @lru_cache(64)

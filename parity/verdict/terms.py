@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from parity.core.labels import Detail, Label
 from parity.numerics.product import Part, Product, take
 from parity.numerics.reference import reference, widen
-from parity.ops.probe import FRACTION
+from parity.ops.probe import FRACTION, fractions
 from parity.verdict.faults import best_run
 from parity.verdict.region import Place, locate
 
@@ -45,7 +45,7 @@ def diagnose(rounds: Sequence[tuple[Product, torch.Tensor]]) -> tuple[Detail, Pl
         return Detail(Label.MISAPPLIED_SCALE, "the probe's result lacks scale_out"), locate(bad)
     unnamed = Detail(Label.LARGE_ERRORS, f"the probe got {share} exact sums wrong"), locate(bad)
     # Every term is a whole number, so a lost one leaves no fraction.
-    if any(((each - each.round()).abs() > FRACTION).any() for each in errors):
+    if any((fractions(each) > FRACTION).any() for each in errors):
         return unnamed
     # The sparse lines hide a fault from some elements, so it may well be in all of them.
     if (changes := _find_changes(products, errors, _WHOLE)) is not None:
