@@ -45,3 +45,5 @@ sweeps:
   - {shapes: 16x16x16, dtype: e4m3, out_dtype: e4m3}
   - {shapes: 4x8x32, dtype: bf16, b_dtype: int8, layout: tt}
   - {op: addmm, shapes: 1x2x2, dtype: fp16, out: addend, addend_layout: t}
+  - {shapes: 1x16x16, dtype: e4m3, out: true, out_layout: t}
+  - {shapes: 2x432x192, dtype: bf16, b_dtype: int4, scales: "1x32", a_offset: 1}
