@@ -184,6 +184,8 @@ def _rule(fault: Fault) -> Entry:
         f"held on {tested.failed_inside:,} of {tested.inside:,} new cases, and on "
         f"{tested.failed_outside or 'none'} of {tested.outside:,} outside it"
     )
+    if tested.elsewhere:
+        counts += f", apart from {tested.elsewhere:,} that follow another rule"
     if tested.holds:
         return step("Rule", f"{show_rule(tested.rule)} ({counts}).")
     if not tested.inside:

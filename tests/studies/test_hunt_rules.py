@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import compress
 from random import Random
 from types import SimpleNamespace
 
@@ -16,8 +17,30 @@ from parity.ops.matmul.probe import Sums
 from parity.ops.probe import Round
 from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.narrowing import _neighbour, generalise
-from parity.studies.hunt.rules import Condition, _conditions, fit_rule, inside, show_rule, tabulate
+from parity.studies.hunt.rules import (
+    Condition,
+    _conditions,
+    fit_rule,
+    fit_rules,
+    inside,
+    show_rule,
+    tabulate,
+)
 from parity.studies.hunt.space import Space
+
+
+def bench_of(sighting, random, has_time=True):
+    bench = SimpleNamespace(
+        random=random,
+        has_time=has_time,
+        compiles=False,
+        deadline=math.inf,
+        for_at_most=lambda seconds: bench,
+        lasting=lambda seconds: bench,
+        pool=SimpleNamespace(target=SimpleNamespace(device="cpu")),
+        try_cases=lambda cases: list(map(sighting, cases)),
+    )
+    return bench
 
 
 def test_a_rule_can_relate_the_shape_to_the_choice_of_cublas():
@@ -58,15 +81,7 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
         return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if wrong else "right", choice)
 
     random = Random(1)
-    bench = SimpleNamespace(
-        random=random,
-        has_time=True,
-        compiles=False,
-        deadline=math.inf,
-        for_at_most=lambda seconds: bench,
-        pool=SimpleNamespace(target=SimpleNamespace(device="cpu")),
-        try_cases=lambda cases: list(map(sighting, cases)),
-    )
+    bench = bench_of(sighting, random)
     guide = Guide(Space((), [BF16], "cuda", every_call=False), random)
     seen = (sighting(Matmul(1, 8, k, BF16, BF16)) for k in (584, *range(30_000, 65_536, 8)))
     seed, *failures = (each for each in seen if each.failed)
@@ -74,6 +89,45 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
     assert tested.hit_rate == 1 and inside(tested.rule, failures).all()
     unseen = [sighting(Matmul(1, 8, k, BF16, BF16)) for k in range(8, 90_000, 56)]
     assert inside(tested.rule, unseen).tolist() == [each.failed for each in unseen]
+
+
+def test_one_rule_is_fitted_and_tested_however_late_it_is():
+    def sighting(case):
+        return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if case.k % 8 == 3 else "right")
+
+    guide = Guide(Space((), [BF16], "cpu", every_call=False), random := Random(0))
+    bench = bench_of(sighting, random, has_time=False)
+    tested = generalise(bench, guide, sighting(Matmul(9, 9, 99, BF16, BF16)), [])
+    assert tested.holds and show_rule(tested.rule) == "K % 8 = 3"
+
+
+def test_two_faults_with_one_symptom_each_get_a_true_rule():
+    def draw(random):
+        m, k = random.choice([1, 1, 5, 8, 20]), 16 * random.randint(1, 99)
+        case = Matmul(m, random.randint(1, 99), k, BF16, BF16, layout=random.choice(["nn", "nt"]))
+        wrong = k % 64 == 32 if case.layout == "nn" else m == 1 and k % 32 == 0
+        return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if wrong else "right")
+
+    random = Random(0)
+    seen = sorted((draw(random) for _ in range(600)), key=lambda each: not each.failed)
+    failed = np.array([each.failed for each in seen])
+    fresh = [draw(random) for _ in range(600)]
+    truth = np.array([each.failed for each in fresh])
+    assert (inside(fit_rule(seen, failed, failed), fresh) != truth).sum() > 20
+    first, second = (inside(rule, fresh) for rule in fit_rules(seen, failed, failed))
+    assert first.any() and ((first | second) == truth).all()
+    assert len({each.case.layout for each in compress(fresh, first)}) == 1
+
+
+def test_failures_that_follow_nothing_get_no_second_rule():
+    random = Random(0)
+    cases = (Matmul(*(random.randint(1, 999) for _ in "mnk"), BF16, BF16) for _ in range(600))
+    states = ((x, "wrong" if x.k % 2 or random.random() < 0.1 else "right") for x in cases)
+    seen = [Sighting(Round(Sums(case), "a", 0, 0), state) for case, state in states]
+    seen.sort(key=lambda each: each.case.k % 2 == 0)
+    failed = np.array([each.failed for each in seen])
+    rule, second = fit_rules(seen, failed, failed)
+    assert second is None and inside(rule, seen).tolist() == [x.case.k % 2 == 1 for x in seen]
 
 
 def test_a_rules_modulus_is_tested_against_its_double_and_its_half():

@@ -114,6 +114,7 @@ def features(case: Attention) -> dict[str, Any]:
         **dict.fromkeys("MNK", 0),
         "there is a mask": bool(case.mask),
         "there is an attn_mask": case.mask not in ("", "causal"),
+        "is_causal is set": case.mask == "causal",
         "the mask goes by position": case.diagonal is not None,
         "mask": case.mask.partition("=")[0] or "none",
         "form": case.form or "dense",

@@ -15,9 +15,10 @@ from parity.core.labels import Detail, Label
 from parity.core.rows import FAULTS, Result
 from parity.studies.explain.remedy import Remedy
 from parity.studies.hunt.aspects import aspect_to_blame
-from parity.studies.hunt.narrowing import TestedRule, generalise, shrink, size_of
+from parity.studies.hunt.narrowing import TestedRule, generalise
 from parity.studies.hunt.rules import inside
 from parity.studies.hunt.search import Hunter
+from parity.studies.hunt.shrinking import shrink, size_of
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.values import has_own_values
 from parity.verdict.problems import diagnose
@@ -222,8 +223,9 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
         elif seed.state == "crash":
             fault.smallest = shrink(bench, seed, (), stays)
         return
-    # Lost precision is common, slow to judge, and has come back on new operands already.
-    steady, unsteady = (group, []) if seed.state == "reduced" else _by_steadiness(bench, group)
+    # Each step has its part of the time, since a lost worker can make one take far longer.
+    quarter = (bench.deadline - time.monotonic()) / 4
+    steady, unsteady = _by_steadiness(bench.for_at_most(quarter), group)
     if any(each is seed for each in unsteady):
         fault.members = [each for each in group if not any(each is other for other in steady)]
         # A rate is of single calls, where those fail too.
@@ -232,30 +234,33 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
         )
         fault.repeats = _rate(bench, fault.smallest)
         return
-    # A quarter of the time is kept for shrinking.
-    deadline, now = bench.deadline, time.monotonic()
-    bench.deadline = now + (deadline - now) * 0.75
+    left = bench.deadline - time.monotonic()
     others = steady[1:]
     if hunter.compiles and not unsteady:  # each failure was dear, so none is left unused
         others = list(group[1:])
-    fault.rule = generalise(bench, hunter.guide, seed, others)
-    if not fault.rule.rule and not has_own_values(seed.case):  # but the search met right ones
+    fault.rule = generalise(
+        bench.lasting(max(left - quarter, 2 * quarter)), hunter.guide, seed, others
+    )
+    is_on_signs = not has_own_values(seed.case)
+    if is_on_signs and fault.rule.inside and not fault.rule.rule:  # but the search met right ones
         fault.rule = replace(fault.rule, inside=fault.rule.inside + hunter.tally.right)
-    bench.deadline = max(deadline, time.monotonic() + (deadline - now) * 0.25)
     rule = fault.rule.rule if fault.rule.holds else ()
     # Even a rule that is half right sets other faults apart, which are then studied in their turn.
-    if fault.rule.hit_rate > 0.5 and (fault.rule.holds or not has_own_values(seed.case)):
+    if fault.rule.hit_rate > 0.5 and (fault.rule.holds or is_on_signs):
         covered = inside(fault.rule.rule, group)
         fault.members = [
             each for each, yes in zip(group, covered, strict=True) if yes or each is seed
         ]
-    fault.smallest = shrink(bench, seed, rule, stays)
+    left = bench.deadline - time.monotonic()
+    fault.smallest = shrink(bench.lasting(max(left, quarter)), seed, rule, stays)
 
 
 def _by_steadiness(
     bench: Bench, group: Sequence[Sighting]
 ) -> tuple[list[Sighting], list[Sighting]]:
     """Of the smallest failures: those that fail whenever they are run again, and the others."""
+    if group[0].state == "reduced":  # it is common, slow to judge, and has come back already
+        return list(group), []
     is_slow = has_own_values(group[0].case) or bench.compiles
     retried = group[: _RETRIED // 6 if is_slow else _RETRIED]
     rounds = [retried[0].round] * (4 * _RETRIES) + [

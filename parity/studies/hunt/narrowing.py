@@ -1,9 +1,8 @@
-"""From one failure to its kind: the rule that it follows, and its smallest case."""
+"""From one failure to the rule that it follows, which is tested on new cases."""
 
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from itertools import compress
 from random import Random
 
@@ -14,12 +13,13 @@ from parity.core.case import Case
 from parity.core.choices import LAYOUTS
 from parity.ops import op_of
 from parity.studies.hunt.guide import JUDGED_WORK, VALUES, Guide
-from parity.studies.hunt.rules import Rule, fit_rule, inside
+from parity.studies.hunt.rules import Rule, fit_rules, inside
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.values import has_own_values
 
-_CASES_PER_FIT, _MOST_FITS = {"cpu": 300, "cuda": 500}, 8
-_COMPILED_PER_FIT = 120  # where each new shape takes a second
+_CASES_PER_FIT, _MOST_FITS = {"cpu": 200, "cuda": 300}, 8
+_COMPILED_PER_FIT = 80  # where each new shape takes a second
+_DRAWS_PER_CASE = 4  # many neighbours are no call, or were tried before
 _HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
 _NEARLY_ALWAYS = 0.97
 _FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have several causes
@@ -38,6 +38,12 @@ class TestedRule:
     inside: int
     failed_outside: int
     outside: int
+    elsewhere: int = 0  # further failures outside it, which follow a second rule
+
+    def plus(self, other: "TestedRule") -> "TestedRule":
+        """Two tests of the same rule."""
+        counts = zip(astuple(self)[1:], astuple(other)[1:], strict=True)
+        return TestedRule(self.rule, *map(sum, counts))
 
     @property
     def hit_rate(self) -> float:
@@ -48,6 +54,10 @@ class TestedRule:
         strays = self.failed_outside > (1 - _HOLDS) * (self.failed_inside + self.failed_outside) + 1
         enough = self.inside >= _FEWEST_INSIDE
         return enough and self.hit_rate >= _HOLDS and not strays
+
+    @property
+    def misjudged(self) -> int:
+        return self.inside - self.failed_inside + self.failed_outside
 
     @property
     def is_of_one_fault(self) -> bool:
@@ -89,30 +99,31 @@ class _Fitting:
     def refine(self, patience: int) -> TestedRule:
         """Tries neighbours of the failures and fits a rule, until new cases agree with it.
 
-        It gives up if the rule does not hold after `patience` fits.
+        It gives up if the rule does not hold after `patience` fits. However late it is, one rule
+        is fitted and tested.
         """
         rule: Rule = ()
+        second: Rule | None = None
         parents = list(compress(self.seen, self.own))
-        tested, clean_tests = TestedRule(rule, 0, 0, 0, 0), 0
+        tested, agreed = TestedRule(rule, 0, 0, 0, 0), 0
         for fit in range(_MOST_FITS):
-            if not (new := self._try_neighbours(parents, rule)):
+            if not (new := self._try_neighbours(parents, rule, must_run=fit < 2)):
                 break
-            failed, within = np.array([each.failed for each in new]), inside(rule, new)
-            if fit and (self.bench.has_time or not tested.inside):
-                masks = (failed & within, within, failed & ~within, ~within)
-                counts = [int(each.sum()) for each in masks]
-                if clean_tests:  # the rule is the same, so its tests add up
-                    counts = [a + b for a, b in zip(counts, _counts(tested), strict=True)]
-                tested = TestedRule(rule, *counts)
-            clean_tests = clean_tests + 1 if fit and (failed == within).all() else 0
+            test = _test(rule, second, new)
+            if fit and (rule == tested.rule or self.bench.has_time or not tested.inside):
+                tested = tested.plus(test) if rule == tested.rule else test
             self.seen += new
-            self.own += failed.tolist()
+            self.own += [each.failed for each in new]
             gives_up = fit >= patience and not tested.holds
-            if clean_tests >= 2 or gives_up or not self.bench.has_time:
+            if gives_up or (fit and not self.bench.has_time):
                 break
-            if not clean_tests:
+            if not fit or test.misjudged:
                 every_failure = np.array([each.failed for each in self.seen])
-                rule = fit_rule(self.seen, every_failure, np.array(self.own))
+                rule, second = fit_rules(self.seen, every_failure, np.array(self.own))
+            is_close = test.misjudged <= (1 - _NEARLY_ALWAYS) * test.failed_inside
+            agreed = agreed + 1 if fit and is_close and rule == test.rule else 0
+            if agreed == 2:
+                break
             # The other failures are varied too, once a rule that holds has taken them in.
             failures = [
                 each
@@ -122,18 +133,30 @@ class _Fitting:
             parents = list(compress(failures, inside(rule, failures)))
         return tested
 
-    def _try_neighbours(self, parents: Sequence[Sighting], rule: Rule) -> list[Sighting]:
-        random, count = self.bench.random, self.cases_per_fit
-        fresh = (_neighbour(random.choice(parents), rule, self.guide, random) for _ in range(count))
-        cases = [case for case in fresh if case and case not in self.tried]
-        self.tried.update(cases)
+    def _try_neighbours(
+        self, parents: Sequence[Sighting], rule: Rule, *, must_run: bool
+    ) -> list[Sighting]:
+        random, cases = self.bench.random, []
+        for _ in range(_DRAWS_PER_CASE * self.cases_per_fit):
+            case = _neighbour(random.choice(parents), rule, self.guide, random)
+            if case and case not in self.tried:
+                self.tried.add(case)
+                cases.append(case)
+            if len(cases) == self.cases_per_fit:
+                break
+        bench = (self.bench.lasting if must_run else self.bench.for_at_most)(self.seconds_per_fit)
         # A case with another symptom says nothing about this one. The bench reports it.
-        seen = self.bench.for_at_most(self.seconds_per_fit).try_cases(cases)
-        return [each for each in seen if each.state == "right" or each.symptom == self.symptom]
+        return [
+            x for x in bench.try_cases(cases) if x.state == "right" or x.symptom == self.symptom
+        ]
 
 
-def _counts(tested: TestedRule) -> tuple[int, int, int, int]:
-    return tested.failed_inside, tested.inside, tested.failed_outside, tested.outside
+def _test(rule: Rule, second: Rule | None, new: Sequence[Sighting]) -> TestedRule:
+    failed, within = np.array([each.failed for each in new]), inside(rule, new)
+    elsewhere = failed & ~within & (second is not None and inside(second, new))
+    outside = ~within & ~elsewhere
+    masks = failed & within, within, failed & outside, outside, elsewhere
+    return TestedRule(rule, *(int(each.sum()) for each in masks))
 
 
 def _neighbour(parent: Sighting, rule: Rule, guide: Guide, random: Random) -> Case | None:
@@ -208,53 +231,3 @@ def _step(case: Case, guide: Guide, random: Random) -> Case | None:
 
 def _resized(case: Case, side: str, size: int, guide: Guide) -> Case | None:
     return case.changed(**{side: size}) if size > 0 and guide.space.allows(side, size) else None
-
-
-def shrink(bench: Bench, start: Sighting, rule: Rule, kept: Callable[[Case], bool]) -> Sighting:
-    """The simplest and smallest case that fails in the same way, inside the rule."""
-    best, tried = start, {start.case}
-    while bench.has_time:
-        before = best
-        for candidates in (_simpler, *map(_smaller_along, best.case.sizes)):
-            cases = [case for case in candidates(best.case) if case not in tried and kept(case)]
-            while cases:
-                seen = bench.try_cases(cases, until_failure=True)
-                tried.update(each.case for each in seen)
-                alike = [each for each in seen if each.symptom == start.symptom]
-                alike = list(compress(alike, inside(rule, alike)))
-                if alike or not seen:
-                    best = alike[0] if alike else best
-                    break
-                cases = [case for case in cases if case not in tried]
-        if best is before:
-            break
-    return best
-
-
-def _simpler(case: Case) -> list[Case]:
-    others = (other for _, other in op_of(case).simplifications(case))
-    return [other for other in others if size_of(other) <= size_of(case)]
-
-
-def _smaller_along(side: str) -> Callable[[Case], list[Case]]:
-    def candidates(case: Case) -> list[Case]:
-        sizes = sorted(set(_smaller_sizes(case.sizes.get(side, 0))))
-        return [other for size in sizes if (other := case.changed(**{side: size}))]
-
-    return candidates
-
-
-def _smaller_sizes(size: int) -> Iterator[int]:
-    """Faults often need a residue or a least size, so halving alone would stop early."""
-    sizes = [1, 2, 3, 4, size - 1, *(size - (size >> shift) for shift in range(1, 8))]
-    sizes += [(1 << power) + extra for power in range(size.bit_length()) for extra in (0, 1)]
-    for block in (8, 64, 256):
-        blocks = size // block
-        fewer = {*range(min(blocks, 5)), *(blocks * part // 24 for part in range(24))}
-        fewer |= {blocks // divisor for divisor in range(2, 9)}
-        sizes += [count * block + size % block for count in fewer]
-    return (each for each in sizes if 0 < each < size)
-
-
-def size_of(case: Case) -> int:
-    return math.prod(case.batch) * max(case.m, 1) * max(case.n, 1) * max(case.k, 1)

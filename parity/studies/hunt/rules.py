@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, groupby
+from itertools import combinations, compress, groupby
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ _FAILURE_WEIGHT = 12  # at first, leaving out a failure costs as much as taking 
 # Failures that may be of another kind count as this many cases in all. That decides between rules
 # that fit equally well, and is too little to stretch one rule over two faults.
 _DOUBTFUL_WEIGHT = 6
+_STRICT = 4  # where two rules share the failures, taking in a pass costs as much as so many
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +163,29 @@ def _conditions(table: Table, own: Mask, sides: Collection[str]) -> Iterator[Con
     yield from (replace(one, cost=3.5, or_else=other) for one, other in combinations(flags, 2))
 
 
-def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> Rule:
+def fit_rules(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> tuple[Rule, Rule | None]:
+    """The rule for the first sighting, and a second for the other failures if one cannot fit all.
+
+    Two faults with one symptom may lie side by side. One rule over both is true of neither.
+    """
+
+    def price(*rules: Rule) -> float:
+        within = np.logical_or.reduce([inside(rule, sightings) for rule in rules])
+        misjudged = np.where(within, ~failed, own).sum()
+        return float(misjudged + sum(each.cost for rule in rules for each in rule))
+
+    single = fit_rule(sightings, failed, own)
+    if (inside(single, sightings) == failed).all():
+        return single, None
+    first = fit_rule(sightings, failed, own, _STRICT)
+    rest = sorted(compress(sightings, ~inside(first, sightings)), key=lambda x: not x.failed)
+    if not (failed_too := np.array([each.failed for each in rest])).any():
+        return single, None
+    second = fit_rule(rest, failed_too, failed_too, _STRICT)
+    return (first, second) if price(first, second) < price(single) else (single, None)
+
+
+def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask, pass_weight: int = 1) -> Rule:
     """The rule with the fewest misjudged cases, among those that hold for the first sighting."""
     table = tabulate(sightings)
     candidates = _conditions(table, own, sightings[0].case.sizes)
@@ -178,15 +201,23 @@ def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> Rule:
     # First without failures that may be of another kind, and with few of this kind left out.
     chosen = _improve([], holds, costs, np.where(failed, own * _FAILURE_WEIGHT, -1))
     doubtful = min(1.0, _DOUBTFUL_WEIGHT / max(int((failed & ~own).sum()), 1))
-    gains = np.where(own, 1, np.where(failed, doubtful, -1))
+    # By steps, since a wide rule that is suddenly judged strictly collapses onto the first case.
+    for weight in range(1, pass_weight + 1):
+        gains = np.where(own, 1, np.where(failed, doubtful, -weight))
+        chosen = _best_near(chosen, holds, costs, gains)
+    return tuple(conditions[index] for index in sorted(chosen))
+
+
+def _best_near(
+    chosen: list[int], holds: NDArray[np.float32], costs: NDArray[np.float64], gains: NDArray[Any]
+) -> list[int]:
+    """A better rule may be two swaps away, so each condition is ruled out in turn."""
     rules = [_improve(chosen, holds, costs, gains)]
-    # A better rule may be two swaps away, so each condition is ruled out in turn.
     for banned in rules[0]:
         rest = [each for each in rules[0] if each != banned]
         without = np.where(np.arange(len(costs)) == banned, np.inf, costs)
         rules.append(_improve(rest, holds, without, gains))
-    best = max(rules, key=lambda rule: holds[rule].prod(axis=0) @ gains - costs[rule].sum())
-    return tuple(conditions[index] for index in sorted(best))
+    return max(rules, key=lambda rule: holds[rule].prod(axis=0) @ gains - costs[rule].sum())
 
 
 def _improve(

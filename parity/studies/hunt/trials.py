@@ -43,6 +43,10 @@ class Bench:
     def for_at_most(self, seconds: float) -> "Bench":
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
+    def lasting(self, seconds: float) -> "Bench":
+        """Even past the deadline."""
+        return replace(self, deadline=time.monotonic() + seconds)
+
     def run(self, rounds: Sequence[Round], *, until_failure: bool = False) -> list[Sighting]:
         own = [each for each in rounds if isinstance(each.probe, OwnValues)]
         seen = self._run_signs(
