@@ -15,7 +15,7 @@ from parity.audit.probing import Probed, Prober
 from parity.audit.rows import Outcomes, Rows, make_rows, rows_without_output
 from parity.backends import Job, Outcome, Partial, Pool, Target
 from parity.core.case import Case
-from parity.core.config import KNOWN_FINDINGS, Config
+from parity.core.config import KNOWN_FINDINGS, BackendSpec, Config
 from parity.core.errors import InputError
 from parity.core.formats import FP8
 from parity.core.labels import Detail
@@ -179,10 +179,17 @@ def _later_libraries(config: Config, target: Target) -> Iterator[Callable[[], ob
 
 @contextmanager
 def auditing(
-    config: Config, target: Target, saved: Mapping[str, torch.Tensor] | None = None
+    config: Config,
+    target: Target,
+    saved: Mapping[str, torch.Tensor] | None = None,
+    later: Iterable[BackendSpec] = (),
 ) -> Iterator[Auditor]:
-    """An auditor whose backends are running. `saved` holds the results of supplied ones."""
+    """An auditor whose backends are running. `saved` holds the results of supplied ones.
+
+    The workers of those that will join the pool `later` start beside theirs.
+    """
     with Pool(target, config.timeout, saved) as pool:
+        pool.launch_early(later)
         with ThreadPoolExecutor() as builder:
             builds = list(map(builder.submit, _later_libraries(config, target)))
             pool.start(config.backends)

@@ -63,6 +63,17 @@ class Prober:
         for names, cases in groups.items():
             self._run(list(cases), names)
 
+    def finds_fault(self, case: Case, name: str) -> bool:
+        """Whether `probe` would find a defect. Naming it takes many times as long."""
+        if not self._computes(name):
+            return False
+        case = case.without_values()
+        if known := self._known.get((case, name)):
+            return bool(known.defect)
+        rounds, _ = self.rounds(case, self._random(case))
+        seen = run_rounds(self.pool, [name], rounds, until=lambda each: each.state != "right")
+        return any(each.state == "wrong" for each in seen[name])
+
     def glance(self, round: Round, name: str) -> Detail:
         """What this round shows to be wrong, if anything. It is repeated only where it must be."""
         if not (most := _DIAGNOSIS_BYTES[self.device] // round.probe.bytes):
@@ -84,6 +95,9 @@ class Prober:
         most = max(2, _COVERING_BYTES[self.device] // probe.bytes)
         return probe.all_rounds(random, most), probe.rounds_to_cover <= most
 
+    def _random(self, case: Case) -> Random:
+        return Random(f"{self.seed} {case.name}")
+
     def _computes(self, name: str) -> bool:
         traits = self.pool.specs[name].traits
         return traits.in_worker or traits.follows_plans
@@ -94,7 +108,7 @@ class Prober:
     def _run(self, cases: Sequence[Case], names: Sequence[str]) -> None:
         """Among several cases, those that a crash cut short stay unknown."""
         alone = len(cases) == 1
-        randoms = {case: Random(f"{self.seed} {case.name}") for case in cases}
+        randoms = {case: self._random(case) for case in cases}
         planned = {case: self.rounds(case, random) for case, random in randoms.items()}
         measured = {each for rounds, _ in planned.values() for each in _to_measure(rounds)}
         seen = run_rounds(

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -34,8 +35,12 @@ _USUAL_OPTIONS = {
 
 
 class FrameworkBackend:
-    def __init__(self, spec: BackendSpec, target: Target, timeout: float) -> None:
+    def __init__(
+        self, spec: BackendSpec, target: Target, timeout: float, before_waiting: Callable[[], None]
+    ) -> None:
+        """`before_waiting` is called before it waits for a lost worker's successor."""
         self.spec, self.device, self.timeout = spec, target.device, timeout
+        self._before_waiting = before_waiting
         self.info: dict[str, Any] = {"kind": spec.kind, "fidelity": target.fidelity(spec)}
         self._mailbox = Mailbox(self.device)
         self._process: WorkerProcess | None = None
@@ -92,12 +97,12 @@ class FrameworkBackend:
 
     def collect_batch(self, batch: Batch) -> Answers:
         replies = self._replies()
-        crashed = any(reply["status"] == "crash" for reply in replies.values())
-        if crashed and self.device == "cuda" and len(batch.calls) > 1:
+        crashes = {index: each for index, each in replies.items() if each["status"] == "crash"}
+        if crashes and self.device == "cuda" and len(batch.calls) > 1:
             # A GPU reports a fault late, so only waiting after each call shows whose it was.
             self.submit_batch(batch, one_by_one=True)
             again = self._replies()
-            replies = again if self._process is None else replies
+            replies = again if self._process is None else again | crashes
         outcomes = {index: _outcome(batch.cases[index], each) for index, each in replies.items()}
         for index, defect in batch.damage(self._mailbox.bytes).items():
             if (outcome := outcomes.get(index)) and outcome.status == "ok":
@@ -106,13 +111,14 @@ class FrameworkBackend:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._unanswered and self._process and not self._process.has_replied)
+        return bool(self._process and self._process.is_busy)
 
     def _make_room(self, size: int) -> None:
         if self._unanswered:  # an earlier request was abandoned, and its reply is still due
             self._replies()
         if self._process is None:
             self._spawn()
+            self._before_waiting()
             self._expect_ok()
         self._mailbox.reserve(size)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -33,8 +34,9 @@ class Pool:
         self.target, self.timeout, self.saved = target, timeout, saved or {}
         self.backends: dict[str, Backend] = {}
         self.specs: dict[str, BackendSpec] = {}
-        self.before_waiting: Callable[[str], None] | None = None  # for that backend's batch
+        self.before_waiting: Callable[[str], None] | None = None  # for that backend
         self._launched: list[str] = []  # and not yet known to be ready
+        self._early: dict[str, Backend] = {}
 
     def __enter__(self) -> "Pool":
         return self
@@ -42,18 +44,26 @@ class Pool:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         for name in list(self.backends):
             self.stop(name)
+        while self._early:
+            self._early.popitem()[1].close()
         if isinstance(error, torch.OutOfMemoryError | DriverError):
             why = str(error).partition(". ")[0]
             raise SetupError(f"the GPU failed: {why}. Check nvidia-smi for other programs.")
         if isinstance(error, OSError | MemoryError):
             raise SetupError(f"the system refused a resource: {error!r}. Check memory and ulimit.")
 
+    def launch_early(self, specs: Iterable[BackendSpec]) -> None:
+        """Their workers start now, and they join the pool when they are launched."""
+        for spec in specs:
+            self._early[spec.name] = self._create(spec, spec.name)
+
     def launch(self, specs: Iterable[BackendSpec], key: Key = attrgetter("name")) -> None:
         """Returns at once. The next `start` waits for them."""
         for spec in specs:
             trust.remember(spec)
-            self._launched.append(key(spec))
-            self.backends[key(spec)], self.specs[key(spec)] = self._create(spec), spec
+            self._launched.append(name := key(spec))
+            backend = self._early.pop(name) if name in self._early else self._create(spec, name)
+            self.backends[name], self.specs[name] = backend, spec
 
     def start(self, specs: Iterable[BackendSpec], key: Key = attrgetter("name")) -> None:
         self.launch(specs, key)
@@ -111,8 +121,7 @@ class Pool:
             backend.submit_batch(batch)
 
         def wait() -> Answers:
-            if self.before_waiting:
-                self.before_waiting(name)
+            self._give_way(name)
             if isinstance(backend, FrameworkBackend):
                 return backend.collect_batch(batch)
             return _one_at_a_time(backend, batch)
@@ -128,7 +137,11 @@ class Pool:
         del self.specs[name]
         self.backends.pop(name).close()
 
-    def _create(self, spec: BackendSpec) -> Backend:
+    def _give_way(self, name: str) -> None:
+        if self.before_waiting:
+            self.before_waiting(name)
+
+    def _create(self, spec: BackendSpec, name: str) -> Backend:
         if spec.traits.follows_plans:
             return KernelBackend(spec, self.target)
         if spec.traits.replays_profile:
@@ -138,7 +151,7 @@ class Pool:
         chosen = spec.workspace is not None or "CUBLAS_WORKSPACE_CONFIG" in spec.env
         if self.target.fidelity(spec) == "policy" and not chosen:
             spec = replace(spec, workspace=self.target.arch.workspace)
-        return FrameworkBackend(spec, self.target, self.timeout)
+        return FrameworkBackend(spec, self.target, self.timeout, partial(self._give_way, name))
 
 
 def _with_outputs(batch: Batch, jobs: Sequence[Job], answers: Answers) -> dict[int, Outcome]:

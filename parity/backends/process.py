@@ -26,7 +26,7 @@ class WorkerProcess:
     def __init__(self, python: str, env: dict[str, str], shared_file: int) -> None:
         self._connection, theirs = Pipe()
         self._progress = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
-        self._requests = 0
+        self._requests = self._awaited = 0
         with theirs:
             descriptors = theirs.fileno(), shared_file, self._progress.fileno()
             self._process = subprocess.Popen(
@@ -60,14 +60,15 @@ class WorkerProcess:
             self._connection.send_bytes(data)
 
     @property
-    def has_replied(self) -> bool:
-        return self._connection.poll()
+    def is_busy(self) -> bool:
+        return self._awaited < self._requests and not self._connection.poll()
 
     def receive(self, timeout: float) -> Message:
         """The reply to the last message, or a `crash` or `timeout` in its place.
 
         Each call in the message has `timeout` seconds. `reached` is the one that had begun last.
         """
+        self._awaited = self._requests
         reached, deadline = 0, self._sent + timeout
         with contextlib.suppress(EOFError, ConnectionError):
             # In steps, because a dead worker's children may hold the socket open.

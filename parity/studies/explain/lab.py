@@ -104,8 +104,7 @@ class Lab:
     def fails_probe(self, case: Case, spec: BackendSpec) -> bool:
         """Then its rows show the fault, whatever their own operands are."""
         self.start([spec])
-        probes = self.auditor.prober.probe(case, [_key(spec)]) if self.config.probe else {}
-        return any(each.defect for each in probes.values())
+        return self.config.probe and self.auditor.prober.finds_fault(case, _key(spec))
 
     def hash(self, trial: Trial, spec: BackendSpec) -> str | None:
         if _key(spec) not in trial.hashes:

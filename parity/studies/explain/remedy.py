@@ -118,9 +118,12 @@ def _best(experiments: Iterable[_Experiment], cases: int, least: int) -> Way | N
 
 def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -> bool:
     try:
-        row = lab.row(lab.trial(case), spec)
+        trial = lab.trial(case)
     except InputError:  # past a budget
         return False
+    if isinstance(trial.given, Job) and lab.fails_probe(case, spec):
+        return False
+    row = lab.row(trial, spec)
     return row.status == "ok" and row.verdict not in flagged and row.evidence != "weak"
 
 

@@ -32,10 +32,11 @@ from parity.studies.hunt.faults import Fault, audit_faults, sort_failures
 from parity.studies.hunt.folder import hunt_folder
 from parity.studies.hunt.joining import join_alike, join_unstable
 from parity.studies.hunt.record import CONFIG, RECORD, hunt_record, with_tallies
-from parity.studies.hunt.search import Hunter, Watch, more_workers, search
+from parity.studies.hunt.search import Hunter, Watch, search, warm_up
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.turns import take_turns
 from parity.studies.hunt.values import has_own_values
+from parity.studies.hunt.workers import employing, further_workers
 from parity.sweep.selection import with_backends
 from parity.worker.driver import DriverError
 
@@ -45,6 +46,7 @@ _LEAST_STUDY = {"cpu": 15, "cuda": 20}
 _MOST_SCRIPTS = 3  # for each backend
 _COMPILING_STUDY = 4  # times as long, for a backend that compiles for each shape
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
+_SAMPLED = 50  # failures, since the settings to try depend on the case
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,14 +122,17 @@ def hunt(
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(len(config.backends)))
         lab = Lab(replace(config, known=()), stack.enter_context(Pool(target, config.timeout)))
-        with auditing(config, target) as auditor:
+        further = further_workers(config.backends, target)
+        with auditing(config, target, later=chain(*further.values())) as auditor:
             hunters = [Hunter(auditor, name, space) for name, space in spaces.items()]
             team.begin(auditor, hunters)
             folder = None
             if options.save:
                 folder = stack.enter_context(hunt_folder(options.out, auditor, hunters))
             study = partial(_study, auditor, lab, threads, seconds, announce)
-            found = _find(auditor, hunters, options.seconds, seconds, watch, announce, team, study)
+            found = _find(
+                auditor, hunters, further, options.seconds, seconds, watch, announce, team, study
+            )
         found.run = replace(found.run, info=with_ranks(found.run.info, team.ranks))
         cut_short = scope(found.run.info).cut_short
         if folder:
@@ -162,6 +167,7 @@ def _with_own_backends(
 def _find(
     auditor: Auditor,
     hunters: list[Hunter],
+    further: Mapping[str, Sequence[BackendSpec]],
     search_seconds: float,
     study_seconds: float,
     watch: Watch,
@@ -173,9 +179,8 @@ def _find(
     faults: list[Fault] = []
     start, taken, notes = time.monotonic(), 0.0, []
     try:
-        with more_workers(auditor.pool, hunters):
-            for hunter in hunters:
-                hunter.warm_up()
+        with employing(further, auditor.pool, hunters):
+            warm_up(hunters)
             start = time.monotonic()
             search(hunters, search_seconds, watch)
             taken = time.monotonic() - start
@@ -237,7 +242,8 @@ def _specs_to_try(lab: Lab, hunter: Hunter) -> list[BackendSpec]:
         return []
     spec = next(each for each in lab.config.backends if each.name == hunter.name)
     own = hunter.pool.backends[hunter.name].info["settings"]
-    return [spec, *(x.applied_to(spec) for x in settings_to_try(lab, spec, wrong[0], own))]
+    changes = (x for case in wrong[:_SAMPLED] for x in settings_to_try(lab, spec, case, own))
+    return [spec, *(change.applied_to(spec) for change in changes)]
 
 
 def _record(found: Hunt) -> dict[str, Any]:

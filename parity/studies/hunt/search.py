@@ -1,18 +1,16 @@
 """The search: batches of drawn cases through every backend, until the time is up."""
 
 import gc
-import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from random import Random
 
 from parity.audit import budget
 from parity.audit.auditor import Auditor
 from parity.audit.rounds import Sighting, Volley, Witness, in_batches, probe_of
-from parity.backends import Answers, Pool
+from parity.backends import Answers
 from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.cublas.choice import Choice
@@ -33,7 +31,6 @@ _BATCH_SECONDS = 0.5  # a slow backend hands back the rest, so that it does not 
 _FIRST_BATCH_SECONDS = 4
 _BATCH_BYTES = {"cpu": 2**25, "cuda": 7 * 2**27}
 _LARGEST_BATCH = 300  # cases
-_MOST_WORKERS, _WORKER_BYTES = 8, 2**32  # for all backends together, and the GPU memory for each
 _CRASH_WEIGHT = 50  # declined draws that steer as much as one crash or hang
 _OBJECTS_PER_COLLECTION = 200_000
 _KEPT_FAILURES = 20_000  # in each group, so that a common fault leaves room for a rare one
@@ -135,12 +132,7 @@ class Hunter:
             self._running.append(following)
         self._note(seen)
 
-    def warm_up(self) -> None:
-        """A worker's first calls load libraries or compile, for seconds. That is not searching."""
-        passes.library("cpu")  # values are judged there
-        for _ in self.workers:
-            self.step()
-        self.finish()
+    def lengthen_batches(self) -> None:
         if len(self.workers) > 1 and not self.compiles:
             self._size, self._long_batches = _LARGEST_BATCH, len(self.workers)
 
@@ -292,32 +284,15 @@ def _with_same_kernels(draws: Sequence[Draw]) -> Iterator[Draw]:
         yield from (Draw(case, draw.traits) for case in op_of(draw.case).same_kernel(draw.case))
 
 
-@contextmanager
-def more_workers(pool: Pool, hunters: Sequence[Hunter]) -> Iterator[None]:
-    """On a GPU, cuBLAS takes longer to choose a kernel than to run it. So several workers ask.
-
-    A backend that compiles gets all the room that the others can spare.
-    """
-    remote = [each for each in hunters if pool.specs[each.name].traits.in_worker]
-    extra = []
-    if pool.target.gpu and remote:
-        room = min(len(os.sched_getaffinity(0)) - 2, pool.target.free_memory() // _WORKER_BYTES)
-        slow, share = sum(x.compiles for x in remote), min(room, _MOST_WORKERS) // len(remote)
-        share = min(share, max(room // _MOST_WORKERS, 1)) if slow else share
-        spare = (room - share * (len(remote) - slow)) // max(slow, 1)
-        for hunter in remote:
-            count = min(spare, _MOST_WORKERS) if hunter.compiles else share
-            if pool.specs[hunter.name].attention and not hunter.compiles:  # it asks no cuBLAS
-                count = min(count, 2)
-            names = [f"{hunter.name} ({i})" for i in range(2, count + 1)]
-            hunter.workers += names
-            extra += [replace(pool.specs[hunter.name], name=name) for name in names]
-    try:
-        pool.start(extra)
-        yield
-    finally:
-        for hunter in hunters:
-            hunter.dismiss_workers()
+def warm_up(hunters: Sequence[Hunter]) -> None:
+    """A worker's first calls load libraries or compile, for seconds. That is not searching."""
+    passes.library("cpu")  # values are judged there
+    for hunter in hunters:
+        for _ in hunter.workers:
+            hunter.step()
+    for hunter in hunters:
+        hunter.finish()
+        hunter.lengthen_batches()
 
 
 def search(hunters: Sequence[Hunter], seconds: float, watch: Watch) -> None:

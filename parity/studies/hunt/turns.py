@@ -8,7 +8,10 @@ from threading import Event, Lock
 from parity.backends import Pool
 
 _POLL_SECONDS = 0.001
-_LONGEST_PAUSE = 2  # seconds, after which a worker may have hung, and is waited for in earnest
+_LONGEST_PAUSE = 10  # seconds, after which a worker may have hung, and is waited for in earnest
+# A study keeps its turn this long while it has answers to take in. Or each of its workers would
+# wait out another study's turn.
+_TURN_SECONDS = 0.1
 
 
 class _Stopped(Exception):
@@ -22,15 +25,19 @@ def take_turns(studies: Sequence[Callable[[], None]], pool: Pool, threads: Execu
     """
     if len(studies) == 1:
         return studies[0]()
-    turn, stopped = Lock(), Event()
+    turn, stopped, began = Lock(), Event(), time.monotonic()
 
     def pause(name: str) -> None:
+        nonlocal began
+        if time.monotonic() - began < _TURN_SECONDS and not pool.is_busy(name):
+            return
         turn.release()
         deadline = time.monotonic() + _LONGEST_PAUSE
         time.sleep(_POLL_SECONDS)  # a backend in this process gives way too
         while pool.is_busy(name) and time.monotonic() < deadline and not stopped.is_set():
             time.sleep(_POLL_SECONDS)
         turn.acquire()
+        began = time.monotonic()
         if stopped.is_set():
             raise _Stopped
 

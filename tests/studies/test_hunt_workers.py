@@ -1,0 +1,95 @@
+"""A hunt's workers: further ones for a backend, lost ones, and studies that take turns."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from random import Random
+
+import psutil
+import pytest
+
+import parity
+from parity.audit.rounds import probe_of, run_rounds
+from parity.backends import Pool, find_target
+from parity.core.config import BackendSpec
+from parity.core.formats import FP32
+from parity.ops.matmul.case import Matmul
+from parity.studies.hunt import run as hunting
+from parity.studies.hunt.turns import take_turns
+
+KERNELS = """
+import os, pathlib
+
+def sound(a, b):
+    return a @ b
+
+def odd_rows(a, b):
+    return a @ b + a.shape[-2] % 2
+
+def crashes_once(a, b):
+    mark = pathlib.Path(__file__).with_suffix(".crashed")
+    if a.shape[0] == 7 and not mark.exists():
+        mark.touch()
+        os._exit(1)
+    return a @ b
+"""
+
+
+@pytest.fixture
+def kernels(tmp_path):
+    (path := tmp_path / "kernels.py").write_text(KERNELS)
+    return path
+
+
+def specs_of(kernels, *names):
+    return [BackendSpec(name, "python", function=f"{kernels}:{name}") for name in names]
+
+
+def states(pool, name, *rows):
+    probes = [probe_of(Matmul(m, 8, 8, FP32, FP32)) for m in rows]
+    rounds = [probe.covering_rounds(Random(0), 1)[0] for probe in probes]
+    return {each.case.m: each.state for each in run_rounds(pool, [name], rounds)[name]}
+
+
+def test_further_workers_leave_no_rows_and_no_processes(kernels, monkeypatch, tmp_path):
+    def one_more(specs, _):
+        return {spec.name: [replace(spec, name=f"{spec.name} (2)")] for spec in specs}
+
+    monkeypatch.setattr(hunting, "further_workers", one_more)
+    before = psutil.Process().children()
+    config = {
+        "backends": {"mine": {"function": f"{kernels}:odd_rows"}},
+        "sweeps": [{"shapes": ["1x1x1", "9x9x9"], "dtype": "fp32"}],
+    }
+    run = parity.hunt(config, seconds=0.5, out=tmp_path / "run", device="cpu")
+    assert list(run.info.backends) == ["mine"] and set(run.results["backend"]) == {"mine"}
+    assert run.results["verdict"][0] == "wrong"
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_another_study_goes_on_while_a_lost_worker_is_replaced(kernels):
+    times = []
+
+    def crashing():
+        assert states(pool, "crashes_once", 7) == {7: "crash"}
+        times.append("lost")
+        assert states(pool, "crashes_once", 7) == {7: "right"}
+        times.append("replaced")
+
+    def sound():
+        deadline = time.monotonic() + 60
+        while "replaced" not in times and time.monotonic() < deadline:
+            states(pool, "sound", 8)
+            times.append("starting" if pool.backends["crashes_once"]._opened is None else "")
+
+    with ThreadPoolExecutor(2) as threads, Pool(find_target(None, "cpu"), 60) as pool:
+        pool.start(specs_of(kernels, "crashes_once", "sound"))
+        take_turns([crashing, sound], pool, threads)
+    assert "starting" in times[times.index("lost") : times.index("replaced")]
+
+
+@pytest.mark.gpu
+def test_a_crash_that_does_not_come_back_is_kept_and_spoils_no_other_call(kernels):
+    with Pool(find_target(None, "cuda"), 60) as pool:
+        pool.start(specs_of(kernels, "crashes_once"))
+        assert states(pool, "crashes_once", 6, 7, 8) == {6: "right", 7: "crash", 8: "right"}
