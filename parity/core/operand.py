@@ -61,6 +61,14 @@ class Operand:
         shape, strides = self.stored
         return all(stride == math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides))
 
+    @property
+    def is_contiguous(self) -> bool:
+        """As kernels ask it: by rows, and whatever the stride of a side of 1."""
+        return all(
+            size == 1 or stride == math.prod(self.shape[axis + 1 :])
+            for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True))
+        )
+
     def companions(self, role: str) -> dict[str, "Operand"]:
         """The tensors of its scales and zero points, by their roles. Each matrix has its own."""
         if self.scale is None:

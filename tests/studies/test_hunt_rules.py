@@ -19,6 +19,7 @@ from parity.studies.hunt.guide import Guide
 from parity.studies.hunt.narrowing import _neighbour, generalise
 from parity.studies.hunt.rules import (
     Condition,
+    Sample,
     _conditions,
     fit_rule,
     fit_rules,
@@ -85,7 +86,7 @@ def test_a_rule_does_not_keep_an_accident_of_its_first_failure():
     guide = Guide(Space((), [BF16], "cuda", every_call=False), random)
     seen = (sighting(Matmul(1, 8, k, BF16, BF16)) for k in (584, *range(30_000, 65_536, 8)))
     seed, *failures = (each for each in seen if each.failed)
-    tested = generalise(bench, guide, seed, failures[::20])
+    tested = generalise(bench, guide, seed, failures[::20], Sample(()))
     assert tested.hit_rate == 1 and inside(tested.rule, failures).all()
     unseen = [sighting(Matmul(1, 8, k, BF16, BF16)) for k in range(8, 90_000, 56)]
     assert inside(tested.rule, unseen).tolist() == [each.failed for each in unseen]
@@ -97,8 +98,26 @@ def test_one_rule_is_fitted_and_tested_however_late_it_is():
 
     guide = Guide(Space((), [BF16], "cpu", every_call=False), random := Random(0))
     bench = bench_of(sighting, random, has_time=False)
-    tested = generalise(bench, guide, sighting(Matmul(9, 9, 99, BF16, BF16)), [])
+    tested = generalise(bench, guide, sighting(Matmul(9, 9, 99, BF16, BF16)), [], Sample(()))
     assert tested.holds and show_rule(tested.rule) == "K % 8 = 3"
+
+
+def test_a_rule_leaves_out_what_the_search_met_far_from_the_failure():
+    def sighting(case):
+        is_wrong = case.k % 8 == 3 and not (case.addend and case.m > 4000)
+        return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if is_wrong else "right")
+
+    def rule_after(searched):
+        guide = Guide(Space((), [BF16], "cpu", every_call=False), random := Random(0))
+        seed = sighting(Matmul(9, 9, 99, BF16, BF16))
+        return generalise(bench_of(sighting, random), guide, seed, [], Sample(searched)).rule
+
+    def far(ks):
+        return [sighting(Matmul(5000, 2, k, BF16, BF16, "linear", addend=(2,))) for k in ks]
+
+    searched, unseen = far(range(3, 200, 8)), far(range(203, 400, 8))
+    assert inside(rule_after([]), unseen).all()
+    assert not inside(rule_after(searched), unseen).any()
 
 
 def test_two_faults_with_one_symptom_each_get_a_true_rule():

@@ -34,6 +34,7 @@ def features(case: Matmul) -> dict[str, Any]:
         "the tensors are reused": case.reuse,
         "out is the addend": case.out == "addend",
         "out is dense": not (output := case.output) or (output.is_dense and not output.order),
+        "out is contiguous": not output or output.is_contiguous,
         "out is transposed": case.out_layout == "t",
         "the addend is transposed": case.addend_layout == "t",
         "the batch has gaps": case.batch_gap > 0,
@@ -68,7 +69,8 @@ def features(case: Matmul) -> dict[str, Any]:
 
 
 def variants(case: Matmul, random: Random) -> list[Matmul | None]:
-    form = f"{random.choice('ab')}_{random.choice(('pad', 'offset'))}"
+    roles = ("a", "b", "out") if case.out is True else ("a", "b")
+    form = f"{random.choice(roles)}_{random.choice(('pad', 'offset'))}"
     return [case.changed(**{form: random.randint(0, 8)})]
 
 

@@ -238,9 +238,8 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     others = steady[1:]
     if hunter.compiles and not unsteady:  # each failure was dear, so none is left unused
         others = list(group[1:])
-    fault.rule = generalise(
-        bench.lasting(max(left - quarter, 2 * quarter)), hunter.guide, seed, others
-    )
+    fitting = bench.lasting(max(left - quarter, 2 * quarter))
+    fault.rule = generalise(fitting, hunter.guide, seed, others, hunter.sample_like(seed.case))
     is_on_signs = not has_own_values(seed.case)
     if is_on_signs and fault.rule.inside and not fault.rule.rule:  # but the search met right ones
         fault.rule = replace(fault.rule, inside=fault.rule.inside + hunter.tally.right)

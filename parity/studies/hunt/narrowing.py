@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from itertools import compress
+from itertools import chain, compress
 from random import Random
 
 import numpy as np
@@ -13,13 +13,15 @@ from parity.core.case import Case
 from parity.core.choices import LAYOUTS
 from parity.ops import op_of
 from parity.studies.hunt.guide import JUDGED_WORK, VALUES, Guide
-from parity.studies.hunt.rules import Rule, fit_rules, inside
+from parity.studies.hunt.rules import Rule, Sample, fit_rules, inside
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.values import has_own_values
 
 _CASES_PER_FIT, _MOST_FITS = {"cpu": 200, "cuda": 300}, 8
 _COMPILED_PER_FIT = 80  # where each new shape takes a second
 _DRAWS_PER_CASE = 4  # many neighbours are no call, or were tried before
+_CHECKS = 4  # of each fit, against the cases of the search
+_SIMPLIFIED = 5  # failures, for each fit, that are tried without each of their parts
 _HOLDS = 0.9  # a rule is reported only if it is right about this share on either side
 _NEARLY_ALWAYS = 0.97
 _FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have several causes
@@ -66,7 +68,7 @@ class TestedRule:
 
 
 def generalise(
-    bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting]
+    bench: Bench, guide: Guide, seed: Sighting, others: Sequence[Sighting], searched: Sample
 ) -> TestedRule:
     """`others` are failures with the same symptom, which may or may not have the same cause.
 
@@ -74,10 +76,10 @@ def generalise(
     accident of it, such as its number of slices. If no rule fits them all, the seed is taken alone.
     """
     patience = _FITS_FOR_ALL if others else _MOST_FITS
-    wide = _Fitting(bench, guide, [seed, *others], ()).refine(patience)
+    wide = _Fitting(bench, guide, [seed, *others], (), searched).refine(patience)
     if not others or not bench.has_time or (wide.holds and wide.hit_rate >= _NEARLY_ALWAYS):
         return wide
-    narrow = _Fitting(bench, guide, [seed], others).refine(_MOST_FITS)
+    narrow = _Fitting(bench, guide, [seed], others, searched).refine(_MOST_FITS)
     return wide if wide.holds and not narrow.holds else narrow
 
 
@@ -85,8 +87,14 @@ class _Fitting:
     """What has been tried around one fault. `own` marks the failures that are taken to be its."""
 
     def __init__(
-        self, bench: Bench, guide: Guide, sure: Sequence[Sighting], doubtful: Sequence[Sighting]
+        self,
+        bench: Bench,
+        guide: Guide,
+        sure: Sequence[Sighting],
+        doubtful: Sequence[Sighting],
+        searched: Sample,
     ) -> None:
+        self.searched = searched
         self.bench, self.guide, self.symptom = bench, guide, sure[0].symptom
         self.seen, self.own = [*sure, *doubtful], [True] * len(sure) + [False] * len(doubtful)
         self.tried = {each.case for each in self.seen}
@@ -112,14 +120,12 @@ class _Fitting:
             test = _test(rule, second, new)
             if fit and (rule == tested.rule or self.bench.has_time or not tested.inside):
                 tested = tested.plus(test) if rule == tested.rule else test
-            self.seen += new
-            self.own += [each.failed for each in new]
+            self._learn(new)
             gives_up = fit >= patience and not tested.holds
             if gives_up or (fit and not self.bench.has_time):
                 break
             if not fit or test.misjudged:
-                every_failure = np.array([each.failed for each in self.seen])
-                rule, second = fit_rules(self.seen, every_failure, np.array(self.own))
+                rule, second = self._fit()
             is_close = test.misjudged <= (1 - _NEARLY_ALWAYS) * test.failed_inside
             agreed = agreed + 1 if fit and is_close and rule == test.rule else 0
             if agreed == 2:
@@ -133,13 +139,48 @@ class _Fitting:
             parents = list(compress(failures, inside(rule, failures)))
         return tested
 
+    def _learn(self, new: Sequence[Sighting]) -> None:
+        self.seen += new
+        self.own += [each.failed for each in new]
+
+    def _fit(self) -> tuple[Rule, Rule | None]:
+        """A rule reaches far past the neighbours. There the search may have met exceptions."""
+        for checks_left in reversed(range(_CHECKS + 1)):
+            failed = np.array([each.failed for each in self.seen])
+            rule, second = fit_rules(self.seen, failed, np.array(self.own))
+            if not (checks_left and (exceptions := self._exceptions(rule))):
+                break
+            self._learn(exceptions)
+        return rule, second
+
+    def _exceptions(self, rule: Rule) -> list[Sighting]:
+        """They are run again, since the search's few rounds can miss a fault.
+
+        The failures among which they lay come with them, or size alone would tell them apart.
+        """
+        within = self.searched.inside(rule)
+        some = self.bench.random.sample(within, min(len(within), sum(self.own)))
+        some = [each for each in some if each.case not in self.tried]
+        self.tried.update(each.case for each in some)
+        bench = self.bench.for_at_most(self.seconds_per_fit / 2)
+        passes = [
+            x for x in bench.try_cases(x.case for x in some if not x.failed) if x.state == "right"
+        ]
+        return passes and [*passes, *(x for x in some if x.symptom == self.symptom)]
+
     def _try_neighbours(
         self, parents: Sequence[Sighting], rule: Rule, *, must_run: bool
     ) -> list[Sighting]:
         random, cases = self.bench.random, []
-        for _ in range(_DRAWS_PER_CASE * self.cases_per_fit):
-            case = _neighbour(random.choice(parents), rule, self.guide, random)
-            if case and case not in self.tried:
+        # Steps at random seldom take away the one thing that every failure has.
+        some = random.sample(parents, min(len(parents), _SIMPLIFIED))
+        plainer = (case for x in some for _, case in op_of(x.case).simplifications(x.case))
+        near = (
+            _neighbour(random.choice(parents), rule, self.guide, random)
+            for _ in range(_DRAWS_PER_CASE * self.cases_per_fit)
+        )
+        for case in chain(plainer, near):
+            if case and case not in self.tried and self.guide.space.takes(case):
                 self.tried.add(case)
                 cases.append(case)
             if len(cases) == self.cases_per_fit:
@@ -174,7 +215,7 @@ def _neighbour(parent: Sighting, rule: Rule, guide: Guide, random: Random) -> Ca
     else:
         for _ in range(random.choice((1, 1, 2))):
             other = other and _step(other, guide, random)
-    return other if other and guide.work(other) <= most_work and guide.space.takes(other) else None
+    return other if other and guide.work(other) <= most_work else None
 
 
 def _residues(rule: Rule, case: Case) -> list[tuple[str, int]]:

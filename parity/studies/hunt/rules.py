@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations, compress, groupby
 from typing import Any
 
@@ -37,6 +38,7 @@ _FAILURE_WEIGHT = 12  # at first, leaving out a failure costs as much as taking 
 # Failures that may be of another kind count as this many cases in all. That decides between rules
 # that fit equally well, and is too little to stretch one rule over two faults.
 _DOUBTFUL_WEIGHT = 6
+_FEW = 0.03  # of the failures. A rule that misjudges no more cases needs no second.
 _STRICT = 4  # where two rules share the failures, taking in a pass costs as much as so many
 
 
@@ -81,12 +83,28 @@ def show_rule(rule: Rule) -> str:
     return " and ".join(parts) or "every case"
 
 
+class Sample:
+    """Sightings of one op, to which several rules are put."""
+
+    def __init__(self, sightings: Sequence[Sighting]) -> None:
+        self.sightings = sightings
+
+    @cached_property
+    def _table(self) -> Table:
+        return tabulate(self.sightings)
+
+    def mask(self, rule: Rule) -> Mask:
+        mask = np.ones(len(self.sightings), bool)
+        for condition in rule if self.sightings else ():
+            mask &= condition.holds(self._table)
+        return mask
+
+    def inside(self, rule: Rule) -> list[Sighting]:
+        return list(compress(self.sightings, self.mask(rule)))
+
+
 def inside(rule: Rule, sightings: Sequence[Sighting]) -> Mask:
-    mask = np.ones(len(sightings), bool)
-    table = tabulate(sightings) if sightings else {}
-    for condition in rule if sightings else ():
-        mask &= condition.holds(table)
-    return mask
+    return Sample(sightings).mask(rule)
 
 
 def tabulate(sightings: Sequence[Sighting]) -> Table:
@@ -168,28 +186,50 @@ def fit_rules(sightings: Sequence[Sighting], failed: Mask, own: Mask) -> tuple[R
 
     Two faults with one symptom may lie side by side. One rule over both is true of neither.
     """
+    sample = Sample(sightings)
+
+    def misjudged(*rules: Rule) -> int:
+        within = np.logical_or.reduce([sample.mask(rule) for rule in rules])
+        return int(np.where(within, ~failed, own).sum())
 
     def price(*rules: Rule) -> float:
-        within = np.logical_or.reduce([inside(rule, sightings) for rule in rules])
-        misjudged = np.where(within, ~failed, own).sum()
-        return float(misjudged + sum(each.cost for rule in rules for each in rule))
+        return misjudged(*rules) + sum(each.cost for rule in rules for each in rule)
+
+    def beside(rule: Rule) -> Rule | None:
+        """The rule of the failures that this one leaves."""
+        left = list(compress(sightings, failed & ~sample.mask(rule)))
+        rest = [*left, *compress(sightings, ~failed)]
+        mask = np.arange(len(rest)) < len(left)
+        return fit_rule(rest, mask, mask, _STRICT) if left else None
 
     single = fit_rule(sightings, failed, own)
-    if (inside(single, sightings) == failed).all():
+    if misjudged(single) <= _FEW * own.sum():
         return single, None
-    first = fit_rule(sightings, failed, own, _STRICT)
-    rest = sorted(compress(sightings, ~inside(first, sightings)), key=lambda x: not x.failed)
-    if not (failed_too := np.array([each.failed for each in rest])).any():
+    # With no choices in it, by which it could take in a part of the other fault.
+    core = fit_rule(sightings, failed, own, _STRICT, with_choices=False)
+    one = beside(core)
+    other = None if one is None else beside(one)
+    if one is None or other is None or price(one, other) >= price(single):
         return single, None
-    second = fit_rule(rest, failed_too, failed_too, _STRICT)
-    return (first, second) if price(first, second) < price(single) else (single, None)
+    if misjudged(one, other) > _FEW * own.sum():  # then one fault would merely be cut in two
+        return single, None
+    if sample.mask(one)[0]:
+        return one, other
+    return (other, one) if sample.mask(other)[0] else (single, None)
 
 
-def fit_rule(sightings: Sequence[Sighting], failed: Mask, own: Mask, pass_weight: int = 1) -> Rule:
+def fit_rule(
+    sightings: Sequence[Sighting],
+    failed: Mask,
+    own: Mask,
+    pass_weight: int = 1,
+    *,
+    with_choices: bool = True,
+) -> Rule:
     """The rule with the fewest misjudged cases, among those that hold for the first sighting."""
     table = tabulate(sightings)
     candidates = _conditions(table, own, sightings[0].case.sizes)
-    masks = {each: each.holds(table) for each in candidates}
+    masks = {each: each.holds(table) for each in candidates if with_choices or not each.or_else}
     conditions = [each for each, mask in masks.items() if mask[0] and not mask.all()]
     if not conditions:
         return ()

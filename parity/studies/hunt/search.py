@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
 from parity.audit import budget
 from parity.audit.auditor import Auditor
@@ -17,9 +18,11 @@ from parity.cublas.choice import Choice
 from parity.findings.known import is_about
 from parity.numerics import passes
 from parity.ops import op_of
+from parity.ops.op import Op
 from parity.ops.probe import Round
 from parity.studies.hunt.aspects import aspects_of
 from parity.studies.hunt.guide import Draw, Guide
+from parity.studies.hunt.rules import Sample
 from parity.studies.hunt.space import Space
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.values import has_own_values
@@ -34,6 +37,7 @@ _LARGEST_BATCH = 300  # cases
 _CRASH_WEIGHT = 50  # declined draws that steer as much as one crash or hang
 _OBJECTS_PER_COLLECTION = 200_000
 _KEPT_FAILURES = 20_000  # in each group, so that a common fault leaves room for a rare one
+_KEPT_SIGHTINGS = 8000  # against which rules are checked
 _KEPT_WITNESSES, _WITNESS_BYTES = 32, 2**24
 _SHOWN_REFUSALS = 3
 _MOST_CPU_WORK = 2**30
@@ -101,6 +105,8 @@ class Hunter:
         self.guide, self.tally = Guide(space, self.random), Tally()
         self.failures: list[Sighting] = []
         self.groups: Counter[Hashable] = Counter()  # of all its failures, by `group_of`
+        self._latest: deque[Sighting] = deque(maxlen=_KEPT_SIGHTINGS)  # right or wrong
+        self._samples: dict[Op[Any], Sample] = {}
         # Told after each batch of its new failures, if any.
         self.report: Callable[[Hunter, Sequence[Sighting]], None] = lambda hunter, failures: None
         # What some wrong rounds really gave, by their keys: a fault may never show itself again.
@@ -172,6 +178,14 @@ class Hunter:
         for case in self.guide.space.giants(memory, hunters):
             seen = bench.run(probe_of(case).covering_rounds(self.random, 1)[:1])
             self._note([(Draw(case, {}), each) for each in seen], steer=False)
+
+    def sample_like(self, case: Case) -> Sample:
+        """Once the search is over: its last cases of this op, if they say something of this one."""
+        if has_own_values(case):
+            return Sample(())
+        if (op := op_of(case)) not in self._samples:
+            self._samples[op] = Sample([x for x in self._latest if op_of(x.case) is op])
+        return self._samples[op]
 
     def maybe_known(self, case: Case, state: str = "") -> tuple[bool, ...]:
         """For each `known` entry, whether it is about this backend, case and any state."""
@@ -268,7 +282,9 @@ class Hunter:
             tally.right += each.state == "right"
             tally.partly += each.state == "right" and not each.round.probe.judges_all
         self.add_failures([each for _, each in seen if each.failed])
-        timed = [(each.case, each.seconds) for _, each in seen if each.state in ("right", "wrong")]
+        judged = [each for _, each in seen if each.state in ("right", "wrong")]
+        self._latest.extend(judged * steer)
+        timed = [(each.case, each.seconds) for each in judged]
         self.guide.pace(timed)
         tally.aspects.update(aspect for case, _ in timed for aspect in aspects_of(case))
         for name, sizes in (
