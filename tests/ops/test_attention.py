@@ -171,6 +171,12 @@ def test_a_tiny_result_is_not_put_down_to_the_wrong_keys():
     assert said.startswith("leaked keys: the mask let key 1 through")
 
 
+def test_a_whole_tile_that_leaks_is_named_among_many_masked_keys():
+    case = case_with(batch=1, heads=2, queries=1, keys=255, head_dim=4, mask="causal")
+    rounds = probed(lambda q, k, v, is_causal: SDPA(q, k[:, :, :64], v[:, :, :64]), case)
+    assert diagnose(rounds)[0].label == "leaked keys"
+
+
 def eager(q, k, v):
     return (q @ k.mT * q.shape[3] ** -0.5).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 

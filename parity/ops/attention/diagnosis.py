@@ -20,7 +20,8 @@ _LOW_ZEROS = Detail(Label.LOW_SCORES, f"{_LOW} get zeros, as if the running maxi
 _OTHER_HEAD = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another head")
 _OTHER_SAMPLE = Detail(Label.WRONG_HEAD, "the probe's queries met the K and V of another batch")
 _TIED = 1.0  # scores that are nearer count as equal
-_MOST_SUSPECTS, _MOST_PADDING = 32, 255  # keys
+_MOST_SUSPECTS, _MOST_PADDING = 128, 255  # keys
+_MOST_SCORES = 2**22  # that are tried at once
 
 
 def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
@@ -41,10 +42,10 @@ def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
     mask, unmasked = scores - unmasked[0, within], unmasked[0, within]
     given |= {role: given[role][:, within, None] for role in "qg" if role in given}
 
-    def gives_values(scores: Tensor, given: dict[str, Tensor]) -> bool:
-        """Whether some row of these scores does. Columns past the keys are keys of zeros."""
+    def gives_values(scores: Tensor, given: dict[str, Tensor]) -> Tensor:
+        """Whether each row of these scores does. Columns past the keys are keys of zeros."""
         weights = scores.view(1, -1, scores.shape[-1]).softmax(-1).nan_to_num(0)[..., : case.n]
-        return bool(((result_of(case, weights, given) - values).abs() <= limit).all(-1).any())
+        return ((result_of(case, weights, given) - values).abs() <= limit).all(-1)[0]
 
     is_low = scores.max() < -_TIED
     if not values.isfinite().all():
@@ -53,33 +54,35 @@ def causes(whole: Block, row: int, values: Tensor) -> dict[Detail, list[int]]:
     if is_low and (values.abs() <= limit).all():
         found[_LOW_ZEROS] = []  # a padding key gives these too, but shows in other rows as well
     counts = torch.arange(1, _MOST_PADDING + 1, device=scores.device)[:, None]
-    if gives_values(torch.cat([scores.expand(len(counts), -1), counts.log()], 1), given):
+    if gives_values(torch.cat([scores.expand(len(counts), -1), counts.log()], 1), given).any():
         found[_PADDING] = []
-    for detail, keys, other in _other_scores(scores, unmasked):
-        if gives_values(other, given):  # where several would, only the keys that all share
-            found[detail] = [key for key in found.get(detail, keys) if key in keys]
+    for detail, changed, other in _other_scores(scores, unmasked):
+        if len(fitting := changed[gives_values(other, given)]):
+            keys = fitting.all(0).nonzero().flatten().tolist()  # only those that all share
+            found[detail] = sorted({*keys} & {*found.get(detail, keys)})
     others = [(_OTHER_HEAD, sample, each) for each in range(case.kv_heads)]
     others += [(_OTHER_SAMPLE, each, head // case.group) for each in range(case.samples)]
     for detail, *place in others if not found else ():
         k, v = (each[place[0], place[1], None].float() for each in (whole.k, whole.v))
-        if gives_values(given["q"].bmm(k.mT) * case.factor + mask, given | {"k": k, "v": v}):
+        if gives_values(given["q"].bmm(k.mT) * case.factor + mask, given | {"k": k, "v": v}).any():
             return {detail: []}
     return found
 
 
-def _other_scores(scores: Tensor, unmasked: Tensor) -> Iterator[tuple[Detail, list[int], Tensor]]:
-    """With one key changed, and then with all from that key on, or up to it."""
+def _other_scores(scores: Tensor, unmasked: Tensor) -> Iterator[tuple[Detail, Tensor, Tensor]]:
+    """With one key changed, and then with all from that key on, or up to it.
+
+    Each row of scores comes after a mask of the keys that it changes.
+    """
     keys, floor = torch.arange(len(scores), device=scores.device), scores.max() - _TIED
     best, decoys = scores > floor, (unmasked > floor) & (scores < unmasked)
+    half = max(min(_MOST_SUSPECTS, _MOST_SCORES // len(scores)) // 2, 1)
     for reach in (torch.eq, torch.ge, torch.le):
         for detail, suspects, changed in (
             (_LEAKED, decoys, unmasked),  # it wins a tie: the others would not have needed a mask
             (_LOST, best, scores - math.inf),
             (_REPEATED, best, scores + math.log(2)),
         ):
-            listed = keys[suspects].tolist()
-            for key in dict.fromkeys(
-                listed[: _MOST_SUSPECTS // 2] + listed[-_MOST_SUSPECTS // 2 :]
-            ):
-                chosen = reach(keys, key)
-                yield detail, keys[chosen & suspects].tolist(), changed.where(chosen, scores)
+            if len(listed := keys[suspects]):
+                chosen = reach(keys, torch.cat([listed[:half], listed[-half:]]).unique()[:, None])
+                yield detail, chosen & suspects, changed.where(chosen, scores)
