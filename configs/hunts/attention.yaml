@@ -25,6 +25,12 @@ known:
   - {<<: *stride-0, label: lost keys}
   - {<<: *stride-0, label: large errors}
   - {<<: *stride-0, label: NaN or infinity}
+  - {<<: *stride-0, label: unstable}
+  - case: "attention/*/mask=*/form=expanded*"
+    backend: efficient
+    finding: crash
+    torch: "<2.12"
+    reason: If K and V have stride 0 and queries % 32 = 1, it reads past the end of the mask.
   - case: "attention/*x[0-9][0-9][0-9][0-9][0-9]*x[0-9][0-9][0-9][0-9][0-9]*x*/mask=*"
     backend: efficient
     label: large errors

@@ -25,11 +25,13 @@ from parity.numerics.tensors import torch_dtype
 from parity.ops import OPS
 from parity.ops.matmul.case import Matmul
 from parity.sweep.functions import Pickled
+from parity.worker.source import CONTEXT_LOST
 
 START_SECONDS = 300
 _USUAL_OPTIONS = {
     "verbose": False,
     "one_by_one": False,
+    "marks": 0,  # where the worker sets a byte for each call that has ended, if anywhere
     "seconds": math.inf,
 }
 
@@ -86,28 +88,43 @@ class FrameworkBackend:
         return replace(outcome, output=output.view(job.whole), defect=guards.damage(*left))
 
     def submit_batch(self, batch: Batch, *, one_by_one: bool = False) -> None:
-        self._make_room(len(batch.memory))
+        self._make_room(len(batch.memory) + len(batch.calls))
         self._mailbox.bytes[: len(batch.memory)] = batch.memory
+        marks = len(batch.memory) if self.device == "cuda" else 0
+        if marks:
+            self._marks(batch).zero_()
         calls: list[Message] = []
         for index, (case, call) in enumerate(zip(batch.cases, batch.calls, strict=True)):
             if not index or case is not batch.cases[index - 1]:
                 source = source_of(case, self.spec, self.device)
             calls.append({**call, "source": source})
-        self._request(calls, one_by_one=one_by_one, seconds=batch.seconds)
+        self._request(calls, one_by_one=one_by_one, marks=marks, seconds=batch.seconds)
 
     def collect_batch(self, batch: Batch) -> Answers:
         replies = self._replies()
-        crashes = {index: each for index, each in replies.items() if each["status"] == "crash"}
-        if crashes and self.device == "cuda" and len(batch.calls) > 1:
-            # A GPU reports a fault late, so only waiting after each call shows whose it was.
-            self.submit_batch(batch, one_by_one=True)
-            again = self._replies()
-            replies = again if self._process is None else again | crashes
+        crash = next((each for each in replies.values() if each["status"] == "crash"), None)
+        if crash and self.device == "cuda" and len(batch.calls) > 1:
+            replies = self._with_culprit(batch, crash)
         outcomes = {index: _outcome(batch.cases[index], each) for index, each in replies.items()}
         for index, defect in batch.damage(self._mailbox.bytes).items():
             if (outcome := outcomes.get(index)) and outcome.status == "ok":
                 outcomes[index] = replace(outcome, defect=outcome.defect or defect)
         return Answers(outcomes, self._mailbox.bytes)
+
+    def _with_culprit(self, batch: Batch, crash: Message) -> dict[int, Message]:
+        """A GPU reports a fault late, so the batch runs again, with a wait after each call.
+
+        A read out of bounds may not crash twice. Then it was the first call that left no mark.
+        """
+        culprit = crash["reached"]
+        if crash["detail"][0] == CONTEXT_LOST:
+            culprit = min(culprit, int(self._marks(batch).count_nonzero()))
+        self.submit_batch(batch, one_by_one=True)
+        again = self._replies()
+        return again if self._process is None else again | {culprit: crash}
+
+    def _marks(self, batch: Batch) -> torch.Tensor:
+        return self._mailbox.bytes[len(batch.memory) :][: len(batch.calls)]
 
     @property
     def is_busy(self) -> bool:

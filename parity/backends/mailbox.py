@@ -31,7 +31,7 @@ class Mailbox:
         capacity = len(self.bytes)
         if capacity and size <= capacity <= max(2 * size, _KEPT):
             return
-        size = max(size + size // 8, _SMALLEST)
+        size = max((size + size // 8 + 255) // 256 * 256, _SMALLEST)  # any format can view it
         if self.device == "cpu":
             os.ftruncate(self.file, size)
             self.bytes = torch.frombuffer(mmap.mmap(self.file, size), dtype=torch.uint8)

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from . import cublas, driver
 from .adapter import Adapter, ChangedOperand, Tensor
 from .memory import GUARD, DeviceMemory, HostMemory
-from .source import CallFailed, Message, Unsupported
+from .source import CONTEXT_LOST, CallFailed, Message, Unsupported
 from .sources import sources_of
 
 _PR_SET_PDEATHSIG = 1
@@ -77,6 +77,8 @@ class Worker:
             made.append(self._call(call, buffers))
             if one_by_one:
                 self._copy_out([call], made[-1:])
+            if request["marks"]:  # in the GPU's own time, so that a fault there stops them
+                self.memory.fill_with_nan(self.memory.address + request["marks"] + number, 1)
             if time.monotonic() > deadline:
                 break
         if not one_by_one:
@@ -153,7 +155,7 @@ class Worker:
             try:
                 self.memory.synchronize()
             except driver.DriverError as fault:  # every later call in this context would fail too
-                return _reply("crash", "CUDA context lost", fault)
+                return _reply("crash", CONTEXT_LOST, fault)
             return _failure(error)
 
 

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
+CONTEXT_LOST = "CUDA context lost"
 
 
 class Unsupported(Exception):

@@ -9,10 +9,11 @@ import psutil
 import pytest
 
 import parity
-from parity.audit.rounds import probe_of, run_rounds
+from parity.audit.rounds import Volley, probe_of, run_rounds
 from parity.backends import Pool, find_target
 from parity.core.config import BackendSpec
 from parity.core.formats import FP32
+from parity.ops import parse_case
 from parity.ops.matmul.case import Matmul
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.turns import take_turns
@@ -93,3 +94,22 @@ def test_a_crash_that_does_not_come_back_is_kept_and_spoils_no_other_call(kernel
     with Pool(find_target(None, "cuda"), 60) as pool:
         pool.start(specs_of(kernels, "crashes_once"))
         assert states(pool, "crashes_once", 6, 7, 8) == {6: "right", 7: "crash", 8: "right"}
+
+
+@pytest.mark.gpu
+def test_a_late_fault_that_does_not_come_back_is_laid_on_its_own_call(monkeypatch):
+    """Only its first run has the real fault: PyTorch's int4 kernel on a misaligned A."""
+    names = [
+        f"scaled_mm/2x432x192/bf16/nt/{x}b_dtype=int4/scales=1x32" for x in ("", "a_offset=1/")
+    ]
+    sound, faulty = (probe_of(parse_case(x)).covering_rounds(Random(0), 1)[0] for x in names)
+    first, second = (Volley([sound, x, *[sound] * 20], "cuda").batch for x in (faulty, sound))
+    with Pool(find_target(None, "cuda"), 60) as pool:
+        pool.start([BackendSpec("torch", "torch")])
+        backend, wait = pool.backends["torch"], pool.submit_batch(first, "torch")
+        submit = backend.submit_batch
+        monkeypatch.setattr(backend, "submit_batch", lambda _, **how: submit(second, **how))
+        crashed = [index for index, each in wait().outcomes.items() if each.status == "crash"]
+    if not crashed:
+        pytest.skip("this PyTorch takes a misaligned A")
+    assert crashed == [1]
