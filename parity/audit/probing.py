@@ -63,16 +63,17 @@ class Prober:
         for names, cases in groups.items():
             self._run(list(cases), names)
 
-    def finds_fault(self, case: Case, name: str) -> bool:
-        """Whether `probe` would find a defect. Naming it takes many times as long."""
+    def is_right(self, case: Case, name: str) -> bool | None:
+        """On the rounds of `probe`, or None if they cannot tell. It is quick: it names no fault."""
         if not self._computes(name):
-            return False
+            return None
         case = case.without_values()
-        if known := self._known.get((case, name)):
-            return bool(known.defect)
-        rounds, _ = self.rounds(case, self._random(case))
+        rounds, covered = self.rounds(case, self._random(case))
         seen = run_rounds(self.pool, [name], rounds, until=lambda each: each.state != "right")
-        return any(each.state == "wrong" for each in seen[name])
+        states = {each.state for each in seen[name]}
+        if "wrong" in states:
+            return False
+        return True if covered and states == {"right"} else None
 
     def glance(self, round: Round, name: str) -> Detail:
         """What this round shows to be wrong, if anything. It is repeated only where it must be."""

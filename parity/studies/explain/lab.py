@@ -101,10 +101,12 @@ class Lab:
         (row,), _ = self.auditor.rows(trial.given, {_key(spec): self.run(trial, spec)})
         return replace(row, backend=spec.name)
 
-    def fails_probe(self, case: Case, spec: BackendSpec) -> bool:
-        """Then its rows show the fault, whatever their own operands are."""
+    def passes_probe(self, trial: Trial, spec: BackendSpec) -> bool | None:
+        """If not, its rows show the fault, whatever their own operands are. None: unknown."""
+        if not (self.config.probe and isinstance(trial.given, Job)):
+            return None
         self.start([spec])
-        return self.config.probe and self.auditor.prober.finds_fault(case, _key(spec))
+        return self.auditor.prober.is_right(trial.case, _key(spec))
 
     def hash(self, trial: Trial, spec: BackendSpec) -> str | None:
         if _key(spec) not in trial.hashes:

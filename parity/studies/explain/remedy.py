@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from parity.backends import Job
@@ -62,6 +62,13 @@ def find_remedy(
         remedy.gone = True
         return remedy
 
+    fails_probe = cache(partial(_fails_probe, lab, spec))
+
+    def mends(spec: BackendSpec, case: Case, changed: Case | None) -> bool:
+        """The first case gets the whole verdict, which can take seconds on a long sum."""
+        quick = case is not cases[0] and fails_probe(case)
+        return changed is not None and is_right(spec, changed, probe_suffices=quick)
+
     def has_time() -> bool:
         late = time.monotonic() > deadline
         remedy.out_of_time |= late
@@ -76,12 +83,12 @@ def find_remedy(
             lab.start([change.applied_to(spec) for change in changes[start : start + room]])
             for change in changes[start : start + room]:
                 remedy.tried.append(change)
-                yield change, (is_right(change.applied_to(spec), case) for case in cases)
+                yield change, (mends(change.applied_to(spec), case, case) for case in cases)
 
     def outcomes(first: Case, others: Sequence[Case | None], draws: int) -> Iterator[bool]:
         again = _right_on_other_operands(lab, spec, first, draws)
         yield is_right(spec, first) and all(right and has_time() for right in again)
-        yield from (case is not None and is_right(spec, case) for case in others)
+        yield from (mends(spec, *each) for each in zip(cases[1:], others, strict=True))
 
     def reshapings() -> Iterator[_Experiment]:
         rate = _rate_of_showing(lab, spec, cases[0]) if verdict == "wrong" else 1
@@ -116,21 +123,31 @@ def _best(experiments: Iterable[_Experiment], cases: int, least: int) -> Way | N
     return best
 
 
-def _is_right(lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case) -> bool:
+def _is_right(
+    lab: Lab, flagged: Sequence[str], spec: BackendSpec, case: Case, *, probe_suffices: bool = False
+) -> bool:
     try:
         trial = lab.trial(case)
     except InputError:  # past a budget
         return False
-    if isinstance(trial.given, Job) and lab.fails_probe(case, spec):
-        return False
+    passes = lab.passes_probe(trial, spec)
+    if passes is False or (passes and probe_suffices):
+        return passes
     row = lab.row(trial, spec)
     return row.status == "ok" and row.verdict not in flagged and row.evidence != "weak"
+
+
+def _fails_probe(lab: Lab, spec: BackendSpec, case: Case) -> bool:
+    try:
+        return lab.passes_probe(lab.trial(case), spec) is False
+    except InputError:
+        return False
 
 
 def _rate_of_showing(lab: Lab, spec: BackendSpec, case: Case) -> float:
     """The share of operands on which a wrong case is wrong, halved since few are tried."""
     can_be_drawn = not case.operands and isinstance(lab.auditor.prepare(case), Job)
-    if not can_be_drawn or lab.fails_probe(case, spec):
+    if not can_be_drawn or _fails_probe(lab, spec, case):
         return 1
     failed = runs = 0
     for right in _right_on_other_operands(lab, spec, case, _MOST_DRAWS):

@@ -99,7 +99,7 @@ def sort_failures(
         elif share > 0:
             _study(fault, bench.for_at_most(share), hunter)
             if has_labels and not (fault.repeats or (fault.rule and fault.rule.is_of_one_fault)):
-                _split_by_label(fault, bench, share / 4, hunter, auditor, began + seconds)
+                _split_by_label(fault, bench, share / 2, hunter, auditor)
             seconds -= time.monotonic() - began
         kept = set(map(id, fault.members))
         rest = [each for each in group if id(each) not in kept]
@@ -155,16 +155,16 @@ def label_of(auditor: Auditor, name: str, sighting: Sighting) -> str:
 
 
 def _split_by_label(
-    fault: Fault, bench: Bench, seconds: float, hunter: Hunter, auditor: Auditor, deadline: float
+    fault: Fault, bench: Bench, seconds: float, hunter: Hunter, auditor: Auditor
 ) -> None:
     """If the members are of several kinds, shrinking may have slipped from one into another."""
     name, first, count = fault.backend, fault.members[0], len(fault.members)
-    _keep_alike(fault, auditor, deadline)
+    _keep_alike(fault, auditor, time.monotonic() + seconds / 2)
     if len(fault.members) == count:
         return
     if label_of(auditor, name, fault.smallest) != label_of(auditor, name, first):
         bench.relabel = _setting_apart(auditor, name, first, [])
-        fault.smallest = shrink(bench.for_at_most(seconds), first, (), _staying(hunter, first))
+        fault.smallest = shrink(bench.for_at_most(seconds / 2), first, (), _staying(hunter, first))
 
 
 def _keep_alike(fault: Fault, auditor: Auditor, deadline: float) -> None:

@@ -26,6 +26,7 @@ _HOLDS = 0.9  # a rule is reported only if it is right about this share on eithe
 _NEARLY_ALWAYS = 0.97
 _FITS_FOR_ALL = 2  # if no rule holds by then, the failures are taken to have several causes
 _FEWEST_INSIDE = 5
+_CONVINCING = 150  # failures in one test, which then needs no second
 _BY_VALUES = 0.3  # of the steps from a case that has its own values
 _BY_SLICES = 0.25  # of the neighbours of a split product; other steps seldom keep its remainder
 _BY_MODULUS = 0.25  # of the others; half or twice a rule's modulus may be the true one
@@ -128,7 +129,7 @@ class _Fitting:
                 rule, second = self._fit()
             is_close = test.misjudged <= (1 - _NEARLY_ALWAYS) * test.failed_inside
             agreed = agreed + 1 if fit and is_close and rule == test.rule else 0
-            if agreed == 2:
+            if agreed == 2 or (agreed and test.failed_inside >= _CONVINCING):
                 break
             # The other failures are varied too, once a rule that holds has taken them in.
             failures = [
