@@ -105,6 +105,7 @@ class Op(Generic[C]):
         "zeros",
         case.changed(**{side: size}),
     )
+    instanced: tuple[str, ...] = ()  # sides for each size of which a kernel has code of its own
     copies_before_padding: bool = False  # as a way out, where that is the cheaper of the two
     # A NumPy expression for the result over `given`, if it has one whose sums run along the last
     # axis of `a`. A repro script then needs no file of operands.

@@ -28,5 +28,6 @@ ATTENTION = Op(
     same_kernel=hunt.same_kernel,
     backends=hunt.backends,
     padded=hunt.padded,
+    instanced=("head_dim",),
     copies_before_padding=True,
 )

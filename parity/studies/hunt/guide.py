@@ -1,10 +1,11 @@
 """Steers one backend's draws: toward what has not been seen, and away from what it cannot run."""
 
+import itertools
 import math
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from random import Random
 from typing import Any
 
@@ -25,6 +26,7 @@ _LARGE_SHARE, _LARGE_FACTOR = 0.03, 16  # a few draws are this much larger than 
 # The families that are run through the whole verdict. The two that see the most come twice.
 VALUES = (*ALL_FAMILIES[1:], "single", "nonfinite")
 JUDGED_WORK, _HALVINGS = 2**14, 40
+_BY_TURNS, _INSTANCES = 0.5, 24  # this share of them goes round the commonest instances
 _KEPT = 8  # cases of each kind
 
 
@@ -56,6 +58,8 @@ class Guide:
     def __init__(self, space: Space, random: Random) -> None:
         self.space, self.random, self.most_work = space, random, space.limits.work
         self.kinds: dict[Hashable, Kind] = {}
+        self._instances: dict[str, Counter[int]] = defaultdict(Counter)  # that ran, by the side
+        self._turns = itertools.count()
         self.scores = {
             trait: {value: Score() for value in values} for trait, values in space.priors.items()
         }
@@ -108,19 +112,29 @@ class Guide:
         kinds = list(self.kinds.values())
         for kind in random.choices(kinds, k=count) if kinds else ():
             case = random.choice(kind.draws).case.changed(inputs=random.choice(VALUES))
+            if case and random.random() < _BY_TURNS:
+                case = self._at_next_instance(case)
             if case and not self.space.examples:  # a config's own scalars stay
                 case = op_of(case).with_any_scalars(case, random)
             if case:
                 cases.append(self._quick_to_judge(case))
         return cases
 
+    def _at_next_instance(self, case: Case) -> Case:
+        """These cases are few, so by chance alone some instance of a kernel would get none."""
+        for side in op_of(case).instanced:
+            sizes = sorted(size for size, _ in self._instances[side].most_common(_INSTANCES))
+            case = case.changed(**{side: sizes[next(self._turns) % len(sizes)]}) or case
+        return case
+
     def _quick_to_judge(self, case: Case) -> Case:
         """Sides are halved as far as the space allows. They keep their alignment."""
         depth = max(x.scale.depth if x.scale else 0 for x in case.roles.values())
+        sides = [side for side in case.sizes if side not in op_of(case).instanced]
         for _ in range(_HALVINGS):
             if self.work(case) <= JUDGED_WORK or self.space.shapes:
                 break
-            side, size = self.random.choice(list(case.sizes.items()))
+            size = case.sizes[side := self.random.choice(sides)]
             grain = max(16, depth * (side == "k"))
             if (half := size // (2 * grain) * grain + size % grain) and self.space.allows(
                 side, half
@@ -143,6 +157,8 @@ class Guide:
         if not ran:
             return
         case = draw.case
+        for side in op_of(case).instanced:
+            self._instances[side][case.sizes[side]] += 1
         traits = ("form", "formats", "b_dtype", "option") if "option" in draw.traits else ("form",)
         features = case.op, case.dtype.name, case.layout, case.grad, *map(draw.traits.get, traits)
         if (kind := self.kinds.get(choice or features)) is None:
@@ -174,7 +190,9 @@ class Guide:
             prior * max(rate / max(rates), _LEAST_RATE)
             for prior, rate in zip(priors.values(), rates, strict=True)
         )
-        return self.random.choices(list(priors), cum_weights=list(accumulate(weights)), k=count)
+        return self.random.choices(
+            list(priors), cum_weights=list(itertools.accumulate(weights)), k=count
+        )
 
     def _vary(self, kind: Kind, fresh: Traits) -> tuple[Case | None, Traits]:
         """A case of this kind with one side moved, or with one of the fresh traits."""
