@@ -17,6 +17,7 @@ from program import COMMAND, call, environment
 import parity
 from parity.core.formats import BF16, E4M3, INT8
 from parity.ops import parse_case
+from parity.ops.attention import ATTENTION
 from parity.ops.matmul import MATMUL
 from parity.ops.matmul.case import Matmul
 from parity.studies.hunt import run as hunting
@@ -26,7 +27,7 @@ from parity.studies.hunt.space import Space
 from parity.sweep import load_config
 
 KERNELS = """
-import ctypes, itertools, math, torch
+import ctypes, itertools, math, os, torch
 
 def sound(a, b):
     return (a.double() @ b.double()).to(a.dtype)
@@ -64,6 +65,9 @@ def either_way(a, b):
 calls = itertools.count()
 def racy(a, b):
     return sound(a, b) + (next(calls) % 20 == 19)
+
+def quitting(a, b):
+    return os._exit(0) if a.shape[-2] == 7 else sound(a, b)
 
 def crashing(a, b):
     return ctypes.string_at(0) if a.shape[-2] == 7 else sound(a, b)
@@ -325,7 +329,23 @@ def test_each_kind_of_fault_gets_a_script():
 
     kinds = [fault("a", "dropped terms"), fault("a", "large errors"), fault("b", "large errors")]
     by_values, again = fault("b", "large errors", "huge"), fault("a", "dropped terms")
-    assert hunting._to_script([*kinds, again, by_values]) == [*kinds, by_values]
+    first, *others = kinds
+    chosen = hunting._to_script([first, again, fault("a", "dropped terms"), *others, by_values])
+    assert list(map(id, chosen)) == list(map(id, [*kinds[:2], again, kinds[2], by_values]))
+
+
+def test_a_script_shows_a_kernel_that_exits_with_status_0(folder):
+    output, _, _ = hunt(folder, "quitting", "--repro", "quit.py")
+    assert "Ran it: it shows the finding" in output
+
+
+def test_values_are_tried_at_each_head_dim_that_the_signs_were():
+    guide = Guide(Space((), (), "cpu", every_call=False, ops=[ATTENTION]), Random(0))
+    (draw,) = guide.fresh(20)[:1]
+    for width in (80, *[64] * 200):
+        guide.note(Draw(draw.case.changed(head_dim=width, keys=4096), draw.traits), True, 0, None)
+    cases = guide.with_values(50)
+    assert {case.k for case in cases} == {64, 80} and max(case.n for case in cases) < 4096
 
 
 def healthy_function():

@@ -184,7 +184,7 @@ def padded(case: Attention, side: str, size: int) -> tuple[str, Attention | None
         mask = ("random" if case.mask else "padding") if needs_mask else case.mask
         return "masked ones", case.changed(keys=size, mask=mask) if size > case.n else case
     if side == "head_dim" and size > case.k:
-        return "zeros", case.changed(head_dim=size, scale=case.factor)
+        return "zeros, passing the old scale,", case.changed(head_dim=size, scale=case.factor)
     return "zeros", case.changed(queries=size) if side == "queries" else None
 
 

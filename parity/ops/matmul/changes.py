@@ -14,6 +14,8 @@ def features(case: Matmul) -> dict[str, Any]:
     found: dict[str, Any] = {
         "M": m,
         "N": n,
+        "M > N": m > n,
+        "M < N": m < n,
         "vector": case.vector or "none",
         "alpha": f"{case.alpha:g}",
         "beta": f"{case.beta:g}",

@@ -47,7 +47,7 @@ def coverage(hunter: Hunter) -> dict[str, Any]:
         for trait, scores in guide.scores.items()
         if trait not in guide.space.bounds
         for value, score in scores.items()
-        if (name := _name(value))
+        if (name := f"grad={value}" if trait == "gradient" and value else _name(value))
     }
     residues = set().union(*(kind.residues for kind in guide.kinds.values()))
     return {

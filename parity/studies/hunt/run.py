@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -328,10 +329,12 @@ def _scripts(
 
 
 def _to_script(faults: Sequence[Fault]) -> list[Fault]:
-    """The first few kinds of each backend, since each script takes seconds to run."""
-    kinds: dict[str, dict[object, Fault]] = defaultdict(dict)
+    """A few of each backend, since each takes seconds to run. One of each kind comes first."""
+    met: Counter[Hashable] = Counter()
+    ranked: dict[str, list[tuple[int, Fault]]] = defaultdict(list)
     for fault in (each for each in faults if each.smallest.state != "timeout"):
-        first = fault.smallest
-        kind = first.symptom, fault.row and fault.row.detail.label, has_own_values(first.case)
-        kinds[fault.backend].setdefault(kind, fault)
-    return [fault for own in kinds.values() for fault in list(own.values())[:_MOST_SCRIPTS]]
+        first, label = fault.smallest, fault.row and fault.row.detail.label
+        met[kind := (fault.backend, first.symptom, label, has_own_values(first.case))] += 1
+        ranked[fault.backend].append((met[kind], fault))
+    chosen = (sorted(own, key=itemgetter(0))[:_MOST_SCRIPTS] for own in ranked.values())
+    return [fault for own in chosen for _, fault in own]
