@@ -27,6 +27,8 @@ KERNELS = """
 import torch
 
 def decoded(b, scale_b, zero_b):
+    if not scale_b.ndim:
+        raise NotImplementedError
     depth = 32 if len(scale_b) > 1 else len(b)
     scales, zeros = (x.repeat_interleave(depth, 0)[: len(b)] for x in (scale_b, zero_b))
     return (b.float() - zeros) * scales

@@ -174,7 +174,8 @@ class _Fitting:
     ) -> list[Sighting]:
         random, cases = self.bench.random, []
         # Steps at random seldom take away the one thing that every failure has.
-        some = random.sample(parents, min(len(parents), _SIMPLIFIED))
+        most = 0 if self.guide.space.examples else _SIMPLIFIED  # a config's calls stay as they are
+        some = random.sample(parents, min(len(parents), most))
         plainer = (case for x in some for _, case in op_of(x.case).simplifications(x.case))
         near = (
             _neighbour(random.choice(parents), rule, self.guide, random)
