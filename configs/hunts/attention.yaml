@@ -30,7 +30,7 @@ known:
     backend: efficient
     finding: crash
     torch: "<2.12"
-    reason: If K and V have stride 0 and queries % 32 = 1, it reads past the end of the mask.
+    reason: If K and V have stride 0 and queries % 32 = 1, a bias can crash it.
   - case: "attention/*x[0-9][0-9][0-9][0-9][0-9]*x[0-9][0-9][0-9][0-9][0-9]*x*/mask=*"
     backend: efficient
     label: large errors

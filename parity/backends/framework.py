@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -43,6 +44,7 @@ class FrameworkBackend:
         """`before_waiting` is called before it waits for a lost worker's successor."""
         self.spec, self.device, self.timeout = spec, target.device, timeout
         self._before_waiting = before_waiting
+        self.restart_seconds = 0.0  # spent so far on waiting for such successors
         self.info: dict[str, Any] = {"kind": spec.kind, "fidelity": target.fidelity(spec)}
         self._mailbox = Mailbox(self.device)
         self._process: WorkerProcess | None = None
@@ -134,9 +136,11 @@ class FrameworkBackend:
         if self._unanswered:  # an earlier request was abandoned, and its reply is still due
             self._replies()
         if self._process is None:
+            began = time.monotonic()
             self._spawn()
             self._before_waiting()
             self._expect_ok()
+            self.restart_seconds += time.monotonic() - began
         self._mailbox.reserve(size)
 
     def _request(self, calls: list[Message], **options: object) -> None:

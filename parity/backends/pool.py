@@ -133,6 +133,10 @@ class Pool:
         backend = self.backends[name]
         return isinstance(backend, FrameworkBackend) and backend.is_busy
 
+    def restart_seconds(self, name: str) -> float:
+        backend = self.backends[name]
+        return backend.restart_seconds if isinstance(backend, FrameworkBackend) else 0
+
     def stop(self, name: str) -> None:
         del self.specs[name]
         self.backends.pop(name).close()

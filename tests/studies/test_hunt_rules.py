@@ -35,7 +35,7 @@ def bench_of(sighting, random, has_time=True):
         random=random,
         has_time=has_time,
         compiles=False,
-        deadline=math.inf,
+        seconds_left=math.inf,
         for_at_most=lambda seconds: bench,
         lasting=lambda seconds: bench,
         pool=SimpleNamespace(target=SimpleNamespace(device="cpu")),

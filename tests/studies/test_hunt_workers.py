@@ -16,6 +16,7 @@ from parity.core.formats import FP32
 from parity.ops import parse_case
 from parity.ops.matmul.case import Matmul
 from parity.studies.hunt import run as hunting
+from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.turns import take_turns
 
 KERNELS = """
@@ -26,6 +27,15 @@ def sound(a, b):
 
 def odd_rows(a, b):
     return a @ b + a.shape[-2] % 2
+
+def wrong_and_crashes_twice(a, b):
+    calls = pathlib.Path(__file__).with_suffix(".calls")
+    seen = calls.read_bytes() if calls.exists() else b""
+    mine = bytes(a.flatten().sign().add(1).byte().tolist())
+    if not seen or seen == mine:
+        calls.write_bytes(mine if not seen else b"done")
+        os._exit(1)
+    return a @ b + 1
 
 def crashes_once(a, b):
     mark = pathlib.Path(__file__).with_suffix(".crashed")
@@ -87,6 +97,28 @@ def test_another_study_goes_on_while_a_lost_worker_is_replaced(kernels):
         pool.start(specs_of(kernels, "crashes_once", "sound"))
         take_turns([crashing, sound], pool, threads)
     assert "starting" in times[times.index("lost") : times.index("replaced")]
+
+
+@pytest.mark.parametrize("grace", [0, 600])
+def test_a_study_may_be_given_back_the_time_that_a_new_worker_took(kernels, grace):
+    with Pool(find_target(None, "cpu"), 60) as pool:
+        pool.start(specs_of(kernels, "crashes_once"))
+        bench = Bench(pool, "crashes_once", Random(0), grace=grace).lasting(5)
+        assert states(pool, "crashes_once", 7, 8) == {7: "crash", 8: "right"}
+        lost = pool.restart_seconds("crashes_once")
+        assert lost > 0 and bench.due == bench.deadline + lost * bool(grace)
+        later = bench.lasting(5)
+        assert later.due == later.deadline
+
+
+def test_a_known_wrong_result_does_not_stand_in_for_a_crash(kernels):
+    config = {
+        "backends": {"mine": {"function": f"{kernels}:wrong_and_crashes_twice"}},
+        "sweeps": [{"shapes": "7x8x8", "dtype": "fp32"}],
+        "known": [{"case": "*", "backend": "mine", "finding": "wrong", "reason": "reported"}],
+    }
+    run = parity.hunt(config, seconds=0.1, device="cpu")
+    assert "crash" in set(run.results["status"]) and not run.ok
 
 
 @pytest.mark.gpu

@@ -26,6 +26,7 @@ from parity.verdict.problems import diagnose
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails
 _LOSS_SECONDS = 4  # to study all kinds of lost precision, which passes by default
+_GRACE = 20  # seconds, for a few new workers
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
 
 
@@ -223,8 +224,9 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
         elif seed.state == "crash":
             fault.smallest = shrink(bench, seed, (), stays)
         return
-    # Each step has its part of the time, since a lost worker can make one take far longer.
-    quarter = (bench.deadline - time.monotonic()) / 4
+    # A fault that reads out of bounds also crashes at times, which must not cost it its rule.
+    bench = replace(bench, grace=_GRACE)
+    quarter = bench.seconds_left / 4  # each step has its part of the time
     steady, unsteady = _by_steadiness(bench.for_at_most(quarter), group)
     if any(each is seed for each in unsteady):
         fault.members = [each for each in group if not any(each is other for other in steady)]
@@ -234,11 +236,10 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
         )
         fault.repeats = _rate(bench, fault.smallest)
         return
-    left = bench.deadline - time.monotonic()
     others = steady[1:]
     if hunter.compiles and not unsteady:  # each failure was dear, so none is left unused
         others = list(group[1:])
-    fitting = bench.lasting(max(left - quarter, 2 * quarter))
+    fitting = bench.lasting(max(bench.seconds_left - quarter, 2 * quarter))
     fault.rule = generalise(fitting, hunter.guide, seed, others, hunter.sample_like(seed.case))
     is_on_signs = not has_own_values(seed.case)
     if is_on_signs and fault.rule.inside and not fault.rule.rule:  # but the search met right ones
@@ -250,8 +251,7 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
         fault.members = [
             each for each, yes in zip(group, covered, strict=True) if yes or each is seed
         ]
-    left = bench.deadline - time.monotonic()
-    fault.smallest = shrink(bench.lasting(max(left, quarter)), seed, rule, stays)
+    fault.smallest = shrink(bench.lasting(max(bench.seconds_left, quarter)), seed, rule, stays)
 
 
 def _by_steadiness(
@@ -289,7 +289,10 @@ def audit_faults(auditor: Auditor, hunters: Sequence[Hunter], faults: Sequence[F
         here[0].also = [row for row in rows if row.failed and row.backend not in owners]
         for fault in here:
             row = by_name[fault.backend]
-            if fault.repeats or not (row.failed or row.verdict == fault.smallest.state):
+            shows = row.failed or row.verdict == fault.smallest.state
+            if fault.smallest.is_costly:  # a wrong value, which may be known, is another finding
+                shows = row.status == fault.smallest.state
+            if fault.repeats or not shows:
                 detail = _as_witnessed(fault.smallest, witnesses[fault.backend])
                 row = auditor.with_known(as_seen(row, fault.smallest.state, detail, fault.repeats))
             fault.row = by_name[fault.backend] = row

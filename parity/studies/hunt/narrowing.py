@@ -1,6 +1,5 @@
 """From one failure to the rule that it follows, which is tested on new cases."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from itertools import chain, compress
@@ -100,7 +99,7 @@ class _Fitting:
         self.seen, self.own = [*sure, *doubtful], [True] * len(sure) + [False] * len(doubtful)
         self.tried = {each.case for each in self.seen}
         # Slow cases must leave time for a rule to be fitted, and then tested.
-        self.seconds_per_fit = (bench.deadline - time.monotonic()) / 3
+        self.seconds_per_fit = bench.seconds_left / 3
         self.cases_per_fit = _CASES_PER_FIT[bench.pool.target.device]
         if bench.compiles:
             self.seconds_per_fit, self.cases_per_fit = self.seconds_per_fit / 2, _COMPILED_PER_FIT

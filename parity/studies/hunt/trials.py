@@ -20,7 +20,7 @@ _MOST_COVERING_ROUNDS = 12  # a case that needs more is tried at the end of K an
 
 @dataclass(slots=True)
 class Bench:
-    """Experiments on one backend. No batch starts after `deadline`."""
+    """Experiments on one backend. No batch starts after it is `due`."""
 
     pool: Pool
     name: str
@@ -31,21 +31,33 @@ class Bench:
     seed: int = 0  # of the cases that have their own values
     is_familiar: Test = never
     workers: Sequence[str] = ()  # if there are several, the probe's cases are dealt out to them
+    grace: float = 0  # the most seconds by which replacing lost workers puts off the deadline
+    restarted_before: float = 0  # the seconds that this had taken when the deadline was set
 
     @property
     def compiles(self) -> bool:
         return self.pool.specs[self.name].compiles_each_shape
 
     @property
+    def due(self) -> float:
+        restarted = self.pool.restart_seconds(self.name) - self.restarted_before
+        return self.deadline + min(restarted, self.grace)
+
+    @property
+    def seconds_left(self) -> float:
+        return self.due - time.monotonic()
+
+    @property
     def has_time(self) -> bool:
-        return time.monotonic() < self.deadline
+        return self.seconds_left > 0
 
     def for_at_most(self, seconds: float) -> "Bench":
-        return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
+        return self.lasting(min(self.seconds_left, seconds))
 
     def lasting(self, seconds: float) -> "Bench":
         """Even past the deadline."""
-        return replace(self, deadline=time.monotonic() + seconds)
+        restarted = self.pool.restart_seconds(self.name)
+        return replace(self, deadline=time.monotonic() + seconds, restarted_before=restarted)
 
     def run(self, rounds: Sequence[Round], *, until_failure: bool = False) -> list[Sighting]:
         own = [each for each in rounds if isinstance(each.probe, OwnValues)]
@@ -55,7 +67,7 @@ class Bench:
         for some in in_batches(own, SMALL_BATCH):
             if not self.has_time or (until_failure and any(each.failed for each in seen)):
                 break
-            seen += run_values(self.pool, self.name, some, self.deadline, self.is_familiar)
+            seen += run_values(self.pool, self.name, some, self.due, self.is_familiar)
         return seen
 
     def _run_signs(self, rounds: Sequence[Round], until_failure: bool) -> list[Sighting]:
@@ -70,7 +82,7 @@ class Bench:
             self.pool,
             [self.name],
             rounds,
-            deadline=self.deadline,
+            deadline=self.due,
             until=lambda each: until_failure and each.failed,
             choices=True,
         )
