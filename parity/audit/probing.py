@@ -68,12 +68,11 @@ class Prober:
         if not self._computes(name):
             return None
         case = case.without_values()
-        rounds, covered = self.rounds(case, self._random(case))
-        seen = run_rounds(self.pool, [name], rounds, until=lambda each: each.state != "right")
-        states = {each.state for each in seen[name]}
-        if "wrong" in states:
+        rounds, covered = self.rounds(case, random := self._random(case))
+        seen = self._sightings([rounds], [name])[name]
+        if any(each.state == "wrong" for each in seen):
             return False
-        return True if covered and states == {"right"} else None
+        return self._conclude(name, seen, covered, random).passed or None
 
     def glance(self, round: Round, name: str) -> Detail:
         """What this round shows to be wrong, if anything. It is repeated only where it must be."""
@@ -111,15 +110,7 @@ class Prober:
         alone = len(cases) == 1
         randoms = {case: self._random(case) for case in cases}
         planned = {case: self.rounds(case, random) for case, random in randoms.items()}
-        measured = {each for rounds, _ in planned.values() for each in _to_measure(rounds)}
-        seen = run_rounds(
-            self.pool,
-            names,
-            [round for rounds, _ in planned.values() for round in rounds],
-            until=lambda each: each.state != "right" if alone else each.is_costly,
-            keep=lambda x: x.failed and x.round.probe.bytes <= 4 * _DIAGNOSIS_BYTES[self.device],
-            measure=lambda each: each.round in measured and each.state == "right",
-        )
+        seen = self._sightings([rounds for rounds, _ in planned.values()], names)
         for name, sightings in seen.items():
             by_case = defaultdict(list)
             for each in sightings:
@@ -130,6 +121,19 @@ class Prober:
                 if alone or (len(by_case[case]) == len(rounds) and not has_strayed):
                     probed = self._conclude(name, by_case[case], covered, randoms[case])
                     self._known[case, name] = self._with_cause(case, name, probed)
+
+    def _sightings(
+        self, by_case: Sequence[Sequence[Round]], names: Sequence[str]
+    ) -> dict[str, list[Sighting]]:
+        measured = {each for rounds in by_case for each in _to_measure(rounds)}
+        return run_rounds(
+            self.pool,
+            names,
+            [round for rounds in by_case for round in rounds],
+            until=lambda each: each.state != "right" if len(by_case) == 1 else each.is_costly,
+            keep=lambda x: x.failed and x.round.probe.bytes <= 4 * _DIAGNOSIS_BYTES[self.device],
+            measure=lambda each: each.round in measured and each.state == "right",
+        )
 
     def _conclude(self, name: str, seen: list[Sighting], covered: bool, random: Random) -> Probed:
         if stop := next((each for each in seen if not each.has_values), None):

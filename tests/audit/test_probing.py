@@ -112,3 +112,19 @@ def test_the_terms_that_cublas_drops_are_found():
         assert not call_loses or "the last 8 terms of K" in row.detail, row.detail
     if run.info.backends["torch"]["cublas"].startswith("13.1."):
         assert any(each.call_loses and each.output_lacks for each in seen)
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0, True), (0.125, None), (3, False)])
+def test_the_quick_probe_vouches_only_where_the_whole_one_does(tmp_path, error, expected):
+    (path := tmp_path / "kernel.py").write_text(f"def f(a, b):\n    return a @ b + {error}\n")
+    config = load_config(
+        {
+            "backends": {"f": {"function": f"{path}:f"}},
+            "sweeps": [{"shapes": "8x8x16", "dtype": "fp32"}],
+        }
+    )
+    with Pool(find_target(None, "cpu"), config.timeout) as pool:
+        pool.start(config.backends)
+        prober, (case,) = Prober(pool, 0), config.cases
+        assert prober.is_right(case, "f") is expected
+        assert prober.probe(case, ["f"])["f"].passed == bool(expected)
