@@ -65,6 +65,11 @@ class Summation(Row):
     # A bias that is a combination of the first array's rows, and no larger than the second.
     bias: tuple[Array, Array] | None = None
 
+    @property
+    def is_chosen_replay(self) -> bool:
+        """Of one split among many, and not of a mere bound."""
+        return bool(self.replay and self.choices)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scalars(Row):

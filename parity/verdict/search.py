@@ -121,6 +121,7 @@ class Search:
         innocent = [x for x in tried if not x.model.fault.detail]
         # A fault gets no credit for what the rest of its model explains.
         faults = [x for x in tried if x.cost < self._try(self._with(x.model, "fault")).cost]
+        faults = [x for x in faults if not self._adds_nothing(x.model)]
         for excuse in filter(self._is_believed, innocent) if self.excuse else ():
             if not self._is_refuted(excuse, best, faults):
                 return excuse.model.detail
@@ -180,7 +181,7 @@ class Search:
     def _is_believed(self, fit: Fit) -> bool:
         """A loss that libraries make by default need only fit. Any other must beat mere noise."""
         summation, losses = fit.model.summation, fit.model.losses
-        if not fit.fits:
+        if not fit.fits or self._adds_nothing(fit.model):
             return False
         if summation.size is not None and self._needs_evidence(fit):
             return self._lead(fit) > THRESHOLD
@@ -193,10 +194,23 @@ class Search:
         may_hide = losses and summation.replay and not summation.is_slight
         return not may_hide or self._lead(fit) + fit.overhead > -THRESHOLD
 
+    def _adds_nothing(self, model: Model) -> bool:
+        """Whether it has a fault or a loss beside a replay that gives the result by itself.
+
+        A tensor core moves all sums to one side of a replay's range, and so may any slight change.
+        """
+        if not model.summation.is_chosen_replay:
+            return False
+        alone = model
+        for stage, row in zip(Model._fields, model, strict=True):
+            if stage != "summation" and row.detail.verdict in ("reduced", "wrong"):
+                alone = self._with(alone, stage)
+        return alone != model and self._try(alone).fits and not self._try(alone).excess.any()
+
     def _lead(self, fit: Fit) -> float:
         """The logarithm of its odds against mere noise. A merge gets no credit for other rows."""
         rivals = [self.plain]
-        if fit.model.summation.replay and fit.model.summation.choices:
+        if fit.model.summation.is_chosen_replay:
             rivals.append(self._try(self._with(fit.model, "summation")))
         rival = min(min(x.cost_as_noise, x.cost_as_damage) for x in rivals)
         return rival - fit.cost + fit.model.summation.evidence

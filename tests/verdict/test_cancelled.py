@@ -14,6 +14,7 @@ from trials.residuals import RESIDUALS, residual_of
 
 from parity.core.arch import ARCHS
 from parity.core.formats import BF16, FP16, FP32
+from parity.core.plan import Plan
 from parity.kernel import twin
 from parity.numerics.product import Product
 from parity.numerics.reference import reference
@@ -102,6 +103,34 @@ def test_a_gross_merge_is_reduced_in_any_order_but_noise_of_its_size_is_not(devi
     truth = reference(product)
     noisy = (truth + noise(Random(0), truth) * typical(shuffled - truth)).bfloat16()
     assert verdict(product, noisy, device) == "wrong"
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90"])
+@pytest.mark.parametrize(
+    ("shape", "slices"),
+    [
+        ((8, 2, 304), 2),
+        ((8, 64, 216), 2),
+        ((2, 64, 487), 2),
+        ((64, 14, 1572), 2),
+        ((64, 3, 1431), 4),
+    ],
+    ids=str,
+)
+def test_truncation_in_the_last_slice_of_a_merge_is_no_further_fault(device, arch, shape, slices):
+    product = made(*shape, (FP16, FP16))
+    plan = Plan(-(-product.k // (8 * slices)) * 8, "serial", lead=32)
+
+    def detail(multiplied):
+        result = twin.gemm(multiplied, plan, ARCHS[arch].tensor_core)
+        return Trial("", "", product, result).judge(device).detail
+
+    assert detail(product) == (
+        "narrow sums",
+        f"{slices} slices of K merged in fp16 give this result",
+    )
+    short = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
+    assert detail(short).verdict == "wrong"
 
 
 @pytest.mark.parametrize("order", ORDERS)
