@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parity.core.formats import FP32
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.numerics.metrics import measure
 from parity.numerics.product import Product
@@ -32,6 +33,7 @@ _MOSTLY = 0.5  # of the squared errors, which a rival must account for to name a
 _LEAST_EFFECT = 1 / 16  # of the deviation; libraries' own biases, as of a fast exp, are smaller
 _NO_ERROR, _MOST_HEALTHY = 1e-3, 0.65  # the root mean square of a row's errors, in deviations
 _DIAGNOSED_ROWS = 48
+_NEAR_UNDERFLOW = 16 * FP32.smallest_normal
 _NOT_FINITE = Detail(Label.NOT_FINITE, "the probe's result is not finite, though its operands are")
 
 
@@ -153,6 +155,10 @@ def _search(part: Problem[Any], exact: Expected, result: Tensor, sizes: Tensor, 
 
     rivals = near.rivals()
     changes = {each: scaled(near.predict(each)) for each in rivals if each.is_replayed}
+    # A flush, wherever it happens, shrinks tiny results just as a faulty pattern does.
+    is_tiny = values.abs() < _NEAR_UNDERFLOW
+    for pattern in (each for each in changes if each.amounts):
+        changes[pattern].masked_fill_(is_tiny, 0)
 
     got, seen = result[part.rows], scaled(result[near.rows])
 

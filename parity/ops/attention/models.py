@@ -31,6 +31,7 @@ class Model(Rival):
     shrink: float = 0.0  # the result loses this share
     padding: int = 0  # keys and values of zeros that count
     stretch: float = 0.0  # the scale is larger by this share
+    flushes: bool = False  # a subnormal result becomes zero
 
     def format(self, case: Attention) -> Format:
         return self.narrowed or case.dtype
@@ -80,6 +81,9 @@ def rivals(case: Attention, has_varied_weights: bool) -> list[Model]:
     narrow_sums = Detail(Label.NARROW_SUMS, "the errors are those of a 16-bit accumulator")
     if case.dtype != FP32:
         models.append(Model(narrow_sums, is_replayed=False, sum_steps=16))
+    if case.dtype != FP16:  # whose subnormals are normal numbers in an accumulator
+        flushed = Detail(Label.FLUSHED_SUBNORMALS, "results below the smallest normal number are 0")
+        models.append(Model(flushed, flushes=True))
     if not has_varied_weights:
         return models
     # A scale that was itself rounded to bf16 is off by less than this pattern's least amount.

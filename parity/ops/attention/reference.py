@@ -47,6 +47,8 @@ class _Pass:
         self.cut = {role: model.cut(each, role) for role, each in finite.items()}
         weights = model.cut(self.weights, "p")
         self.values = result_of(block.case, weights, self.cut) * (1 - model.shrink)
+        if model.flushes:
+            self.values.masked_fill_(self.values.abs() < FP32.smallest_normal, 0)
 
 
 def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
