@@ -11,7 +11,7 @@ sweeps:
   - {op: linear, bias: true, shapes: 64x64x8, dtype: bf16, activation: gelu_tanh, inputs: huge}
   - {op: linear, bias: true, shapes: 256x256x256, activation: relu, inputs: nonfinite}
   - {op: linear, bias: true, shapes: 256x256x8, activation: gelu_tanh}
-  - {op: linear, bias: true, shapes: 0x8x8, activation: relu}
+  - {op: linear, bias: true, shapes: [0x8x8, 8x8x0], activation: relu}
 
   # Paddle on a CPU.
   - {op: [bmm, baddbmm], batch: 3, shapes: 32x32x0}

@@ -32,4 +32,5 @@ known:
   - case: "*/bf16/*inputs=subnormal*"
     backend: torch
     finding: reduced
+    device: cpu
     reason: On some CPUs, PyTorch 2.13 flushes bf16 subnormals once M and N reach 16.

@@ -9,6 +9,7 @@ known:
   - case: "attention/*inputs=nonfinite*"
     backend: flash
     label: NaN or infinity
+    device: cpu
     torch: "<2.14"
     reason: On a CPU, a query that holds NaN gives zeros if there are few keys.
   - case: "attention/*/grad=*"
@@ -23,6 +24,7 @@ known:
     torch: "<2.12"
     reason: The last query gets a wrong mask if K and V have stride 0 and queries % 32 = 1.
   - {<<: *stride-0, label: lost keys}
+  - {<<: *stride-0, label: padding key}
   - {<<: *stride-0, label: large errors}
   - {<<: *stride-0, label: NaN or infinity}
   - {<<: *stride-0, label: unstable}

@@ -12,15 +12,18 @@ known:
   - case: "baddbmm/*/bf16/*alpha=0/*"
     backend: torch
     finding: wrong
+    device: cpu
     reason: On some CPUs, PyTorch 2.13's bf16 baddbmm ignores beta when alpha is 0.
   - case: "*/bf16/*pad=*"
     backend: torch
     finding: wrong
     label: NaN or infinity
+    device: cpu
     reason: On CPUs with AMX, PyTorch 2.13 reads past the rows of a padded bf16 operand if K is odd.
   - case: "linear*[/x]0[/x]*activation=*"
     backend: paddle
     finding: error
+    device: cuda
     reason: On a GPU, Paddle 2.6.2's fused_linear_activation raises when a dimension is 0.
   - case: "bmm/*x0/*"
     backend: paddle
@@ -54,16 +57,19 @@ known:
   - case: "[al]*/1x*/addend=*/out=*_layout=t*"
     backend: torch
     finding: error
+    device: cuda
     reason: On Hopper, PyTorch 2.11's addmm and linear raise if out is one transposed row.
   - case: "*/bf16/*batch_gap=*"
     backend: torch
     finding: wrong
     label: NaN or infinity
+    device: cpu
     reason: On CPUs with AMX, PyTorch 2.13 reads past the last row of a bf16 matrix if K is odd.
   - case: "*/bf16/*inputs=nonfinite*"
     backend: torch
     finding: wrong
     label: NaN or infinity
+    device: cpu
     reason: On some CPUs, PyTorch 2.13 gives NaN beside a bf16 infinity if K is odd.
   - &huge-gelu
     case: "linear/*/bf16/*inputs=huge/*activation=gelu*"
@@ -78,6 +84,7 @@ known:
     finding: wrong
     label: NaN or infinity
     torch: "2.13"
+    device: cpu
     reason: With AVX-512, PyTorch 2.13's GELU gives infinity above 1.7e38, and NaN for infinity.
   - {<<: *fp32-gelu, case: "linear/*/fp32/*inputs=nonfinite/*activation=gelu*"}
   - &relu-of-nan
@@ -85,8 +92,15 @@ known:
     backend: torch
     finding: wrong
     label: NaN or infinity
+    device: cuda
     reason: On Hopper, the fused ReLU on tensor cores turns NaN into 0 on some shapes.
   - {<<: *relu-of-nan, backend: paddle}
+  - case: "linear/*x0/*activation=*"
+    backend: torch
+    finding: wrong
+    device: cuda
+    torch: "<2.12"
+    reason: On Hopper, PyTorch 2.11's _addmm_activation leaves out the activation when K is 0.
   - case: "matmul*[/x]0[/x]*_batch=*"
     backend: paddle
     finding: wrong

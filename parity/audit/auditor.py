@@ -20,7 +20,7 @@ from parity.core.errors import InputError
 from parity.core.formats import FP8
 from parity.core.labels import Detail
 from parity.core.rows import Result
-from parity.findings.known import reason_for
+from parity.findings.known import Setup, reason_for
 from parity.kernel import gpu
 from parity.verdict import sample
 from parity.worker.driver import DriverError
@@ -115,8 +115,8 @@ class Auditor:
         """Why the config accepts this finding of a backend or a pair, if it does."""
         if finding not in KNOWN_FINDINGS:
             return ""
-        infos = {name: self.pool.backends[name].info for name in who}
-        return reason_for(self.config.known, infos, case.name, who, finding, str(detail.label))
+        setup = Setup(self.target.device, {name: self.pool.backends[name].info for name in who})
+        return reason_for(self.config.known, setup, case.name, who, finding, str(detail.label))
 
     def _probed(
         self, job: Job | Partial, outcomes: Outcomes, *, kept: bool = False

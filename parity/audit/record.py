@@ -79,7 +79,7 @@ def recorded_config(info: RunInfo) -> Config:
 
 def _known(known: Known) -> dict[str, Any]:
     # Without the unset keys that format 1 did not begin with, so that its runs can be resumed.
-    unset = [key for key in (*LIBRARIES, "label") if getattr(known, key) is None]
+    unset = [key for key in (*LIBRARIES, "label", "device") if getattr(known, key) is None]
     return {key: value for key, value in asdict(known).items() if key not in unset}
 
 

@@ -3,35 +3,40 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
 from parity.core.config import LIBRARIES, Known
 
-Infos = Mapping[str, Mapping[str, Any]]  # by backend, as in run.json
+
+class Setup(NamedTuple):
+    """What a run was made with, as in run.json."""
+
+    device: str
+    backends: Mapping[str, Mapping[str, Any]]
 
 
 def reason_for(
-    entries: Sequence[Known], infos: Infos, case: str, who: Sequence[str], finding: str, label: str
+    entries: Sequence[Known], setup: Setup, case: str, who: Sequence[str], finding: str, label: str
 ) -> str:
     """The reason of the first entry that accepts this finding, or ""."""
     for known in entries:
-        if is_about(known, infos, case, who) and accepts(known, finding, label):
+        if is_about(known, setup, case, who) and accepts(known, finding, label):
             return known.reason or "no reason given"
     return ""
 
 
-def is_about(known: Known, infos: Infos, case: str, who: Sequence[str]) -> bool:
+def is_about(known: Known, setup: Setup, case: str, who: Sequence[str]) -> bool:
     """`who` is a backend or a pair."""
     for_pairs = bool(known.pair) or known.finding == "different"
     if for_pairs != (len(who) == 2) or not set(known.pair or [known.backend]) <= set(who):
         return False
     for library in LIBRARIES:
-        loaded = (_version(library, infos[name]) for name in who)
+        loaded = (_version(library, setup.backends[name]) for name in who)
         if (wanted := getattr(known, library)) and not any(_is_in(wanted, x) for x in loaded):
             return False
-    return fnmatchcase(case, known.case)
+    return known.device in (None, setup.device) and fnmatchcase(case, known.case)
 
 
 def accepts(known: Known, finding: str, label: str) -> bool:

@@ -10,7 +10,7 @@ from parity.core.config import Known
 from parity.core.errors import bad_choice
 from parity.core.rows import FAIL_LEVELS, RunInfo
 from parity.findings.coverage import NOT_RUN, stopped_early, untested
-from parity.findings.known import accepts, is_about, reason_for
+from parity.findings.known import Setup, accepts, is_about, reason_for
 from parity.findings.undecided import decided_nothing
 from parity.store import Run
 from parity.store.info import scope
@@ -95,15 +95,15 @@ def _reasons(
     met: dict[Known, bool],
 ) -> "pd.Series[str]":
     """Also notes in `met`, for each entry whose cases ran, whether its finding occurred."""
-    reasons = []
+    reasons, setup = [], Setup(info.device, info.backends)
     columns = (rows[name].tolist() for name in ("case", "finding", "label", *who_columns(rows)))
     for was_judged, case, finding, label, *who in zip(judged.tolist(), *columns, strict=True):
-        about = [known for known in entries if is_about(known, info.backends, case, who)]
+        about = [known for known in entries if is_about(known, setup, case, who)]
         for known in about if was_judged or finding else ():
             occurred = bool(finding) and accepts(known, finding, label)
             if occurred or was_judged:
                 met[known] = occurred or met.get(known, False)
-        reasons.append(finding and reason_for(about, info.backends, case, who, finding, label))
+        reasons.append(finding and reason_for(about, setup, case, who, finding, label))
     return pd.Series(reasons, index=rows.index, dtype=str)
 
 

@@ -97,6 +97,8 @@ class Op(Generic[C]):
     # The case with any values of its own options, such as a fractional alpha.
     with_any_scalars: Callable[[C, Random], C | None] = lambda case, random: case
     giants: Callable[[Format], list[C]] = lambda dtype: []  # with a tensor past 2^31 elements
+    # The sides by which a hunt tells what it covered. The last is the length of the sums.
+    sides: Callable[[C], dict[str, int]] = lambda case: {"M": case.m, "N": case.n, "K": case.k}
     # Other calls that a backend which compiles for each shape makes with the same kernel.
     same_kernel: Callable[[C], list[C]] = lambda case: []
     backends: Callable[[str], Sequence[BackendSpec]] | None = None  # to hunt on a device by default

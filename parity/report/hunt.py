@@ -201,10 +201,13 @@ def _coverage(found: Hunt, hunter: Hunter) -> Iterator[Entry]:
         parts += (
             [counted(len(facts["choices"]), "choice") + " of cuBLAS"] if facts["choices"] else []
         )
-        parts.append(f"{facts[f'residues_of_k_mod_{RESIDUES}']} of {RESIDUES} residues of K")
+        names = [side for side in largest if side != "elements"]
+        residues = facts[f"residues_of_k_mod_{RESIDUES}"]
+        parts += [f"{residues} of {RESIDUES} residues of {summed}" for summed in names[-1:]]
         covered = [*facts["covered"], *sorted(facts["inputs"])]
-        sides = ", ".join(f"{side} to {largest[side]:,}" for side in "MNK")
-        yield step("Covered", f"{name}: {', '.join(parts)}; {sides}; {_some(covered)}.")
+        sides = ", ".join(f"{side} to {largest[side]:,}" for side in names)
+        said = filter(None, [", ".join(parts), sides, _some(covered)])
+        yield step("Covered", f"{name}: {'; '.join(said)}.")
     missing = [*facts["never_ran"], f"matrices past {largest.get('elements', 0):,} elements"]
     if not found.run.info.traits(hunter.name).is_framework:
         missing.append("writes past an output that it allocates itself")

@@ -14,6 +14,7 @@ from parity.core.choices import TRANSPOSES
 from parity.core.config import (
     ATTENTION_KERNELS,
     BLAS_LIBRARIES,
+    DEVICES,
     KNOWN_FINDINGS,
     LIBRARIES,
     BackendSpec,
@@ -197,7 +198,7 @@ def _pair(node: Node, names: Collection[str]) -> tuple[str, str]:
 
 
 def _known(node: Node, names: Collection[str]) -> Known:
-    keys = "case", "backend", "pair", "finding", "label", *LIBRARIES, "reason"
+    keys = "case", "backend", "pair", "finding", "label", "device", *LIBRARIES, "reason"
     given = node.fields(keys, required=("case", "reason"))
     if ("backend" in given) == ("pair" in given):
         raise node.error("a finding belongs to a backend or to a pair. Give one of the two keys.")
@@ -212,6 +213,7 @@ def _known(node: Node, names: Collection[str]) -> Known:
         )
     narrowing: dict[str, Callable[[str], str]] = {
         "label": partial(_parse_label, finding=finding),
+        "device": choice("device", DEVICES),
         **{key: partial(_parse_version, library=name) for key, name in LIBRARIES.items()},
     }
     limits: dict[str, Any] = {

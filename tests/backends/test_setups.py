@@ -13,7 +13,7 @@ from parity.core.arch import ARCHS, arch_of_gpu, parse_arch
 from parity.core.arithmetic import arithmetic_of
 from parity.core.config import BackendSpec
 from parity.core.formats import FP32
-from parity.findings.known import reason_for
+from parity.findings.known import Setup, reason_for
 from parity.native.toolchain import device_flags
 from parity.ops import parse_case
 from parity.sweep import load_config
@@ -41,7 +41,24 @@ def test_only_our_kernel_declines_a_gpu_with_no_row(monkeypatch):
 def test_the_lost_tail_is_known_only_up_to_cublas_13_1(config, cublas, is_known):
     known = load_config(config, needs_cases=False).known
     finding = "matmul/1x8x11528/bf16/nn", ["torch"], "wrong", "dropped terms"
-    assert bool(reason_for(known, {"torch": {"cublas": cublas}}, *finding)) == is_known
+    setup = Setup("cuda", {"torch": {"cublas": cublas}})
+    assert bool(reason_for(known, setup, *finding)) == is_known
+
+
+@pytest.mark.parametrize(
+    ("config", "case", "backend"),
+    [
+        ("nightly", "matmul/64x64x121/bf16/nn/a_pad=3", "torch"),
+        ("nightly", "matmul/64x64x121/bf16/nn/inputs=nonfinite", "torch"),
+        ("attention", "attention/1x2x16x5x8/bf16/nn/inputs=nonfinite", "flash"),
+    ],
+)
+def test_the_fault_of_a_cpu_excuses_no_gpu(config, case, backend):
+    known = load_config(ROOT / f"configs/hunts/{config}.yaml", needs_cases=False).known
+    infos = {backend: {"kind": "torch", "version": "2.13.0"}}
+    finding = case, [backend], "wrong", "NaN or infinity"
+    assert reason_for(known, Setup("cpu", infos), *finding)
+    assert not reason_for(known, Setup("cuda", infos), *finding)
 
 
 def test_a_run_records_the_variables_that_it_inherited(monkeypatch):

@@ -14,7 +14,7 @@ from parity.backends import Job
 from parity.backends.calls import source_of
 from parity.core.config import BackendSpec
 from parity.core.errors import InputError
-from parity.findings.known import is_about
+from parity.findings.known import Setup, is_about
 from parity.numerics.operands import make_operands
 from parity.ops import parse_case, to_problem
 from parity.ops.attention import ATTENTION, block, problem
@@ -209,6 +209,23 @@ def test_the_verdict_names_a_loss_or_a_fault(function, changes, label):
     assert judged(function, case_with(**changes)).detail.label == label
 
 
+def flushed(values):
+    return values.masked_fill(values.abs() < torch.finfo(values.dtype).smallest_normal, 0)
+
+
+@pytest.mark.parametrize("keys", [2, 5, 64])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_a_flush_to_zero_is_no_padding_key(dtype, keys):
+    case = case_with(dtype=dtype, inputs="subnormal", keys=keys, head_dim=8)
+
+    def wide(q, k, v):
+        return SDPA(q.double(), k.double(), v.double()).to(q.dtype)
+
+    assert judged(lambda *x: flushed(wide(*x)), case).detail.label == "flushed subnormals"
+    assert judged(lambda q, k, v: wide(q, k, flushed(v)), case).verdict != "wrong"
+    assert judged(wide, case).verdict in ("exact", "rounding")
+
+
 def test_a_loss_does_not_excuse_a_fault_in_another_head():
     def both(q, k, v):
         out = eager(q, k, v)
@@ -271,13 +288,15 @@ def test_a_keys_gradient_is_judged_beside_queries_with_no_key(grad):
         ({"torch": "2.1"}, False),
         ({"cudnn": "<9.19"}, False),
         ({"cublas": "<14"}, False),
+        ({"device": "CUDA"}, True),
+        ({"device": "cpu", "torch": "2.11"}, False),
     ],
 )
-def test_a_known_fault_holds_for_some_versions(versions, is_known):
+def test_a_known_fault_holds_for_some_versions_and_devices(versions, is_known):
     entry = {"case": "attention/*", "backend": "torch", "reason": "Reported.", **versions}
     (known,) = load_config({"sweeps": [USUAL], "known": [entry]}).known
     infos = {"torch": {"kind": "torch", "version": "2.11.0+cu130", "cudnn": "9.19.0"}}
-    assert is_about(known, infos, case_with().name, ["torch"]) == is_known
+    assert is_about(known, Setup("cuda", infos), case_with().name, ["torch"]) == is_known
 
 
 def test_rows_that_are_all_rounded_alike_are_not_taken_for_a_padding_key():

@@ -25,6 +25,7 @@ ATTENTION = Op(
     gives_same_answer=hunt.gives_same_answer,
     with_any_scalars=hunt.with_any_scale,
     giants=hunt.giants,
+    sides=lambda case: {"head_dim": case.k, "queries": case.m, "keys": case.n},
     same_kernel=hunt.same_kernel,
     backends=hunt.backends,
     padded=hunt.padded,

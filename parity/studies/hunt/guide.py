@@ -163,7 +163,8 @@ class Guide:
         features = case.op, case.dtype.name, case.layout, case.grad, *map(draw.traits.get, traits)
         if (kind := self.kinds.get(choice or features)) is None:
             kind = self.kinds[choice or features] = Kind()
-        kind.residues.add(case.k % RESIDUES)
+        *_, terms = op_of(case).sides(case).values()
+        kind.residues.add(terms % RESIDUES)
         if len(kind.draws) < _KEPT:
             kind.draws.append(draw)
         elif seconds < _SLOW:

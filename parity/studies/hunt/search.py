@@ -15,7 +15,7 @@ from parity.backends import Answers
 from parity.core.case import Case
 from parity.core.labels import NO_DETAIL, Detail, Label
 from parity.cublas.choice import Choice
-from parity.findings.known import is_about
+from parity.findings.known import Setup, is_about
 from parity.numerics import passes
 from parity.ops import op_of
 from parity.ops.op import Op
@@ -189,10 +189,10 @@ class Hunter:
 
     def maybe_known(self, case: Case, state: str = "") -> tuple[bool, ...]:
         """For each `known` entry, whether it is about this backend, case and any state."""
-        infos = {self.name: self.pool.backends[self.name].info}
+        setup = Setup(self.pool.target.device, {self.name: self.pool.backends[self.name].info})
         return tuple(
             (not state or known.finding in (None, state))
-            and is_about(known, infos, case.name, [self.name])
+            and is_about(known, setup, case.name, [self.name])
             for known in self.config.known
         )
 
@@ -287,11 +287,10 @@ class Hunter:
         timed = [(each.case, each.seconds) for each in judged]
         self.guide.pace(timed)
         tally.aspects.update(aspect for case, _ in timed for aspect in aspects_of(case))
-        for name, sizes in (
-            *((side.upper(), [getattr(case, side) for case, _ in timed]) for side in "mnk"),
-            ("elements", [max(case.m * case.n, case.k * max(case.m, case.n)) for case, _ in timed]),
-        ):
-            tally.largest[name] = max(tally.largest.get(name, 0), *sizes, 0)
+        for case, _ in timed:
+            elements = max(case.m * case.n, case.k * max(case.m, case.n))
+            for name, size in (*op_of(case).sides(case).items(), ("elements", elements)):
+                tally.largest[name] = max(tally.largest.get(name, 0), size)
 
 
 def _with_same_kernels(draws: Sequence[Draw]) -> Iterator[Draw]:
