@@ -1,6 +1,7 @@
 """Attention's cases, reference, verdict and probe."""
 
 import math
+from functools import partial
 from random import Random
 
 import pytest
@@ -207,6 +208,18 @@ def in_tf32(q, k, v):
 )
 def test_the_verdict_names_a_loss_or_a_fault(function, changes, label):
     assert judged(function, case_with(**changes)).detail.label == label
+
+
+def test_a_key_with_tiny_weights_errs_as_its_own_scores_do():
+    """As PyTorch's efficient kernel does on Hopper, whose tensor cores truncate the scores."""
+    case = parse_case("attention/8x3x9x3x32/fp32/tn/mask=bias/inputs=outliers/grad=v")
+    job = Job.of(case, make_operands(case, 7, "cpu"))
+
+    def verdict(error):
+        shrunk = partial(SDPA, scale=case.factor * (1 - error))
+        return judge(job.problem, [called(shrunk, job, widen=True).float()])[0].verdict
+
+    assert (verdict(2**-20), verdict(2**-16)) == ("rounding", "reduced")
 
 
 def flushed(values):

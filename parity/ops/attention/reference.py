@@ -68,6 +68,7 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         g = given["g"]
         variance = squares.mT.bmm(in_terms * g**2) + _underflown(weights.mT, g, tiny)
         variance += unit**2 * _squares_by_head(block, weights, g)
+        variance += 2 * (weights * _in_own_score(block, given, weights)).square_().mT.bmm(g**2)
         drift = weights.mT.bmm((in_scores + unit * _coherence(g) / 2) * g)
         return _set_aside(block, computed, values, variance, drift)
 
@@ -92,7 +93,8 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     slopes.abs_()
     overflows = slopes.amax(-1, keepdim=True) * max(scale, 1) > model.format(case).largest
     # Autograd rounds dP too. A kernel may round dS before the scale, or after it.
-    noise = (in_terms.sqrt() * slopes).add_(slopes.clamp_(max=tiny / min(scale or 1, 1)))
+    in_weights = in_terms.sqrt() + (_in_own_score(block, given, weights) if block.by_keys else 0)
+    noise = (in_weights * slopes).add_(slopes.clamp_(max=tiny / min(scale or 1, 1)))
     noise += underflown
     noise += weights * (unit / 2 * by_weight.abs_() + _SCORE_UNIT * _norms(g) * _norms(v).mT)
     if case.grad == "q":
@@ -105,6 +107,12 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         variance, drift = (noise**2).mT.bmm(q**2), noise.mT.bmm(q) * _coherence(g) / 2
         variance += unit**2 * by_head
     return _set_aside(block, computed, values, scale**2 * variance, scale * drift, overflows)
+
+
+def _in_own_score(block: Block, given: dict[str, Tensor], weights: Tensor) -> Tensor:
+    """The relative error of each weight. A key's gradient may consist of tiny ones alone."""
+    reach = _norms(given["q"]) * abs(block.case.factor) * _norms(given["k"]).mT
+    return reach.sub_(weights.log()).mul_(_SCORE_UNIT)
 
 
 def _set_aside(
