@@ -7,6 +7,7 @@ from random import Random
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from parity.audit.rounds import Sighting, probe_of
 from parity.core.formats import BF16
@@ -27,6 +28,7 @@ from parity.studies.hunt.rules import (
     show_rule,
     tabulate,
 )
+from parity.studies.hunt.run import _seconds_to_study
 from parity.studies.hunt.space import Space
 
 
@@ -100,6 +102,40 @@ def test_one_rule_is_fitted_and_tested_however_late_it_is():
     bench = bench_of(sighting, random, has_time=False)
     tested = generalise(bench, guide, sighting(Matmul(9, 9, 99, BF16, BF16)), [], Sample(()))
     assert tested.holds and show_rule(tested.rule) == "K % 8 = 3"
+
+
+def test_a_better_rule_is_kept_though_the_time_ran_out_in_its_test():
+    def sighting(case):
+        is_wrong = case.k % 8 == 3 and case.m < 64
+        return Sighting(Round(Sums(case), "a", 0, 0), "wrong" if is_wrong else "right")
+
+    def try_cases(cases):
+        rounds.append(list(map(sighting, cases)))
+        bench.has_time = len(rounds) < 3
+        # The first neighbours are too few to show the limit on M.
+        return [x for x in rounds[-1] if len(rounds) > 1 or x.case.m < 64]
+
+    guide = Guide(Space((), [BF16], "cpu", every_call=False), random := Random(0))
+    bench, rounds = bench_of(sighting, random), []
+    bench.try_cases = lambda cases: try_cases(some) if (some := list(cases)) else []
+    tested = generalise(bench, guide, sighting(Matmul(60, 9, 99, BF16, BF16)), [], Sample(()))
+    assert len(rounds) == 3 and tested.hit_rate > 0.95 and "M <" in show_rule(tested.rule)
+
+
+@pytest.mark.parametrize(
+    ("search", "cases", "compiles", "seconds"),
+    [
+        (30, 57_000, False, 20),
+        (120, 12_000, False, 120),
+        (120, 600, False, 160),
+        (3, 9, False, 20),
+        (120, 90_000, True, 160),
+    ],
+)
+def test_a_slow_backend_is_studied_for_longer(search, cases, compiles, seconds):
+    pool = SimpleNamespace(target=SimpleNamespace(device="cuda"))
+    hunter = SimpleNamespace(pool=pool, compiles=compiles, tally=SimpleNamespace(checked=cases))
+    assert _seconds_to_study(hunter, search) == seconds
 
 
 def test_a_rule_leaves_out_what_the_search_met_far_from_the_failure():

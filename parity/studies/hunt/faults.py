@@ -26,6 +26,7 @@ from parity.verdict.problems import diagnose
 _RETRIED, _RETRIES = 60, 3  # the smallest failures are each run again this often
 _MOST_REPEATS = 400  # to measure how often an unstable one fails
 _LOSS_SECONDS = 4  # to study all kinds of lost precision, which passes by default
+_GIANT = 64  # times the usual work; experiments on such a failure would take all the time
 _GRACE = 20  # seconds, for a few new workers
 _MOST_KINDS = 12  # of one backend that are studied; the rest are lumped by their symptom
 
@@ -227,7 +228,9 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
     # A fault that reads out of bounds also crashes at times, which must not cost it its rule.
     bench = replace(bench, grace=_GRACE)
     quarter = bench.seconds_left / 4  # each step has its part of the time
-    steady, unsteady = _by_steadiness(bench.for_at_most(quarter), group)
+    most_work = _GIANT * max(hunter.guide.work(seed.case), hunter.guide.space.limits.work)
+    quick = [each for each in group if hunter.guide.work(each.case) <= most_work]
+    steady, unsteady = _by_steadiness(bench.for_at_most(quarter), quick)
     if any(each is seed for each in unsteady):
         fault.members = [each for each in group if not any(each is other for other in steady)]
         # A rate is of single calls, where those fail too.
@@ -238,7 +241,7 @@ def _study(fault: Fault, bench: Bench, hunter: Hunter) -> None:
         return
     others = steady[1:]
     if hunter.compiles and not unsteady:  # each failure was dear, so none is left unused
-        others = list(group[1:])
+        others = quick[1:]
     fitting = bench.lasting(max(bench.seconds_left - quarter, 2 * quarter))
     fault.rule = generalise(fitting, hunter.guide, seed, others, hunter.sample_like(seed.case))
     is_on_signs = not has_own_values(seed.case)

@@ -118,7 +118,11 @@ class _Fitting:
             if not (new := self._try_neighbours(parents, rule, must_run=fit < 2)):
                 break
             test = _test(rule, second, new)
-            if fit and (rule == tested.rule or self.bench.has_time or not tested.inside):
+            # A test that the time cut short does not displace a rule that holds.
+            is_better = test.hit_rate > tested.hit_rate and not tested.holds
+            if fit and (
+                rule == tested.rule or self.bench.has_time or is_better or not tested.inside
+            ):
                 tested = tested.plus(test) if rule == tested.rule else test
             self._learn(new)
             gives_up = fit >= patience and not tested.holds

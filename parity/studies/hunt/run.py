@@ -45,7 +45,8 @@ _LEAST_TIMEOUT = 10  # seconds for one call, which may have a kernel to compile 
 # Seconds for sorting the failures, and as many for the ways out. A GPU's cases are larger.
 _LEAST_STUDY = {"cpu": 15, "cuda": 20}
 _MOST_SCRIPTS = 3  # for each backend
-_COMPILING_STUDY = 4  # times as long, for a backend that compiles for each shape
+_STUDY_CASES = 12_000  # in which a few faults each get a rule of several parts
+_SLOW_STUDY = 4  # times as long at most, for a backend that needs it to run so many
 _REMEDY_CASES = 12  # of a kind, on all of which a way out must work
 _SAMPLED = 50  # failures, since the settings to try depend on the case
 
@@ -119,7 +120,7 @@ def hunt(
     # A hang must not take the whole hunt, and a case that the search ran must not be skipped.
     timeout = min(config.timeout, max(_LEAST_TIMEOUT, options.seconds / 6))
     config = replace(config, probe=True, timeout=timeout, cpu_budget=max(config.cpu_budget, 2**33))
-    seconds = max(_LEAST_STUDY[target.device], options.seconds / 3)
+    seconds = _usual_study(target.device, options.seconds)
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(len(config.backends)))
         lab = Lab(replace(config, known=()), stack.enter_context(Pool(target, config.timeout)))
@@ -130,7 +131,7 @@ def hunt(
             folder = None
             if options.save:
                 folder = stack.enter_context(hunt_folder(options.out, auditor, hunters))
-            study = partial(_study, auditor, lab, threads, seconds, announce)
+            study = partial(_study, auditor, lab, threads, options.seconds, announce)
             found = _find(
                 auditor, hunters, further, options.seconds, seconds, watch, announce, team, study
             )
@@ -208,11 +209,23 @@ def _find(
     return Hunt(run, hunters, faults, taken, interrupted=not notes)
 
 
+def _usual_study(device: str, search_seconds: float) -> float:
+    return max(_LEAST_STUDY[device], search_seconds / 3)
+
+
+def _seconds_to_study(hunter: Hunter, search_seconds: float) -> float:
+    usual = _usual_study(hunter.pool.target.device, search_seconds)
+    if hunter.compiles:  # unlike the search's, nearly all of a study's cases have new shapes
+        return _SLOW_STUDY * usual
+    needed = _STUDY_CASES * search_seconds / max(hunter.tally.checked, 1)
+    return max(usual, min(needed, _SLOW_STUDY * search_seconds / 3))
+
+
 def _study(
     auditor: Auditor,
     lab: Lab,
     threads: Executor,
-    seconds: float,
+    search_seconds: float,
     announce: Callable[[str], None],
     hunters: list[Hunter],
     faults: list[Fault],
@@ -220,9 +233,7 @@ def _study(
     """Adds to `faults` one by one, so that Ctrl-C keeps those so far."""
 
     def study(hunter: Hunter) -> None:
-        for fault in sort_failures(
-            auditor, hunter, seconds * (_COMPILING_STUDY if hunter.compiles else 1)
-        ):
+        for fault in sort_failures(auditor, hunter, _seconds_to_study(hunter, search_seconds)):
             faults.append(fault)
         join_unstable(hunter, faults)
         join_alike(auditor, hunter.name, faults)
