@@ -1,7 +1,6 @@
 """Attention's cases, reference, verdict and probe."""
 
 import math
-from functools import partial
 from random import Random
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from trials import attention as planted
 from trials.attention import USUAL
+from trials.tf32_attention import on_tensor_cores
 
 from parity.audit.rounds import Volley, probe_of
 from parity.backends import Job
@@ -210,16 +210,23 @@ def test_the_verdict_names_a_loss_or_a_fault(function, changes, label):
     assert judged(function, case_with(**changes)).detail.label == label
 
 
-def test_a_key_with_tiny_weights_errs_as_its_own_scores_do():
-    """As PyTorch's efficient kernel does on Hopper, whose tensor cores truncate the scores."""
-    case = parse_case("attention/8x3x9x3x32/fp32/tn/mask=bias/inputs=outliers/grad=v")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "8x3x9x3x32/fp32/tn/mask=bias/inputs=outliers/grad=v",
+        "7x5x3x16x224/fp32/tt/mask=causal/scale=0.4/inputs=zeros/grad=v",
+        "8x3x3x3x512/fp32/nn/scale=1.9/inputs=zeros/grad=k",
+        "8x3x3x3x256/fp32/nn/mask=bias/scale=0.7/inputs=zeros/grad=q",
+        "8x3x9x3x256/fp32/nn/mask=causal/scale=1/inputs=zeros",
+        "8x3x3x5x512/fp32/nn/scale=0.04/inputs=positive/grad=q",
+    ],
+)
+def test_tiny_weights_and_wide_heads_are_healthy_on_tensor_cores(name):
+    case = parse_case(f"attention/{name}")
     job = Job.of(case, make_operands(case, 7, "cpu"))
-
-    def verdict(error):
-        shrunk = partial(SDPA, scale=case.factor * (1 - error))
-        return judge(job.problem, [called(shrunk, job, widen=True).float()])[0].verdict
-
-    assert (verdict(2**-20), verdict(2**-16)) == ("rounding", "reduced")
+    healthy = on_tensor_cores(job.problem).reshape(job.whole)
+    verdicts = [each.verdict for each in judge(job.problem, [healthy, healthy * 1.01])]
+    assert verdicts == ["rounding", "wrong"]
 
 
 def flushed(values):

@@ -63,18 +63,19 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     if model.rounded or model.tf32:  # a replay misses where an fp32 error tips a rounding
         in_scores += unit * (top + 1) / 2
     in_terms = unit**2 / 3 + _sum_unit(block, model) ** 2 + 2 * in_scores**2  # squared
+    if case.dtype == FP32:  # in 16 bits, the rounding of P is far larger
+        in_terms = in_terms + 2 * _in_own_scores(block, given, top - weights.log()) ** 2
 
     if case.grad == "v":
         g = given["g"]
-        variance = squares.mT.bmm(in_terms * g**2) + _underflown(weights.mT, g, tiny)
+        variance = squares.mul_(in_terms).mT.bmm(g**2) + _underflown(weights.mT, g, tiny)
         variance += unit**2 * _squares_by_head(block, weights, g)
-        variance += 2 * (weights * _in_own_score(block, given, weights)).square_().mT.bmm(g**2)
         drift = weights.mT.bmm((in_scores + unit * _coherence(g) / 2) * g)
         return _set_aside(block, computed, values, variance, drift)
 
     v = given["v"]
     output = weights.bmm(v) if case.grad else values
-    variance = in_terms * squares.bmm(v**2) + _underflown(weights, v, tiny)
+    variance = squares.mul_(in_terms).bmm(v**2) + _underflown(weights, v, tiny)
     # Equal keys share a rounding error, and what they sum to may cancel in some columns.
     typical = (output**2).mean(-1, keepdim=True).sqrt()
     drift = (unit / 2 + in_scores) * torch.minimum(weights.bmm(v.abs()), typical)
@@ -93,10 +94,10 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     slopes.abs_()
     overflows = slopes.amax(-1, keepdim=True) * max(scale, 1) > model.format(case).largest
     # Autograd rounds dP too. A kernel may round dS before the scale, or after it.
-    in_weights = in_terms.sqrt() + (_in_own_score(block, given, weights) if block.by_keys else 0)
-    noise = (in_weights * slopes).add_(slopes.clamp_(max=tiny / min(scale or 1, 1)))
+    noise = (in_terms.sqrt() * slopes).add_(slopes.clamp_(max=tiny / min(scale or 1, 1)))
     noise += underflown
-    noise += weights * (unit / 2 * by_weight.abs_() + _SCORE_UNIT * _norms(g) * _norms(v).mT)
+    in_product = unit / 2 + _TRUNCATION * v.shape[-1]
+    noise += weights * (in_product * by_weight.abs_() + _SCORE_UNIT * _norms(g) * _norms(v).mT)
     if case.grad == "q":
         k = given["k"]
         variance = (noise**2).bmm(k**2) + (_coherence(v).clamp(min=_SHARED) * noise.bmm(k)) ** 2
@@ -109,10 +110,13 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     return _set_aside(block, computed, values, scale**2 * variance, scale * drift, overflows)
 
 
-def _in_own_score(block: Block, given: dict[str, Tensor], weights: Tensor) -> Tensor:
-    """The relative error of each weight. A key's gradient may consist of tiny ones alone."""
-    reach = _norms(given["q"]) * abs(block.case.factor) * _norms(given["k"]).mT
-    return reach.sub_(weights.log()).mul_(_SCORE_UNIT)
+def _in_own_scores(block: Block, given: dict[str, Tensor], sizes: Tensor) -> Tensor:
+    """The errors of scores of these sizes. A result may consist of tiny weights alone.
+
+    That is so for an unlikely key's gradient, and where the likely keys' values are zero.
+    """
+    reach = _norms(given["q"]) * (_SCORE_UNIT * abs(block.case.factor)) * _norms(given["k"]).mT
+    return reach.add_(sizes, alpha=_SCORE_UNIT + _TRUNCATION * block.case.k)
 
 
 def _set_aside(
