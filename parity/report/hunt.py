@@ -165,8 +165,10 @@ def _fault_section(found: Hunt, fault: Fault) -> Section:
     if row.status == "error" and not found.run.info.traits(row.backend).is_framework:
         entries.append(step("If meant", "raise NotImplementedError to decline such a case."))
     name, count = name_of(found.run.info, [fault.backend]), counted(len(fault.members), "case")
+    # A read out of bounds may be wrong in the search, and then crash in the audit.
+    verbs = dict.fromkeys(_VERBS[x] for x in (fault.smallest.state, row.status) if x in _VERBS)
     return Section(
-        f"{name} {_VERBS[fault.smallest.state]} on {count}: {row.detail.label}",
+        f"{name} {' or '.join(verbs)} on {count}: {row.detail.label}",
         entries,
         len(entries),
         whole=True,

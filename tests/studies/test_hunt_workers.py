@@ -15,9 +15,11 @@ from parity.core.config import BackendSpec
 from parity.core.formats import FP32
 from parity.ops import parse_case
 from parity.ops.matmul.case import Matmul
+from parity.report.hunt import summarize_hunt
 from parity.studies.hunt import run as hunting
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.turns import take_turns
+from parity.sweep import load_config
 
 KERNELS = """
 import os, pathlib
@@ -34,6 +36,11 @@ def wrong_and_crashes_twice(a, b):
     mine = bytes(a.flatten().sign().add(1).byte().tolist())
     if not seen or seen == mine:
         calls.write_bytes(mine if not seen else b"done")
+        os._exit(1)
+    return a @ b + 1
+
+def wrong_on_signs_else_crashes(a, b):
+    if a.frac().any():
         os._exit(1)
     return a @ b + 1
 
@@ -119,6 +126,16 @@ def test_a_known_wrong_result_does_not_stand_in_for_a_crash(kernels):
     }
     run = parity.hunt(config, seconds=0.1, device="cpu")
     assert "crash" in set(run.results["status"]) and not run.ok
+
+
+def test_a_wrong_result_whose_audit_crashes_is_called_both(kernels):
+    config = {
+        "backends": {"mine": {"function": f"{kernels}:wrong_on_signs_else_crashes"}},
+        "sweeps": [{"shapes": "7x8x8", "dtype": "fp32"}],
+    }
+    found = hunting.hunt(load_config(config), hunting.Options(0.1, device="cpu", save=False))
+    titles = [section.title for section in summarize_hunt(found).sections]
+    assert any(each.startswith("mine is wrong or crashes on") for each in titles), titles
 
 
 @pytest.mark.gpu
