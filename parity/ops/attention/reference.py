@@ -18,6 +18,7 @@ from parity.ops.problem import Expected
 
 _SCORE_UNIT = 2.0**-22  # of |q| |k| + |score|: fp32 sums, three TF32 passes, and a fast exp
 _TRUNCATION = FP32.unit_roundoff / 4  # of a sum, which a tensor core may lose for each term
+_UNCANCELLED = 1 / 4  # of the largest score's truncation; the scores near it share the rest
 _LEAST_WEIGHT = 2.0**-64  # Paddle's softmax gives a masked key e^-64, which is this one's error
 _SHARED = 1 / 8  # of dS's errors at least, which repeated keys may have in common
 
@@ -64,7 +65,8 @@ def _errors(model: Model, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         in_scores += unit * (top + 1) / 2
     in_terms = unit**2 / 3 + _sum_unit(block, model) ** 2 + 2 * in_scores**2  # squared
     if case.dtype == FP32:  # in 16 bits, the rounding of P is far larger
-        in_terms = in_terms + 2 * _in_own_scores(block, given, top - weights.log()) ** 2
+        sizes = _UNCANCELLED * top - weights.log()
+        in_terms = in_terms + 2 * _in_own_scores(block, given, sizes) ** 2
 
     if case.grad == "v":
         g = given["g"]
