@@ -66,6 +66,8 @@ def merge_rows(sample: Sample, fit: Fit) -> Iterator[Summation]:
     may_be_coarse = product.has_epilogue or sample.weights.sum() < MIN_FOR_STATISTICS
     is_coarse = not product.narrow_output and (may_be_coarse or _coarseness(sample))
     tried = dict.fromkeys(own + (narrower_formats(sample, sample.sums) if is_coarse else []))
+    if own == [BF16] and not fit.fits:  # a kernel that was written for fp16 may still merge in it
+        tried[FP16] = None
     formats = [x for x in tried if noise > _TOO_QUIET * x.unit_roundoff or not fit.fits]
     if sample.k < 2 or not formats:
         return

@@ -151,6 +151,19 @@ def test_the_bias_of_a_few_long_sums_is_no_lost_run(device, shape, formats, inpu
     assert verdict(product, simulate(product, order, lanes, truncated=True), device) == "rounding"
 
 
+@pytest.mark.parametrize("shape", [(64, 64, 64), (64, 96, 1000), (128, 128, 1024)], ids=str)
+def test_a_bf16_result_may_have_been_merged_in_fp16(device, shape):
+    product = made(*shape, (BF16, BF16), "normal")
+
+    def judged(multiplied):
+        first, second = (part.half() for part in slice_sums(multiplied, [product.k // 2]))
+        return Trial("", "", product, (first + second).bfloat16()).judge(device).detail
+
+    assert judged(product) == ("narrow sums", "2 slices of K merged in fp16 give this result")
+    short = replace(product, a=product.a[..., :-1], b=product.b[:, :-1])
+    assert judged(short).verdict == "wrong"
+
+
 def test_terms_that_oppose_a_sum_may_push_it_outward(device):
     product = made(64, 3, 13_003, inputs="centred arange")
     assert verdict(product, on_a_tensor_core(product, "sm70"), device) == "rounding"
