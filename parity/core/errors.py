@@ -60,8 +60,11 @@ class Interrupted(ParityError):
     exit_status = 130
 
 
+_MEANT = {"gpu": "cuda"}  # by its letters, the opposite is nearest
+
+
 def bad_choice(what: str, given: str, choices: Iterable[str]) -> InputError:
     known = list(choices)
-    closest = difflib.get_close_matches(given.lower(), known, n=1)
+    closest = difflib.get_close_matches(_MEANT.get(given.lower(), given.lower()), known, n=1)
     hint = f" Did you mean {closest[0]!r}?" if closest else ""
     return InputError(f"unknown {what} {given[:80]!r}.{hint} Choose from: {', '.join(known)}.")

@@ -21,6 +21,7 @@ from parity.studies.hunt.search import Hunter
 
 _VERBS = {"wrong": "is wrong", "error": "raises", "crash": "crashes", "timeout": "hangs"}
 _VERBS |= {"reduced": "loses precision"}
+_UNKEPT = "more looked like these, and were not studied"
 _LISTED = 48  # names in one list
 _WHAT_IS_DRAWN = (
     "To choose the calls, give --dtype, --b-dtype or a config with sweeps. Only those bring FP8, "
@@ -104,6 +105,8 @@ def _in_all(found: Hunt, unannounced: int) -> str:
     parts[0] += _how_many_known(faults, failed)
     if lost := sum(len(fault.members) for fault in found.faults if fault.is_loss):
         parts.append(f"{lost:,} lost precision")
+    if unkept := sum(hunter.unkept for hunter in found.hunters):
+        parts.append(f"{unkept:,} {_UNKEPT}")
     if partly := sum(each.partly for each in tallies):
         parts.append(f"{partly:,} could be only partly judged")
     if declined := sum(each.refusals.total() for each in tallies):
@@ -125,7 +128,8 @@ def _outcome(found: Hunt, hunter: Hunter) -> str:
     lost = sum(len(fault.members) for fault in faults if fault.is_loss)
     if not tally.checked:
         return why_untested({name: tally.usual_refusal})[0]
-    gaps = f"; {tally.partly:,} could be only partly judged" if tally.partly else ""
+    gaps = f"; {hunter.unkept:,} {_UNKEPT}" if hunter.unkept else ""
+    gaps += f"; {tally.partly:,} could be only partly judged" if tally.partly else ""
     gaps += f"; it declined {tally.refusals.total():,} more" if tally.refusals else ""
     if lost and not own:
         cases = counted(tally.checked, "case")

@@ -229,6 +229,24 @@ def test_tiny_weights_and_wide_heads_are_healthy_on_tensor_cores(name):
     assert verdicts == ["rounding", "wrong"]
 
 
+@pytest.mark.parametrize(("grad", "error"), [("none", 1e-4), ("k", 2e-4), ("v", 1e-4)])
+def test_that_allowance_hides_no_larger_error(grad, error):
+    case = case_with(
+        dtype="fp32",
+        batch=1,
+        heads=2,
+        queries=130,
+        keys=130,
+        head_dim=256,
+        mask="causal",
+        scale=0.25,
+        grad=grad,
+    )
+    job = job_of(case)
+    off = (called(SDPA, job, widen=True) * (1 + error)).float()
+    assert judge(job.problem, [off])[0].verdict in ("reduced", "wrong")
+
+
 def flushed(values):
     return values.masked_fill(values.abs() < torch.finfo(values.dtype).smallest_normal, 0)
 
@@ -317,6 +335,12 @@ def test_a_known_fault_holds_for_some_versions_and_devices(versions, is_known):
     (known,) = load_config({"sweeps": [USUAL], "known": [entry]}).known
     infos = {"torch": {"kind": "torch", "version": "2.11.0+cu130", "cudnn": "9.19.0"}}
     assert is_about(known, Setup("cuda", infos), case_with().name, ["torch"]) == is_known
+
+
+def test_the_advice_for_a_gpu_is_not_the_cpu():
+    entry = {"case": "*", "backend": "torch", "reason": "Reported.", "device": "GPU"}
+    with pytest.raises(InputError, match="Did you mean 'cuda'"):
+        load_config({"sweeps": [USUAL], "known": [entry]})
 
 
 def test_rows_that_are_all_rounded_alike_are_not_taken_for_a_padding_key():

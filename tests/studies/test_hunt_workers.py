@@ -17,6 +17,7 @@ from parity.ops import parse_case
 from parity.ops.matmul.case import Matmul
 from parity.report.hunt import summarize_hunt
 from parity.studies.hunt import run as hunting
+from parity.studies.hunt import search
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.turns import take_turns
 from parity.sweep import load_config
@@ -126,6 +127,18 @@ def test_a_known_wrong_result_does_not_stand_in_for_a_crash(kernels):
     }
     run = parity.hunt(config, seconds=0.1, device="cpu")
     assert "crash" in set(run.results["status"]) and not run.ok
+
+
+def test_failures_that_are_too_many_to_keep_are_still_counted(kernels, monkeypatch):
+    monkeypatch.setattr(search, "_KEPT_FAILURES", 5)
+    config = {
+        "backends": {"mine": {"function": f"{kernels}:odd_rows"}},
+        "sweeps": [{"shapes": "7x8x8", "dtype": "fp32"}],
+    }
+    found = hunting.hunt(load_config(config), hunting.Options(0.3, device="cpu", save=False))
+    kept = sum(len(fault.members) for fault in found.faults)
+    more = found.hunters[0].tally.failed - kept
+    assert more > 0 and f"; {more:,} more looked like" in summarize_hunt(found).conclusion[0]
 
 
 def test_a_wrong_result_whose_audit_crashes_is_called_both(kernels):

@@ -123,6 +123,11 @@ class Hunter:
         return [kind for kind in self.guide.kinds if isinstance(kind, Choice)]
 
     @property
+    def unkept(self) -> int:
+        """Failures that were only counted, since their groups were full."""
+        return sum(max(count - _KEPT_FAILURES, 0) for count in self.groups.values())
+
+    @property
     def must_wait(self) -> bool:
         """Only for a backend that compiles. The others answer too soon for that to matter."""
         is_full = self.compiles and len(self._running) == len(self.workers)
