@@ -292,10 +292,11 @@ class Hunter:
         timed = [(each.case, each.seconds) for each in judged]
         self.guide.pace(timed)
         tally.aspects.update(aspect for case, _ in timed for aspect in aspects_of(case))
-        for case, _ in timed:
+        for _, each in seen:  # a backend that declines everything still has each key, at 0
+            case, ran = each.case, each.state in ("right", "wrong")
             elements = max(case.m * case.n, case.k * max(case.m, case.n))
             for name, size in (*op_of(case).sides(case).items(), ("elements", elements)):
-                tally.largest[name] = max(tally.largest.get(name, 0), size)
+                tally.largest[name] = max(tally.largest.get(name, 0), size * ran)
 
 
 def _with_same_kernels(draws: Sequence[Draw]) -> Iterator[Draw]:
