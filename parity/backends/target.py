@@ -10,6 +10,7 @@ import torch
 from parity.core.arch import DEFAULT_ARCH, Arch, arch_of_gpu
 from parity.core.config import BackendSpec
 from parity.core.errors import SetupError, bad_choice
+from parity.core.rows import DEVICES
 from parity.core.version import __version__
 from parity.worker import driver
 
@@ -48,8 +49,8 @@ class Target:
 
 
 def find_target(arch: Arch | None, device: str = "auto") -> Target:
-    if device not in ("auto", "cuda", "cpu"):
-        raise bad_choice("device", device, ("auto", "cuda", "cpu"))
+    if device not in (choices := ("auto", *DEVICES)):
+        raise bad_choice("device", device, choices)
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         return Target(arch or DEFAULT_ARCH, None)
     if not torch.cuda.is_available():

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from parity.core.errors import bad_choice
-from parity.core.rows import FAIL_LEVELS
+from parity.core.rows import DEVICES, FAIL_LEVELS
 
 
 def _one_of(what: str, choices: Sequence[str]) -> Callable[[str], str]:
@@ -32,7 +32,7 @@ Device = Annotated[
     str,
     typer.Option(
         metavar="auto|cuda|cpu",
-        callback=_one_of("--device", ("auto", "cuda", "cpu")),
+        callback=_one_of("--device", ("auto", *DEVICES)),
         help="Where to run. auto takes a GPU if PyTorch sees one.",
     ),
 ]

@@ -75,7 +75,7 @@ class Known:
     label: str | None = None  # the kind of finding, as in the `label` column; None accepts any
     cudnn: str | None = None
     torch: str | None = None
-    device: str | None = None  # one of DEVICES; None: both
+    device: str | None = None  # cuda or cpu; None: both
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,6 @@ class LayerUse:
 
 
 LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN", "torch": "PyTorch"}  # that `Known` may name
-DEVICES = ("cuda", "cpu")
 KNOWN_FINDINGS = ("wrong", "reduced", "error", "crash", "timeout", "different")
 DEFAULT_BACKENDS = tuple(BackendSpec(kind, kind) for kind in ("kernel", "torch", "paddle"))
 ATTENTION_BACKENDS = tuple(BackendSpec(x, "torch", attention=x) for x in ATTENTION_KERNELS)

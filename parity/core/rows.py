@@ -13,6 +13,7 @@ FIDELITIES = ("measured", "policy", "host", "modelled", "replayed", "supplied")
 VERDICTS = ("exact", "rounding", "reduced", "wrong")
 EVIDENCES = ("probed", "statistical", "weak")
 PAIR_VERDICTS = ("identical", "different", "not_compared")
+DEVICES = ("cuda", "cpu")
 FAIL_LEVELS = ("wrong", "reduced", "different", "never")
 
 

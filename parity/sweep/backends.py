@@ -14,7 +14,6 @@ from parity.core.choices import TRANSPOSES
 from parity.core.config import (
     ATTENTION_KERNELS,
     BLAS_LIBRARIES,
-    DEVICES,
     KNOWN_FINDINGS,
     LIBRARIES,
     BackendSpec,
@@ -32,6 +31,7 @@ from parity.core.plan import (
     TF32_ROUNDINGS,
     Plan,
 )
+from parity.core.rows import DEVICES
 from parity.core.sizes import parse_size
 from parity.core.values import (
     choice,
