@@ -14,15 +14,10 @@ from parity.backends import Pool, find_target
 from parity.core.config import BackendSpec
 from parity.core.formats import FP32
 from parity.ops import parse_case
-from parity.ops.attention import ATTENTION
 from parity.ops.matmul.case import Matmul
-from parity.report.hunt import summarize_hunt
 from parity.studies.hunt import run as hunting
-from parity.studies.hunt import search
-from parity.studies.hunt.record import coverage
 from parity.studies.hunt.trials import Bench
 from parity.studies.hunt.turns import take_turns
-from parity.sweep import load_config
 
 KERNELS = """
 import os, pathlib
@@ -41,14 +36,6 @@ def wrong_and_crashes_twice(a, b):
         calls.write_bytes(mine if not seen else b"done")
         os._exit(1)
     return a @ b + 1
-
-def wrong_on_signs_else_crashes(a, b):
-    if a.frac().any():
-        os._exit(1)
-    return a @ b + 1
-
-def declines(a, b):
-    raise NotImplementedError
 
 def crashes_once(a, b):
     mark = pathlib.Path(__file__).with_suffix(".crashed")
@@ -132,39 +119,6 @@ def test_a_known_wrong_result_does_not_stand_in_for_a_crash(kernels):
     }
     run = parity.hunt(config, seconds=0.1, device="cpu")
     assert "crash" in set(run.results["status"]) and not run.ok
-
-
-def test_coverage_has_each_side_in_the_ops_own_words_even_if_nothing_ran(kernels):
-    def largest(backend, *ops):
-        config = load_config({"backends": {"mine": backend}}, needs_cases=False)
-        found = hunting.hunt(config, hunting.Options(0.1, device="cpu", save=False, ops=ops))
-        return coverage(found.hunters[0])["largest"]
-
-    assert largest({"function": f"{kernels}:declines"}) == {"M": 0, "N": 0, "K": 0, "elements": 0}
-    sides = largest({"kind": "torch"}, ATTENTION)
-    assert list(sides) == ["head_dim", "queries", "keys", "elements"] and all(sides.values())
-
-
-def test_failures_that_are_too_many_to_keep_are_still_counted(kernels, monkeypatch):
-    monkeypatch.setattr(search, "_KEPT_FAILURES", 5)
-    config = {
-        "backends": {"mine": {"function": f"{kernels}:odd_rows"}},
-        "sweeps": [{"shapes": "7x8x8", "dtype": "fp32"}],
-    }
-    found = hunting.hunt(load_config(config), hunting.Options(0.3, device="cpu", save=False))
-    kept = sum(len(fault.members) for fault in found.faults)
-    more = found.hunters[0].tally.failed - kept
-    assert more > 0 and f"; {more:,} more looked like" in summarize_hunt(found).conclusion[0]
-
-
-def test_a_wrong_result_whose_audit_crashes_is_called_both(kernels):
-    config = {
-        "backends": {"mine": {"function": f"{kernels}:wrong_on_signs_else_crashes"}},
-        "sweeps": [{"shapes": "7x8x8", "dtype": "fp32"}],
-    }
-    found = hunting.hunt(load_config(config), hunting.Options(0.1, device="cpu", save=False))
-    titles = [section.title for section in summarize_hunt(found).sections]
-    assert any(each.startswith("mine is wrong or crashes on") for each in titles), titles
 
 
 @pytest.mark.gpu

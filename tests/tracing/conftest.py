@@ -15,3 +15,8 @@ def traced(tmp_path):
         return folder
 
     return trace
+
+
+@pytest.fixture
+def aligned(traced):
+    return lambda a, b: parity.align(traced(a), traced(b))
